@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := kv pager runtime tools traces
+
+.PHONY: demo test test-real lint
+
+demo: .venv/.installed
+	$(BIN)/woodstar run --ram 1GiB --temperature 0 --max-tokens 200 \
+		-p "Why can a Mixture-of-Experts model run from disk? Answer in three sentences."
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+test-real: .venv/.installed-dev
+	$(BIN)/pytest -m real --timeout 3600
+
+lint: .venv/.installed-dev .links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.links $(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/.installed
+
+# mypy and import-linter cannot follow the package-dir mapping, so they read these links.
+.links:
+	mkdir -p $@/woodstar
+	for folder in $(FOLDERS); do ln -s ../../$$folder $@/woodstar/$$folder; done

@@ -1,0 +1,66 @@
+"""Where a tensor lies in a checkpoint, and how its bytes are laid out."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+# For each weight format: how many weights a block holds, and its size in bytes.
+BLOCKS: dict[str, tuple[int, int]] = {
+    "F32": (1, 4),
+    "F16": (1, 2),
+    "BF16": (1, 2),
+    "Q4_0": (32, 18),
+    "Q4_1": (32, 20),
+    "Q5_0": (32, 22),
+    "Q5_1": (32, 24),
+    "Q8_0": (32, 34),
+    "Q2_K": (256, 84),
+    "Q3_K": (256, 110),
+    "Q4_K": (256, 144),
+    "Q5_K": (256, 176),
+    "Q6_K": (256, 210),
+    "IQ1_S": (256, 50),
+    "IQ1_M": (256, 56),
+    "IQ2_XXS": (256, 66),
+    "IQ2_XS": (256, 74),
+    "IQ2_S": (256, 82),
+    "IQ3_XXS": (256, 98),
+    "IQ3_S": (256, 110),
+    "IQ4_NL": (32, 18),
+    "IQ4_XS": (256, 136),
+    "MXFP4": (32, 17),
+}
+
+
+def stored_bytes(format: str, weights: int) -> int:
+    block_weights, block_bytes = BLOCKS[format]
+    return weights // block_weights * block_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A run of bytes in a file."""
+
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A row-major tensor in a file. The shape lists the outermost axis first, for GGUF too."""
+
+    name: str
+    format: str
+    shape: tuple[int, ...]
+    extent: Extent
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """A slice of the outermost axis."""
+        step = stored_bytes(self.format, prod(self.shape[1:]))
+        extent = Extent(self.extent.path, self.extent.offset + start * step, (stop - start) * step)
+        return replace(self, shape=(stop - start, *self.shape[1:]), extent=extent)
+
+    def item(self, index: int) -> "Tensor":
+        """One entry of the outermost axis, such as one expert of a fused tensor."""
+        return replace(self.rows(index, index + 1), shape=self.shape[1:])

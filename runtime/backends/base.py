@@ -1,0 +1,191 @@
+"""The operations that models are written in.
+
+An `Array` is the backend's own float32 array, with one row for each token fed. Its last axis is
+contiguous; models may slice it and split an axis with `reshape`, and do all arithmetic through
+the backend. Every operation treats a row the same way whatever its neighbours are.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.kv.layout import Plane, StateLayout
+
+Array: TypeAlias = Any
+Matrix: TypeAlias = Any  # resident weights, from `Backend.matrix`
+Cache: TypeAlias = Any  # one step's view of the KV pages, from `Backend.cache`
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.int32]
+Precision: TypeAlias = Literal["fast", "f32"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Weights in their checkpoint's format: [outputs, inputs] or [heads, outputs, inputs]."""
+
+    format: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]  # flat and contiguous, at any alignment
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMS normalisation, or layer normalisation when it has a bias."""
+
+    weight: Array
+    eps: float
+    bias: Array | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """How a layer picks experts. Ties go to the lowest index."""
+
+    matrix: Matrix  # made with exact=True
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    normalise: bool  # whether the chosen scores are divided by their sum
+    scale: float = 1.0
+    bias: Array | None = None  # added to the scores for choosing, not for weighting
+    groups: int = 1
+    top_groups: int = 1
+    group_score_terms: int = 1  # a group scores the sum of this many of its best experts
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    experts: Ints  # [rows, top_k], best first; on the host, since the pager reads it
+    weights: Array  # [rows, top_k]
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertShape:
+    """What all routed experts of one layer share."""
+
+    hidden: int
+    inner: int
+    formats: tuple[str, str, str]  # gate [inner, hidden], up [inner, hidden], down [hidden, inner]
+
+
+class ResidentExpert(Protocol):
+    """An expert that the pager holds in memory: its gate, up and down weights."""
+
+    @property
+    def expert(self) -> int: ...
+    @property
+    def addresses(self) -> tuple[int, ...]: ...
+    @property
+    def buffers(self) -> tuple[NDArray[np.uint8], ...]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where rows lie in their sequences. A sequence's rows are adjacent and ascending."""
+
+    positions: Ints  # [rows]
+    sequences: Ints  # [rows], an index into `page_tables`
+    page_tables: Ints  # [sequences, pages]
+
+
+class Backend(Protocol):
+    precision: Precision
+
+    @property
+    def arithmetic(self) -> str:
+        """Names everything that decides the bits of a result. Saved state is keyed on it."""
+
+    def close(self) -> None: ...
+
+    def array(self, values: Floats) -> Array: ...
+
+    def numpy(self, x: Array) -> Floats: ...
+
+    def empty(self, *shape: int) -> Array: ...
+
+    def dequantise(self, stored: Stored) -> Floats:
+        """The exact float32 values, on the host, in the stored shape."""
+
+    def matrix(self, *parts: Stored, bias: Array | None = None, exact: bool = False) -> Matrix:
+        """Stack parts, of any formats, along their outputs. Their data is kept, not copied.
+
+        An `exact` matrix takes float32 activations at every precision.
+        """
+
+    def norm(self, x: Array, norm: Norm, out: Array | None = None) -> Array:
+        """Normalise the last axis of [rows, width] or [rows, heads, width]. `out` may be `x`."""
+
+    def linear(
+        self,
+        x: Array,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        add_to: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        """scale * (norm(x) @ matrix.T + bias): a new array, or added to `add_to` in place."""
+
+    def linear_heads(self, x: Array, matrix: Matrix, out: Array) -> None:
+        """out[:, h] = x[:, h] @ matrix[h].T, for x [rows, heads, inputs]."""
+
+    def swiglu(self, gate_up: Array) -> Array:
+        """silu(left half) * right half."""
+
+    def rope(self, x: Array, turns: Array, *, interleaved: bool, out: Array | None = None) -> None:
+        """Rotate [rows, heads, width] by `turns` [rows, width]: cosines, then sines.
+
+        Pair j is read at (2j, 2j + 1) if `interleaved`, else at (j, j + width / 2). It is always
+        written at (j, j + width / 2), to `out` or in place.
+        """
+
+    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> Cache:
+        """Bind rows to their places in `pages` [pages, elements], for use in every layer."""
+
+    def store(self, cache: Cache, plane: Plane, x: Array) -> None:
+        """Write x [rows, heads, width] at the rows' positions."""
+
+    def attend(
+        self,
+        cache: Cache,
+        queries: Array,
+        keys: Plane,
+        values: Plane,
+        *,
+        scale: float,
+        value_width: int,
+        selected: Array | None = None,
+    ) -> Array:
+        """Causal attention over stored rows: [rows, heads, width] to [rows, heads, value_width].
+
+        Values are the first `value_width` columns of their plane, which for MLA is the keys'.
+        With `selected`, from `select`, each row attends to those positions only.
+        """
+
+    def select(
+        self, cache: Cache, queries: Array, weights: Array, keys: Plane, top_k: int
+    ) -> Array:
+        """For each row, the `top_k` visible positions by sum_h weights[h] * relu(queries[h] . key).
+
+        Returns int32 [rows, top_k]: ascending, then -1 where fewer positions are visible.
+        """
+
+    def route(self, x: Array, router: Router) -> Routes: ...
+
+    def experts(
+        self,
+        x: Array,
+        routes: Routes,
+        shape: ExpertShape,
+        waves: Iterable[Sequence[ResidentExpert]],
+        *,
+        add_to: Array,
+        scale: float = 1.0,
+    ) -> None:
+        """Add scale * the weighted sum of each row's SwiGLU experts to `add_to`.
+
+        `waves` yields every routed expert once, in any order and grouping. A wave's memory is
+        valid until the next one is asked for.
+        """
