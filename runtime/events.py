@@ -1,0 +1,120 @@
+"""What a generation yields, in order: Started, Prefilled..., Token... and Finished for each
+sample, and last the Result. A failure is raised from the iterator.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """Where a prompt left the longest sequence that was known, and the text on each side."""
+
+    position: int
+    known: str
+    prompt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The request has left the queue, and its longest known prefix has been found."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    loaded_tokens: int  # how many of the cached tokens came from disk
+    divergence: Divergence | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """`done` of the prompt's `total` tokens have state, cached ones included."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """One sampled token. A stop token is reported too, with no text of its own."""
+
+    index: int  # which of the n samples
+    id: int
+    text: str  # held back while it is part of a character or may begin a stop string
+    logprob: float  # under the model, before any sampling setting
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    index: int
+    text: str  # the texts of its Token events, joined
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+    stop: str | None = None  # the stop string that ended it
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(self.logprobs) / len(self.logprobs) if self.logprobs else float("-inf")
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    choice: Choice
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int  # of all samples
+
+
+@dataclass(frozen=True, slots=True)
+class IO:
+    """This request's share of the engine's reads and writes."""
+
+    expert_bytes_read: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    kv_bytes_read: int = 0
+    kv_bytes_written: int = 0  # a named file's; the automatic store writes after the Result
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    load_s: float  # opening the engine
+    queue_s: float
+    prefill_s: float  # from leaving the queue to the first token, loading saved state included
+    decode_s: float  # from the first token to the last
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """`dataclasses.asdict` of this is ready for JSON."""
+
+    choices: list[Choice]
+    usage: Usage
+    io: IO
+    timing: Timing
+    divergence: Divergence | None = None
+    warnings: tuple[str, ...] = ()  # such as a save that failed
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def best(self) -> Choice:
+        return max(self.choices, key=lambda choice: choice.mean_logprob)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Decode speed. A sample's first token comes from the prefill, and is not counted."""
+        decoded = sum(max(len(choice.token_ids) - 1, 0) for choice in self.choices)
+        return decoded / self.timing.decode_s if decoded else 0.0
+
+
+Event: TypeAlias = Started | Prefilled | Token | Finished | Result

@@ -1,0 +1,77 @@
+"""How an engine is set up. Only `backend` and `precision` can change an answer."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from woodstar.traces.errors import WoodstarError
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MIB = 1 << 20
+
+_SIZE = re.compile(r"(\d{1,20}\.?\d*|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?(?:/s)?")
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in `6GiB`, `6G` or `0.5 gib` (powers of 1024), `6GB` (of 1000) or a rate, `1GB/s`."""
+    match = _SIZE.fullmatch(str(size).strip().lower())
+    if match is None:
+        raise WoodstarError(f"{size!r} is not a size: write one like 6GiB or 500MB")
+    number, prefix, suffix = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Sizes are bytes or text such as "6GiB". None picks a value that suits the machine."""
+
+    ram: int | str | None = None  # bounds the peak resident size of the whole process
+    threads: int | None = None
+    backend: Literal["cpu", "torch"] = "cpu"
+    precision: Literal["fast", "f32"] = "fast"
+    context: int | None = None  # the most positions in one sequence
+    chunk: int | None = None  # the most rows in one step
+
+    reader: Literal["auto", "mmap", "direct"] = "auto"
+    policy: str | None = None  # a name, or file.py:Class
+    prefetch: bool = True
+    io_threads: int | None = None
+    read_limit: int | str | None = None  # bytes a second
+
+    reuse: bool = True  # False computes every prompt from its start
+    persist: bool | None = None  # whether to keep the automatic store; None: if `cache_dir` is set
+    cache_dir: Path | str | None = None
+    cache_size: int | str = "20GiB"
+
+    chat_template: Path | str | None = None  # a Jinja file, in place of the checkpoint's
+    trace: Path | str | None = None
+    trace_tokens: bool = False  # whether the trace may hold token ids
+
+    def __post_init__(self) -> None:
+        for name, allowed in (
+            ("backend", ("cpu", "torch")),
+            ("precision", ("fast", "f32")),
+            ("reader", ("auto", "mmap", "direct")),
+        ):
+            if (value := getattr(self, name)) not in allowed:
+                raise WoodstarError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        for name, least in (("threads", 1), ("context", 2), ("chunk", 1), ("io_threads", 1)):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < least):
+                raise WoodstarError(f"{name} must be a whole number from {least} up, not {value!r}")
+        for name in ("ram", "read_limit", "cache_size"):
+            if (value := getattr(self, name)) is not None and parse_size(value) == 0:
+                raise WoodstarError(f"{name} must be more than 0 bytes")
+
+    @property
+    def persists(self) -> bool:
+        return self.reuse and (self.cache_dir is not None if self.persist is None else self.persist)
