@@ -1,0 +1,71 @@
+"""The memory of all states: pages of rows, and slots of carried state, under one limit.
+
+Whoever names a page or a slot holds it, and only a sole holder writes to it. Any thread may call.
+"""
+
+from collections.abc import Iterable
+from threading import RLock
+from typing import Any
+
+from numpy.typing import NDArray
+
+from woodstar.kv.layout import PAGE, StateLayout
+from woodstar.kv.slab import Slab
+from woodstar.traces.errors import WoodstarError
+
+
+class PoolFull(WoodstarError):
+    """There is no room for more state. Nothing was changed."""
+
+
+class PagePool:
+    """A slot counts as `layout.carried_pages` pages wherever pages are counted."""
+
+    def __init__(self, layout: StateLayout, max_pages: int) -> None:
+        self.layout = layout
+        self.max_pages = max_pages
+        self.pages = Slab(max_pages, PAGE * layout.position_elements, layout.dtype)
+        slots = max_pages // layout.carried_pages if layout.carried else 0
+        self.slots = Slab(slots, layout.carried_elements, "float32")
+        self._lock = RLock()
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """[pages, elements]"""
+        return self.pages.array
+
+    @property
+    def used_pages(self) -> int:
+        return self.pages.used + self.slots.used * self.layout.carried_pages
+
+    @property
+    def free_pages(self) -> int:
+        return self.max_pages - self.used_pages
+
+    @property
+    def resident_bytes(self) -> int:
+        """What the OS counts for the pool once everything that is held has been written."""
+        return self.pages.resident_bytes + self.slots.resident_bytes
+
+    def allocate(self, pages: int, slots: int = 0) -> tuple[list[int], list[int]]:
+        """All or nothing. Their contents are undefined."""
+        with self._lock:
+            needed = pages + slots * self.layout.carried_pages
+            if needed > self.free_pages:
+                raise PoolFull(
+                    f"the state needs {needed} more pages of memory, and {self.free_pages} are free"
+                )
+            return self.pages.allocate(pages), self.slots.allocate(slots)
+
+    def retain(self, pages: Iterable[int] = (), slots: Iterable[int] = ()) -> None:
+        with self._lock:
+            self.pages.holders[list(pages)] += 1
+            for slot in slots:
+                self.slots.holders[slot] += 1
+
+    def release(self, pages: Iterable[int] = (), slots: Iterable[int] = ()) -> None:
+        with self._lock:
+            for page in pages:
+                self.pages.release(page)
+            for slot in slots:
+                self.slots.release(slot)
