@@ -1,0 +1,78 @@
+"""A checkpoint's files on disk.
+
+Invariant: every read is from the file that was first opened. One that was replaced or rewritten
+since then raises, so that no answer comes from mixed weights.
+"""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from woodstar.pager.headers import Source, refuse_lfs_pointer
+from woodstar.traces.errors import WoodstarError
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        cause = "is a link to a missing file" if path.is_symlink() else "is missing"
+        raise WoodstarError(f"{path} {cause}") from None
+    except OSError as error:
+        raise WoodstarError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class LocalFile:
+    def __init__(self, path: Path) -> None:
+        with _reading(path):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise WoodstarError(f"{path} is not a regular file")
+        self.path, self.size, self._stamp = path, status.st_size, _stamp(status)
+
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        with _reading(self.path), self.path.open("rb") as file:
+            yield file
+            if _stamp(os.fstat(file.fileno())) != self._stamp:
+                raise WoodstarError(f"{self.path} changed while in use: open the model again")
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self.open() as file:
+            file.seek(offset)
+            return file.read(length)
+
+    def source(self) -> Source:
+        return Source(self.path, self.size, self.read)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with _reading(path):
+            text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise WoodstarError(f"{path} is not UTF-8 text") from None
+    refuse_lfs_pointer(path, text[:32].encode())
+    return text
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not os.path.lexists(path):
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise WoodstarError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise WoodstarError(f"{path} does not hold a JSON object")
+    return value

@@ -1,0 +1,88 @@
+"""Which files of a folder or a Hub repository are the weights, judged by their names."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from woodstar.runtime.checkpoint.files import read_json
+from woodstar.traces.errors import WoodstarError
+
+INDEX = "model.safetensors.index.json"
+DEFAULT_QUANT = "Q4_K_M"
+
+_SHARD = re.compile(r"-(\d{5})-of-((?!0{5})\d{5})(?=\.\w+$)")
+_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|[A-Z]{2}FP4\w*)(?![A-Z0-9])")
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\.)|[-.]imatrix\.gguf$", re.IGNORECASE)
+
+
+def shards(name: str) -> list[str]:
+    """The names of all shards, from that of any one. A file that is not split is its own."""
+    if not (match := _SHARD.search(name)):
+        return [name]
+    return [_SHARD.sub(f"-{n:05}-of-{match[2]}", name) for n in range(1, int(match[2]) + 1)]
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The shard of each tensor, as the folder's index has it; empty without an index."""
+    places = read_json(folder / INDEX, optional=True).get("weight_map", {})
+    if not isinstance(places, dict) or not all(
+        isinstance(shard, str) and re.fullmatch(r"[^/\0]+\.safetensors", shard)
+        for shard in places.values()
+    ):
+        raise WoodstarError(f"{folder / INDEX} must map tensors to safetensors files beside it")
+    return places
+
+
+def holds_safetensors(names: Collection[str]) -> bool:
+    return INDEX in names or any(map(_is_safetensors, names))
+
+
+def safetensors_files(folder: Path, names: Collection[str]) -> list[str]:
+    """The shards that the model needs, present or not. An index must be in `folder` already."""
+    if "model.safetensors" in names and INDEX not in names:
+        return ["model.safetensors"]
+    listed = set(weight_map(folder).values()) or set(filter(_is_safetensors, names))
+    if not listed:
+        raise WoodstarError(f"{folder / INDEX} lists no tensors")
+    return sorted(listed if INDEX in names else {s for name in listed for s in shards(name)})
+
+
+def gguf_files(where: str, names: Collection[str], quant: str | None) -> list[str]:
+    """The shards of the GGUF that `quant` picks, by its type (Q4_K_M) or by its file's name."""
+    models = sorted(
+        {shards(n)[0] for n in names if n.endswith(".gguf") and not _NOT_A_MODEL.search(n)}
+    )
+    if not models:
+        hint = f", so :{quant} does not apply" if quant else " and no safetensors files"
+        raise WoodstarError(f"{where} has no GGUF files{hint}")
+    wanted = quant or DEFAULT_QUANT
+    found = (
+        [model for model in models if is_called(model, wanted)]
+        or [model for model in models if is_called(model, f"UD-{wanted}")]
+        or (models if quant is None else [])
+    )
+    if len(found) == 1:
+        return shards(found[0])
+    labels = [_label(model) for model in found or models]
+    choices = ", ".join(sorted(labels) if len(set(labels)) == len(labels) else found or models)
+    cause = "has several GGUF models" if found else f"has no {quant} model"
+    raise WoodstarError(f"{where} {cause}; after a colon, name one of {choices}")
+
+
+def is_called(model: str, quant: str) -> bool:
+    names = (_label(model), model, PurePosixPath(model).name)
+    return quant.upper() in map(str.upper, names)
+
+
+def model_name(file: Path) -> str:
+    return _SHARD.sub("", file.name).removesuffix(".gguf")
+
+
+def _label(model: str) -> str:
+    """The last weight type in a GGUF's path, or the path if it names none."""
+    found: list[str] = _QUANT.findall(model.upper())
+    return found[-1] if found else model
+
+
+def _is_safetensors(name: str) -> bool:
+    return name.endswith(".safetensors") and "/" not in name and not name.startswith(".")
