@@ -1,0 +1,162 @@
+"""Picks tokens from logits.
+
+A sample's tokens depend on its logits, its settings, the seed and its index, and on nothing else
+in the batch. Every pass over the vocabulary is linear: nothing sorts it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.runtime.backends.base import Floats
+from woodstar.runtime.sampling import Constraint, Sampling
+from woodstar.traces.errors import WoodstarError
+
+_BLOCK = 256
+_COLDEST = 1e-5  # below this temperature, scaled logits could overflow: be greedy
+
+
+def largest(values: Floats, count: int) -> NDArray[np.intp]:
+    """Indices of the `count` largest values, unordered. Ties go to the lowest index."""
+    if count >= len(values):
+        return np.arange(len(values))
+    least = np.partition(values, -count)[-count]
+    found = np.flatnonzero(values >= least)
+    tied = values[found] == least
+    return np.concatenate([found[~tied], found[tied]])[:count]
+
+
+def _draw(weights: Floats, random: np.random.Generator) -> int:
+    """An index in proportion to its weight: first a block, then within it, as cumsum is slow."""
+
+    def among(few: Floats) -> int:
+        edges = few.cumsum(dtype=np.float64)
+        return int(edges.searchsorted((1 - random.random()) * edges[-1]))
+
+    if len(weights) <= _BLOCK:
+        return among(weights)
+    start = _BLOCK * among(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+    return start + among(weights[start : start + _BLOCK])
+
+
+def _draw_truncated(
+    weights: Floats, top_p: float, min_p: float, random: np.random.Generator
+) -> int:
+    """Draw from the nucleus of weights whose largest is 1, by rejection.
+
+    A rejected token rules out all that are no likelier, so a round halves the remaining mass on
+    average, and what remains always holds the whole nucleus.
+    """
+    index = _draw(weights, random)
+    if top_p == 1 and weights[index] >= min_p:
+        return index
+    nucleus = top_p * weights.sum()
+    likelier = np.flatnonzero(weights > weights[index])
+    while len(likelier) and (weights[index] < min_p or weights[likelier].sum() >= nucleus):
+        index = int(likelier[_draw(weights[likelier], random)])
+        likelier = likelier[weights[likelier] > weights[index]]
+    return index
+
+
+class Sampler:
+    """The sampling state of one sample."""
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        index: int,
+        prompt: Sequence[int],
+        constraint: Constraint | None = None,
+    ) -> None:
+        self._sampling = sampling
+        self._constraint = constraint
+        self._repetition = sampling.repetition_penalty or 1.0
+        self._prompt = np.unique(prompt if self._repetition != 1 else []).astype(np.intp)
+        self._counts: Counter[int] = Counter()
+        self._random = np.random.default_rng(
+            None if sampling.seed is None else [int(sampling.seed) % 2**64, index]
+        )
+
+    def sample(self, logits: Floats) -> tuple[int, float, tuple[tuple[int, float], ...]]:
+        """The next token, its logprob, and the likeliest tokens with theirs."""
+        sampling = self._sampling
+        best = int(logits.argmax())
+        if not math.isfinite(peak := float(logits[best])):
+            raise WoodstarError("the model's logits are not finite: its weights may be damaged")
+        weights = logits - peak
+        total = peak + math.log(np.exp(weights, out=weights).sum())
+
+        scores = self._adjusted(logits)
+        if scores is not logits and scores[best := int(scores.argmax())] == -np.inf:
+            raise WoodstarError("the constraint and logit_bias leave no token to choose")
+        temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        token = best if temperature < _COLDEST else self._choose(scores, best, temperature)
+
+        self._counts[token] += 1
+        if self._constraint is not None:
+            self._constraint.advance(token)
+        likeliest = largest(logits, sampling.top_logprobs) if sampling.top_logprobs else ()
+        top = sorted(((int(i), float(logits[i]) - total) for i in likeliest), key=lambda t: -t[1])
+        return token, float(logits[token]) - total, tuple(top)
+
+    def _choose(self, scores: Floats, best: int, temperature: float) -> int:
+        sampling = self._sampling
+        kept = largest(scores, sampling.top_k) if sampling.top_k else None
+        weights = (scores if kept is None else scores[kept]) - scores[best]
+        weights *= np.float32(1 / temperature)
+        np.exp(weights, out=weights)
+        top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        index = _draw_truncated(weights, top_p, sampling.min_p or 0.0, self._random)
+        return index if kept is None else int(kept[index])
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        """The logits under penalties, bias and the constraint: a copy, if any of them applies."""
+        sampling = self._sampling
+        mask = None if self._constraint is None else self._constraint.mask()
+        penalised = self._repetition != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        if mask is None and not penalised and not sampling.logit_bias:
+            return logits
+        scores = logits.copy()
+        if penalised:
+            said = np.fromiter(self._counts, np.intp)
+            seen = np.concatenate([self._prompt, said])
+            before = scores[seen]
+            scores[seen] = np.where(
+                before > 0, before / self._repetition, before * self._repetition
+            )
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if bias := sampling.logit_bias:
+            scores[list(bias)] += np.fromiter(bias.values(), np.float32)
+        if mask is not None:
+            scores[len(mask) :] = -np.inf
+            np.putmask(scores[: len(mask)], ~mask[: len(scores)], -np.inf)
+        return scores
+
+
+class StopStrings:
+    """Lets text through up to the first stop string, holding back what may begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.matched: str | None = None
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self.held + text
+        # The one that ends first wins, so that the result doesn't depend on how text is cut.
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            _, start, self.matched = min(found)
+            self.held = ""
+            return text[:start]
+        safe = 0
+        while not any(stop.startswith(text[safe:]) for stop in self._stops):
+            safe += 1
+        self.held = text[safe:]
+        return text[:safe]
