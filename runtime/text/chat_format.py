@@ -1,0 +1,194 @@
+"""Messages to token ids, through the model's chat template.
+
+Invariant: the ids are those of the rendered prompt encoded whole, except that a control token
+typed into a message stays text. Only the template can open or close a turn.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.checkpoint.files import read_text
+from woodstar.runtime.text.messages import Message, fold_system, map_arguments, map_text, normalise
+from woodstar.runtime.text.settings import read_templates
+from woodstar.runtime.text.shield import SHIELD
+from woodstar.runtime.text.template import Template
+from woodstar.runtime.text.tokenizer import Tokenizer
+from woodstar.traces.errors import WoodstarError
+
+# Each family's way to keep earlier reasoning, without which an old turn changes and is prefilled
+# again. A template ignores the names that it doesn't know.
+KEEP_REASONING = {
+    "clear_thinking": False,
+    "drop_thinking": False,
+    "preserve_thinking": True,
+    "truncate_history_thinking": False,
+}
+_PROBE = "woodstar7probe7text"
+
+
+class ChatFormat:
+    """Safe to share between threads. Without a template it can be made, but raises when used."""
+
+    def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, Template]) -> None:
+        self.tokenizer, self._templates = tokenizer, templates
+
+    @classmethod
+    def load(
+        cls, checkpoint: Checkpoint, tokenizer: Tokenizer, override: Path | str | None = None
+    ) -> "ChatFormat":
+        """`override` is a Jinja file to use in place of the checkpoint's template."""
+        if override is not None:
+            template = Template(read_text(Path(override)), f"the chat template {override}")
+            template.compiled  # noqa: B018  (a mistake in it is reported before any long work)
+            return cls(tokenizer, {"default": template})
+        origin = f"the chat template of {checkpoint.name}"
+        sources = read_templates(checkpoint)
+        return cls(tokenizer, {name: Template(source, origin) for name, source in sources.items()})
+
+    @property
+    def source(self) -> str:
+        """The template's text, by which a reply's format can be told; empty without one."""
+        return self._templates["default"].source if "default" in self._templates else ""
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Any] | None = None,
+        think: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt for the next answer. `think=None` leaves thinking as the template has it."""
+        return self.tokenizer.encode_shielded(self._render(messages, tools, think, template_kwargs))
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Any] | None = None,
+        think: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text that `encode` encodes, for reading."""
+        return self._render(messages, tools, think, template_kwargs).replace(SHIELD, "")
+
+    def extend(
+        self,
+        ids: Sequence[int],
+        transcript: Sequence[Message],
+        new: Sequence[Message],
+        *,
+        tools: Sequence[Any] | None = None,
+        think: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt that goes on from `ids`, which end with the transcript's last answer.
+
+        Only what follows that answer is rendered, so it doesn't matter that the template would
+        write earlier turns, or the date, differently now. All of `ids` are kept, but for a final
+        stop token, which gives way to the template's own end of turn: usually the same token.
+        """
+        if not transcript or transcript[-1].get("role") != "assistant":
+            raise WoodstarError("a conversation can only go on after an answer")
+        calls = transcript[-1].get("tool_calls")
+        answer = {"role": "assistant", "content": _PROBE, "tool_calls": calls}
+        earlier = map_text(transcript[:-1], lambda text: text.replace(_PROBE, ""))
+        text = self._render([*earlier, answer, *new], tools, think, template_kwargs)
+        _, found, rest = text.partition(_PROBE)
+        if not found:
+            raise WoodstarError(f"{self._template(tools).origin} leaves out the model's answers")
+        following = self.tokenizer.encode_shielded(rest)
+        stops = self.tokenizer.stop_ids
+        stopped = bool(ids) and ids[-1] in stops
+        if stopped or calls:  # the model itself wrote whatever comes before the end of its turn
+            following = following[next((i for i, id in enumerate(following) if id in stops), 0) :]
+        return [*(ids[:-1] if stopped else ids), *following]
+
+    def _template(self, tools: Sequence[Any] | None) -> Template:
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise WoodstarError(
+                f"{self.tokenizer.name} has no chat template: give one with --chat-template, "
+                f"or prompt it with {'--raw' if self.tokenizer.size else '--ids'}"
+            )
+        return self._templates[name]
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None,
+        think: bool | None,
+        template_kwargs: Mapping[str, Any] | None,
+    ) -> str:
+        template, extra = self._template(tools), template_kwargs or {}
+        if not messages:
+            raise WoodstarError("a chat needs at least one message")
+        if taken := {"messages", "tools"} & set(extra):
+            raise WoodstarError(f"template arguments cannot replace {taken.pop()!r}")
+        try:
+            variables = {
+                **self._defaults,
+                **_thinking_switches(template.source, think),
+                **map_text(extra, self.tokenizer.shield),
+                "tools": map_text(tools or None, self.tokenizer.shield),
+            }
+            chat = self._prepare(messages)
+        except RecursionError:
+            raise WoodstarError("the messages or tools are nested too deeply") from None
+        try:
+            return template.render({**variables, "messages": chat})
+        except WoodstarError:
+            if not (calling := [message for message in chat if "tool_calls" in message]):
+                raise
+        for message in calling:  # DeepSeek's own templates take arguments only as JSON text
+            message["tool_calls"] = map_arguments(message["tool_calls"], _as_json)
+        return template.render({**variables, "messages": chat})
+
+    def _prepare(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        chat = [normalise(message, audio="audio" in self.source) for message in messages]
+        systems = [index for index, message in enumerate(chat) if message["role"] == "system"]
+        if systems and not (self._takes_later_system if systems[-1] else self._takes_first_system):
+            chat = fold_system(chat, first=self._takes_first_system)
+        # The model's own words and the system prompt may hold tags such as <think> or <tool_call>.
+        shield, framing = self.tokenizer.shield, self.tokenizer.shield_framing
+        return [
+            map_text(m, framing if m["role"] in ("system", "assistant") else shield) for m in chat
+        ]
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        fixed = {"add_generation_prompt": True, "documents": None, "tools": None}
+        return {**self.tokenizer.named_tokens, **KEEP_REASONING, **fixed}
+
+    @cached_property
+    def _takes_first_system(self) -> bool:
+        return self._shows_every_system("system", "user")
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        return self._shows_every_system("system", "system", "user", "assistant", "system", "user")
+
+    def _shows_every_system(self, *roles: str) -> bool:
+        chat = [{"role": role, "content": f"{_PROBE}{role}{i}"} for i, role in enumerate(roles)]
+        try:
+            text = self._template(None).render({**self._defaults, "messages": chat})
+        except WoodstarError:
+            return False
+        return all(message["content"] in text for message in chat if message["role"] == "system")
+
+
+def _thinking_switches(source: str, think: bool | None) -> dict[str, Any]:
+    if think is None:
+        return {}
+    switches: dict[str, Any] = {"enable_thinking": think, "thinking": think}
+    if not think and "enable_thinking" not in source:  # then the least effort is the nearest
+        switches["reasoning_effort"] = "none" if '"none"' in source else "low"
+    return switches
+
+
+def _as_json(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -1,0 +1,86 @@
+"""A Jinja chat template, run in a sandbox with the settings and helpers that transformers gives.
+
+A template comes with a download, so it is untrusted: it sees plain data only, can change none of
+it, and whatever it raises becomes one line.
+"""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from woodstar.runtime.text.tokenizer import MAX_CHARACTERS
+from woodstar.traces.errors import WoodstarError
+
+
+class Template:
+    def __init__(self, source: str, origin: str) -> None:
+        self.source, self.origin = source, origin
+
+    @cached_property
+    def compiled(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise, strftime_now=_strftime_now)
+        try:
+            return environment.from_string(self.source)
+        except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            line = (
+                f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            )
+            raise self._fault(f"is not valid Jinja{line}", error) from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        compiled, pieces, length = self.compiled, [], 0
+        try:
+            for piece in compiled.generate(variables):
+                pieces.append(piece)
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    _raise(f"the prompt is longer than the limit of {MAX_CHARACTERS:,} characters")
+        except Exception as error:  # a template can raise anything
+            raise self._fault("failed on these messages", error) from None
+        return "".join(pieces)
+
+    def _fault(self, what: str, error: Exception) -> WoodstarError:
+        cause = " ".join(str(getattr(error, "message", error)).split())[:300]
+        return WoodstarError(f"{self.origin} {what}: {cause or type(error).__name__}")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja's declaration)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,149 @@
+"""Text to ids and back.
+
+Invariant: encoding holds a few MiB beside its result and releases the GIL, at any length. Long
+text is encoded in pieces, cut where no token spans the cut, so the ids are those of the whole.
+"""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.text.convert import CHARACTER_OF_BYTE, SPACE_MARK
+from woodstar.runtime.text.settings import TextSettings, read_settings
+from woodstar.runtime.text.shield import Shield, is_framing, is_markup
+from woodstar.runtime.text.vocabulary import Vocabulary, load_vocabulary
+from woodstar.traces.errors import WoodstarError
+
+MAX_CHARACTERS = 8 << 20
+PIECE = 8192  # characters
+MARGIN = 256  # characters of context on each side of a cut: more than any token has
+
+# Tokens that end an answer, for checkpoints that list only one of theirs or none.
+_STOP_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>"),
+    *("<|call|>", "[EOS]", "[EOT]", "</s>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+)
+_REASONING_TAGS = ("<think>", "</think>")
+_BYTE_OF_CHARACTER = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_WORD_END = re.compile(r"(?<=\w)(?=[ \n,.:;\uff0c\u3002])")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """Safe to share between threads. For a checkpoint with no vocabulary, `size` is 0, encoding
+    raises and every id decodes to nothing, so prompts given as ids still run."""
+
+    def __init__(self, name: str, vocabulary: Vocabulary | None, settings: TextSettings) -> None:
+        self.name, self._vocabulary, self.settings = name, vocabulary, settings
+        self.size = vocabulary.size if vocabulary else 0
+        added = vocabulary.encoder.get_added_tokens_decoder() if vocabulary else {}
+        self._added: dict[int, str] = {id: token.content for id, token in added.items()}
+
+        framing = {t.content for t in added.values() if t.special or is_framing(t.content)}
+        markup = framing | set(filter(is_markup, self._added.values()))
+        self.control_ids = frozenset(id for id, text in self._added.items() if text in markup)
+        self.shield = Shield(markup)
+        self.shield_framing = Shield(framing.difference(_REASONING_TAGS))
+        self._shield_nothing = Shield(())
+
+        self.named_tokens: dict[str, str] = {  # bos_token, eos_token, ..., as templates want them
+            role: token if isinstance(token, str) else self.decode([token])
+            for role, token in settings.named_tokens.items()
+        }
+        adds_bos = (
+            vocabulary and vocabulary.adds_bos if settings.adds_bos is None else settings.adds_bos
+        )
+        # What a prompt without a template starts with; None if this model expects nothing there.
+        self.bos_id = self.token_id(self.named_tokens.get("bos_token", "")) if adds_bos else None
+        stops = [self.token_id(self.named_tokens.get("eos_token", "")), *settings.stop_ids]
+        if not settings.lists_every_stop:
+            stops += [id for id, text in self._added.items() if text in _STOP_TOKENS]
+        self.stop_ids = frozenset(id for id in stops if id is not None)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        return cls(checkpoint.name, load_vocabulary(checkpoint), read_settings(checkpoint))
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        """With `special`, control tokens written in `text` become their ids; else they stay text."""
+        return self.encode_shielded((self._shield_nothing if special else self.shield)(text))
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A prompt with no template: control tokens count, and it starts as the model expects."""
+        ids = self.encode(text, special=True)
+        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """Control tokens count, except in the parts of `text` that went through a shield."""
+        if len(text) > MAX_CHARACTERS:
+            raise WoodstarError(
+                f"the text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
+            )
+        ids: list[int] = []
+        start = repeated = 0
+        for cut, lead_ids in self._cuts(text):
+            ids += self._encode_piece(text[start:cut])[repeated:]
+            start, repeated = (cut - MARGIN if lead_ids else cut), lead_ids
+        return ids + self._encode_piece(text[start:])[repeated:]
+
+    def _cuts(self, text: str) -> Iterator[tuple[int, int]]:
+        """Places between tokens, each with the number of ids in the margin before it.
+
+        The next piece is encoded from that margin on, so that it is not taken for the text's start.
+        """
+        for start in range(PIECE, len(text) - PIECE // 2, PIECE):
+            word_ends = (m.start() for m in _WORD_END.finditer(text, start, start + PIECE // 2))
+            for cut in (*word_ends, *range(start, start + MARGIN)):
+                lead = self._encode_piece(text[cut - MARGIN : cut])
+                if self._encode_piece(text[cut - MARGIN : cut + MARGIN])[: len(lead)] == lead:
+                    yield cut, len(lead)
+                    break
+
+    def _encode_piece(self, text: str) -> list[int]:
+        if self._vocabulary is None:
+            raise WoodstarError(f"{self.name} has no tokenizer: give the prompt as ids (--ids)")
+        text = _SURROGATE.sub("\ufffd", text)  # JSON and command lines can carry half a character
+        encoding: Any = self._vocabulary.encoder.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding[0].ids)
+
+    def token_id(self, token: str) -> int | None:
+        """The id of one entry of the vocabulary, such as "</think>"."""
+        return self._vocabulary.encoder.token_to_id(token) if self._vocabulary and token else None
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token spells, which may be part of a character. Padding ids spell nothing."""
+        if id in self._added:
+            return self._added[id].encode()
+        if self._vocabulary is None or not 0 <= id < self.size:
+            return b""
+        token: str = self._vocabulary.encoder.id_to_token(id) or ""
+        if self._vocabulary.byte_level:
+            return token.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace(SPACE_MARK, " ").encode()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, control tokens included."""
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+    def stream(self) -> "TextStream":
+        return TextStream(self)
+
+
+class TextStream:
+    """Decodes token by token. The pieces, with `flush` last, join to `decode` of the same ids."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, id: int) -> str:
+        """The text that this token completes: none while a character is unfinished."""
+        return self._decoder.decode(self._tokenizer.token_bytes(id))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
