@@ -1,0 +1,85 @@
+"""What a checkpoint's headers say about its model: enough to plan memory, and to refuse it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from woodstar.kv.layout import StateLayout
+from woodstar.runtime.backends.base import Backend, Precision
+from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.models.config import GGUF_KEYS, Config
+from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.model import Model
+from woodstar.runtime.models.weights import Weights
+from woodstar.traces.errors import WoodstarError
+
+if TYPE_CHECKING:
+    from woodstar.pager.pager import Pager
+
+
+class Architecture:
+    def __init__(self, checkpoint: Checkpoint, family: Family, config: Config) -> None:
+        self._checkpoint, self._family, self._config = checkpoint, family, config
+        config.choice("quantization_config", (None,))
+        config.choice("hidden_act", ("silu",))
+        if config.layers > len(checkpoint.tensors):
+            raise config.refuse("num_hidden_layers", "the number of layers in the weights")
+        weights = Weights(checkpoint, family.names)
+        self._outline = family.build(config, weights)
+        weights.refuse_unused(config.layers)
+        tally = self._tally = weights.tally
+
+        self.family = family.name
+        self.layers = config.layers
+        self.hidden = config.hidden
+        self.vocabulary = self._outline.vocabulary
+        self.context = config.count("max_position_embeddings")
+        self.top_k = config.count("num_experts_per_tok")
+        self.formats = frozenset(tally.formats)
+        self.expert_extents = tally.experts
+        # The most that weights other than routed experts take, while loading or afterwards.
+        self.resident_bytes = tally.kept_bytes + tally.transient_bytes
+
+    def state_layout(self, precision: Precision) -> StateLayout:
+        return self._outline.state_layout(precision)
+
+    def step_bytes(self, rows: int, wanted: int) -> int:
+        """The most activation memory of a step of `rows`, with logits for `wanted` of them."""
+        return self._outline.step_bytes(rows, wanted)
+
+    def load(
+        self,
+        backend: Backend,
+        pager: "Pager",
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> Model:
+        """Read the resident weights. Embedding rows are read later, as they are fed."""
+        total = self._tally.kept_bytes
+
+        def report(done: int) -> None:
+            if progress:
+                progress("load", done, total)
+
+        weights = Weights(self._checkpoint, self._family.names, backend, report)
+        decoder = self._family.build(self._config, weights)
+        report(total)
+        return Model(decoder, backend, pager)
+
+
+def describe(checkpoint: Checkpoint) -> Architecture:
+    """Check the config and every tensor's name, shape and format, without reading a weight."""
+    gguf, values = checkpoint.kind == "gguf", checkpoint.config
+    families = GGUF_ARCHITECTURES if gguf else MODEL_TYPES
+    name = str(values.get("general.architecture" if gguf else "model_type"))
+    if name not in families:
+        raise WoodstarError(
+            f"{checkpoint.name}: the architecture {name!r:.80} is not supported; "
+            f"these are: {', '.join(families)}"
+        )
+    family = families[name]
+    if gguf:
+        own = {key.removeprefix(f"{name}."): value for key, value in values.items()}
+        config = Config(checkpoint.name, own, True, {**GGUF_KEYS, **family.gguf_keys}, f"{name}.")
+    else:
+        config = Config(checkpoint.name, {**family.defaults, **values}, False, {})
+    return Architecture(checkpoint, family, config)

@@ -1,0 +1,78 @@
+"""What one step feeds. Kernels take raw addresses, so every index is checked here first."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.kv.layout import PAGE, Carried, StateLayout
+from woodstar.runtime.backends.base import Floats, Ints, Placement
+from woodstar.traces.errors import WoodstarError
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A ragged batch: any number of new rows for each of several sequences."""
+
+    ids: Ints  # [rows]
+    placement: Placement
+    pages: NDArray[Any]  # [pages, elements], written in place
+    wanted: Ints  # the rows whose logits are returned, ascending; there may be none
+    embeddings: Mapping[int, Floats] = field(default_factory=dict)  # by row, in place of its token
+    carried: Sequence[Mapping[Carried, Floats]] = ()  # for each sequence, updated in place
+    checkpoint: Callable[[], None] = lambda: None  # runs between layers, and raises to cancel
+
+    def check(self, layout: StateLayout, hidden: int) -> None:
+        positions, sequences = self.placement.positions, self.placement.sequences
+        tables, rows = self.placement.page_tables, len(self.ids)
+        indices = (self.ids, positions, sequences, self.wanted, tables)
+        _require(all(a.dtype == np.int32 for a in indices), "indices must be int32")
+        _require(
+            rows > 0 and self.ids.shape == positions.shape == sequences.shape == (rows,),
+            "each of one or more rows needs an id, a position and a sequence",
+        )
+        check_ids(self.ids, layout.vocabulary)
+        for row, vector in self.embeddings.items():
+            _require(0 <= row < rows, "an embedding is for a row outside the batch")
+            if vector.shape != (hidden,) or not np.isfinite(vector).all():
+                raise WoodstarError(f"an embedding must be {hidden} finite numbers")
+        _require(
+            self.pages.shape[1:] == (PAGE * layout.position_elements,)
+            and self.pages.dtype == layout.dtype
+            and self.pages.flags.c_contiguous,
+            "the pages do not have this model's layout",
+        )
+        _require(
+            self.wanted.ndim == 1
+            and _within(self.wanted, rows)
+            and (self.wanted[1:] > self.wanted[:-1]).all(),
+            "wanted rows must ascend within the batch",
+        )
+        _require(tables.ndim == 2 and _within(sequences, len(tables)), "a row has no page table")
+        _require(_within(positions, PAGE * tables.shape[1]), "a position lies past its page table")
+        same = sequences[1:] == sequences[:-1]
+        lasts = [*np.flatnonzero(~same).tolist(), rows - 1]
+        _require(
+            len(set(sequences[lasts].tolist())) == len(lasts)
+            and (positions[1:] == positions[:-1] + 1)[same].all(),
+            "a sequence's rows must be adjacent and consecutive",
+        )
+        reached = np.arange(tables.shape[1]) <= positions[lasts, None] // PAGE
+        _require(_within(tables[sequences[lasts]][reached], len(self.pages)), "a page is missing")
+
+
+def check_ids(ids: Ints, vocabulary: int) -> None:
+    if not _within(ids, vocabulary):
+        outside = ids[(ids < 0) | (ids >= vocabulary)][0]
+        raise WoodstarError(f"token id {outside} is outside the vocabulary of {vocabulary}")
+
+
+def _within(indices: Ints, size: int) -> bool:
+    return not indices.size or bool(indices.view(np.uint32).max() < size)  # negatives wrap high
+
+
+def _require(holds: object, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"malformed batch: {rule}")

@@ -1,0 +1,93 @@
+"""A checkpoint's settings, read by their config.json names and checked as they are read."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from woodstar.traces.errors import WoodstarError
+
+T = TypeVar("T")
+
+GGUF_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count",
+    "num_experts_per_tok": "expert_used_count",
+    "num_hidden_layers": "block_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """A key with no default is required. A null value counts as absent."""
+
+    model: str
+    values: Mapping[str, Any]
+    gguf: bool
+    aliases: Mapping[str, str]  # a key's name in this file, where it differs
+    prefix: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def get(self, key: str, default: object = None) -> Any:
+        value = self.values.get(self.aliases.get(key, key))
+        return default if value is None else value
+
+    def refuse(self, key: str, wanted: str) -> WoodstarError:
+        name = self.prefix + self.aliases.get(key, key)
+        found = f"{self.get(key)!r:.80}" if key in self else "missing"
+        return WoodstarError(f"{self.model}: the setting {name} is {found}; it must be {wanted}")
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value < 2**31:
+            raise self.refuse(key, f"a whole number of at least {least}")
+        return value
+
+    def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not above < value < math.inf:
+            raise self.refuse(key, f"a number above {above}")
+        return float(value)
+
+    def choice(self, key: str, allowed: Sequence[T]) -> T:
+        """One of the allowed values, and the first of them when the key is absent."""
+        value = self.get(key, allowed[0])
+        if value not in allowed:
+            raise self.refuse(key, " or ".join("absent" if a is None else repr(a) for a in allowed))
+        return allowed[allowed.index(value)]
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.choice(key, (default, not default))
+
+    def per_layer(self, key: str, allowed: Collection[T]) -> list[T]:
+        """A list or a pattern with one of the allowed values for each layer."""
+        values = self.get(key)
+        if not isinstance(values, list | str) or len(values) < self.layers:
+            raise self.refuse(key, f"a list with an entry for each of {self.layers} layers")
+        if any(value not in list(allowed) for value in values):
+            raise self.refuse(key, "made of " + " and ".join(map(repr, allowed)))
+        entries: list[Any] = list(values)
+        return entries[: self.layers]
+
+    def section(self, key: str) -> "Config":
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            raise self.refuse(key, "an object")
+        return replace(self, values=values, aliases={}, prefix=f"{self.prefix}{key}.")
+
+    @property
+    def hidden(self) -> int:
+        return self.count("hidden_size")
+
+    @property
+    def layers(self) -> int:
+        """Without the layers for multi-token prediction, which only GGUF counts in."""
+        extra = self.count("nextn_predict_layers", 0, least=0) if self.gguf else 0
+        return self.count("num_hidden_layers", least=extra + 1) - extra

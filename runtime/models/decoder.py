@@ -1,0 +1,112 @@
+"""A family's layers, in order, between the embedding and the output matrix."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from woodstar.kv.layout import StateLayout
+from woodstar.pager.tensors import stored_bytes
+from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Precision, Stored
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.layers.base import Attention, FeedForward
+from woodstar.runtime.models.layers.mlp import Mixture
+from woodstar.runtime.models.step import TILE, Step
+from woodstar.runtime.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Block:
+    attention: Attention
+    feed_forward: FeedForward
+
+    def __call__(self, step: Step) -> None:
+        for tile in step.tiles:
+            self.attention(tile)
+        self.feed_forward(step)
+
+    def finish(self, step: Step) -> None:
+        """Run as the last block, where a row that is not wanted only has to leave its state."""
+        if self.attention.carried:
+            self(step)
+            step.keep_wanted()
+            return
+        for tile in step.tiles:
+            for plane, rows in self.attention.stored_rows(tile).items():
+                step.backend.store(tile.cache, plane, rows)
+        step.keep_wanted()
+        if step.tiles:
+            self(step)
+
+
+class Decoder:
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        block: Callable[[Weights], Block],
+        *,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        self.hidden = config.hidden
+        self.vocabulary = config.count("vocab_size", weights.tensor("token_embd.weight").shape[0])
+        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+        self.blocks = [block(weights.of_layer(layer)) for layer in range(config.layers)]
+        self.norm = weights.norm("output_norm", self.hidden, config.number("rms_norm_eps"))
+
+        self._checkpoint = weights.checkpoint
+        self._table = weights.tensor("token_embd.weight", self.vocabulary, self.hidden)
+        tied = "output.weight" not in weights and config.flag("tie_word_embeddings", config.gguf)
+        output = weights.part("token_embd" if tied else "output", self.vocabulary, self.hidden)
+        self._resident_table = output.stored.data if tied else None
+        self.output = weights.stack(output)
+
+        layers = [block.feed_forward for block in self.blocks]
+        self.mixtures = [layer for layer in layers if isinstance(layer, Mixture)]
+        for earlier, later in pairwise(self.mixtures):
+            earlier.following = later
+        if isinstance(layers[-1], Mixture):
+            layers[-1].last = not self.blocks[-1].attention.carried
+
+    def state_layout(self, precision: Precision) -> StateLayout:
+        planes = (plane for block in self.blocks for plane in block.attention.planes)
+        return StateLayout(
+            tuple(sorted(planes, key=lambda plane: plane.kind == "index")),
+            tuple(state for block in self.blocks for state in block.attention.carried),
+            "float32" if precision == "f32" else "float16",
+            self.vocabulary,
+        )
+
+    def step_bytes(self, rows: int, wanted: int) -> int:
+        attention = [block.attention for block in self.blocks]
+        feed_forward = [block.feed_forward for block in self.blocks]
+        kept = self.hidden + max(layer.kept_floats for layer in attention) + 32  # with indices
+        chunk = max(layer.chunk_floats for layer in (*attention, *feed_forward))
+        tile = sum(max(each.tile_floats for each in kind) for kind in (attention, feed_forward))
+        output = kept + 3 * self.hidden + self.vocabulary
+        return 4 * (rows * (kept + chunk) + min(rows, TILE) * tile + wanted * output) + 2**16
+
+    def embed(self, backend: Backend, ids: Ints, given: Mapping[int, Floats]) -> Array:
+        """The residual stream of these ids, with `given` rows in place of their tokens."""
+        x = np.empty((len(ids), self.hidden), np.float32)
+        for start in range(0, len(ids), TILE):
+            x[start : start + TILE] = backend.dequantise(self._rows(ids[start : start + TILE]))
+        for row, vector in given.items():
+            x[row] = vector
+        x *= np.float32(self.embedding_scale)
+        return backend.array(x)
+
+    def _rows(self, ids: Ints) -> Stored:
+        table = self._table
+        if self._resident_table is None:
+            data = np.empty((len(ids), stored_bytes(table.format, self.hidden)), np.uint8)
+            for row, token in enumerate(ids.tolist()):
+                data[row] = self._checkpoint.read(table.item(token))
+        else:
+            data = self._resident_table.reshape(self.vocabulary, -1)[ids]
+        return Stored(table.format, (len(ids), self.hidden), data.reshape(-1))
+
+    def logits(self, backend: Backend, x: Array) -> Array:
+        return backend.linear(x, self.output, norm=self.norm, scale=self.logit_scale)

@@ -1,0 +1,150 @@
+"""DeepSeek V2, V3 (so Kimi K2 and Moonlight) and V3.2: latent attention and shared experts."""
+
+from collections.abc import Callable, Sequence
+
+from woodstar.runtime.backends.base import Router
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers import indexer
+from woodstar.runtime.models.layers.mla import LatentAttention
+from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
+from woodstar.runtime.models.layers.rope import read_rope
+from woodstar.runtime.models.weights import Names, Weights
+
+NAMES: Names = {
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_b": "self_attn.kv_b_proj",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
+    "ffn_up_shexp": "mlp.shared_experts.up_proj",
+    "ffn_down_shexp": "mlp.shared_experts.down_proj",
+    "gate_exp": "mlp.experts.{}.gate_proj",
+    "up_exp": "mlp.experts.{}.up_proj",
+    "down_exp": "mlp.experts.{}.down_proj",
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+}
+GGUF_KEYS = {
+    "first_k_dense_replace": "leading_dense_block_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_topk": "attention.indexer.top_k",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "n_group": "expert_group_count",
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "norm_topk_prob": "expert_weights_norm",
+    "q_lora_rank": "attention.q_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "topk_group": "expert_group_used_count",
+}
+V3_DEFAULTS = {
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "rms_norm_eps": 1e-6,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 4,
+}
+_GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
+
+
+def _softmax_router(config: Config, layer: Weights, experts: int) -> Router:
+    config.choice("scoring_func", ("softmax",))
+    config.choice("norm_topk_prob", (False,))  # the references disagree on what true means
+    method = config.choice("topk_method", ("greedy", "group_limited_greedy"))
+    terms = int(method != "greedy")
+    return read_router(config, layer, experts, "softmax", normalise=False, group_score_terms=terms)
+
+
+def sigmoid_router(config: Config, layer: Weights, experts: int) -> Router:
+    config.choice("scoring_func", ("sigmoid",))
+    config.choice("topk_method", ("noaux_tc",))
+    config.choice("expert_gating_func", (_GGUF_SIGMOID,))
+    normalise = config.flag("norm_topk_prob")
+    return read_router(
+        config, layer, experts, "sigmoid", normalise=normalise, biased=True, group_score_terms=2
+    )
+
+
+def _gguf_router(config: Config, layer: Weights, experts: int) -> Router:
+    """V2, V3 and GLM share one architecture. GLM's files may name no gating: their bias tells."""
+    unnamed = _GGUF_SIGMOID if "exp_probs_b.bias" in layer else _GGUF_SOFTMAX
+    if config.get("expert_gating_func", unnamed) != _GGUF_SOFTMAX:
+        return sigmoid_router(config, layer, experts)
+    normalise = config.flag("norm_topk_prob")
+    return read_router(config, layer, experts, "softmax", normalise=normalise, group_score_terms=1)
+
+
+def latent_decoder(
+    config: Config,
+    weights: Weights,
+    router: Callable[[Config, Weights, int], Router],
+    *,
+    indexed: Sequence[bool] = (),
+    index_interleaved: bool = False,
+) -> Decoder:
+    """`indexed` says for each layer of a sparse model whether it has an indexer of its own."""
+    config.choice("moe_layer_freq", (1,))
+    rope = read_rope(config, "qk_rope_head_dim")
+    experts, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
+    shared = config.count("n_shared_experts", 0, least=0)
+    if "mlp_layer_types" in config:
+        kinds = config.per_layer("mlp_layer_types", ("dense", "sparse"))
+    else:
+        leading = config.count("first_k_dense_replace", 0, least=0)
+        kinds = ["dense" if layer < leading else "sparse" for layer in range(config.layers)]
+
+    def block(layer: Weights) -> Block:
+        own = None
+        if indexed and indexed[layer.layer]:
+            own = indexer.Indexer(config, layer, rope, interleaved=index_interleaved)
+        elif indexed:
+            layer.ignore(*indexer.ROLES)
+        attention = LatentAttention(config, layer, rope, own)
+        if kinds[layer.layer] == "dense":
+            return Block(attention, Dense(config, layer))
+        routes = router(config, layer, experts)
+        return Block(
+            attention, Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
+        )
+
+    return Decoder(config, weights, block)
+
+
+def _v2(config: Config, weights: Weights) -> Decoder:
+    return latent_decoder(config, weights, _softmax_router)
+
+
+def v3(config: Config, weights: Weights) -> Decoder:
+    return latent_decoder(config, weights, sigmoid_router)
+
+
+def _v32(config: Config, weights: Weights) -> Decoder:
+    return latent_decoder(config, weights, sigmoid_router, indexed=[True] * config.layers)
+
+
+def _gguf(config: Config, weights: Weights) -> Decoder:
+    return latent_decoder(config, weights, _gguf_router)
+
+
+V2 = Family("deepseek_v2", _v2, NAMES, GGUF_KEYS, {"n_shared_experts": 2, "rms_norm_eps": 1e-6})
+V3 = Family("deepseek_v3", v3, NAMES, GGUF_KEYS, V3_DEFAULTS)
+V32 = Family("deepseek_v32", _v32, NAMES, GGUF_KEYS, V3_DEFAULTS)
+GGUF = Family("deepseek2", _gguf, NAMES, GGUF_KEYS)

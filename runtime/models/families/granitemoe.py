@@ -1,0 +1,60 @@
+"""IBM Granite MoE: grouped-query attention, softmax routing and four scalar multipliers."""
+
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers.gqa import GroupedAttention
+from woodstar.runtime.models.layers.mlp import Mixture, read_router
+from woodstar.runtime.models.layers.rope import read_rope
+from woodstar.runtime.models.weights import Names, Weights
+
+NAMES: Names = {
+    "ffn_gate_inp": ("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+    "ffn_gate_up_exps.weight": (
+        "block_sparse_moe.input_linear.weight",
+        "block_sparse_moe.experts.gate_up_proj",
+    ),
+    "ffn_down_exps.weight": (
+        "block_sparse_moe.output_linear.weight",
+        "block_sparse_moe.experts.down_proj",
+    ),
+}
+GGUF_KEYS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "head_dim": "rope.dimension_count",
+    "logits_scaling": "logit_scale",
+    "num_local_experts": "expert_count",
+    "residual_multiplier": "residual_scale",
+}
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    rope = read_rope(config, "head_dim", config.hidden // config.count("num_attention_heads"))
+    scale = config.number("attention_multiplier", rope.width**-0.5)
+    residual = config.number("residual_multiplier", 1.0)
+    experts, inner = config.count("num_local_experts"), config.count("intermediate_size")
+
+    def block(layer: Weights) -> Block:
+        # The GGUF converter reorders the rows of Q and K so that rotary pairs are adjacent.
+        attention = GroupedAttention(
+            config, layer, rope, interleaved=config.gguf, scale=scale, residual_scale=residual
+        )
+        router = read_router(config, layer, experts, "softmax", normalise=True)
+        return Block(
+            attention,
+            Mixture(config, layer, router, experts=experts, inner=inner, residual_scale=residual),
+        )
+
+    return Decoder(
+        config,
+        weights,
+        block,
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )
+
+
+GRANITE = Family(
+    "granitemoe", build, NAMES, GGUF_KEYS, {"attention_multiplier": 1.0, "rms_norm_eps": 1e-6}
+)

@@ -1,0 +1,17 @@
+"""What a family's file provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Decoder
+from woodstar.runtime.models.weights import Names, Weights
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    build: Callable[[Config, Weights], Decoder]
+    names: Names
+    gguf_keys: Mapping[str, str]  # config.json's key to GGUF's, beyond those that all share
+    defaults: Mapping[str, object] = field(default_factory=dict)  # where config.json has no key

@@ -1,0 +1,37 @@
+"""What the decoder asks of a layer. A layer normalises its input and adds to the residual."""
+
+from abc import ABC, abstractmethod
+
+from woodstar.kv.layout import Carried, Plane
+from woodstar.runtime.backends.base import Array
+from woodstar.runtime.models.step import Step, Tile
+
+
+class Layer:
+    """The RAM budget rests on these bounds, in float32 values, which count the backend's share."""
+
+    tile_floats = 0  # for each row of one tile, while the layer runs
+    chunk_floats = 0  # for each row of the step, while the layer runs
+    kept_floats = 0  # for each row of the step, until the step ends
+
+
+class Attention(Layer, ABC):
+    """Mixes positions, through stored rows or carried state."""
+
+    planes: tuple[Plane, ...] = ()
+    carried: tuple[Carried, ...] = ()
+
+    @abstractmethod
+    def __call__(self, tile: Tile) -> None:
+        """Store the tile's rows and add its output. Tiles come in order."""
+
+    @abstractmethod
+    def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
+        """What a call would store, [rows, heads, width] for each plane, and no more work."""
+
+
+class FeedForward(Layer, ABC):
+    """Treats each row alone."""
+
+    @abstractmethod
+    def __call__(self, step: Step) -> None: ...

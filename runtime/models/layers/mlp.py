@@ -1,0 +1,116 @@
+"""Feed-forward layers: a dense SwiGLU, and a mixture of routed and shared experts."""
+
+from typing import Literal
+
+from woodstar.runtime.backends.base import Array, Backend, Norm, Router
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.layers.base import FeedForward
+from woodstar.runtime.models.step import Step
+from woodstar.runtime.models.weights import Weights
+
+
+class SwiGLU:
+    def __init__(self, config: Config, weights: Weights, inner: int, suffix: str = "") -> None:
+        hidden, bias = config.hidden, config.flag("mlp_bias")
+        self.gate_up = weights.stack(
+            weights.part(f"ffn_gate{suffix}", inner, hidden, bias=bias),
+            weights.part(f"ffn_up{suffix}", inner, hidden, bias=bias),
+        )
+        self.down = weights.matrix(f"ffn_down{suffix}", hidden, inner, bias=bias)
+        self.tile_floats = 3 * hidden + 5 * inner
+
+    def __call__(
+        self, backend: Backend, x: Array, add_to: Array, norm: Norm | None = None, scale: float = 1
+    ) -> None:
+        inner = backend.swiglu(backend.linear(x, self.gate_up, norm=norm))
+        backend.linear(inner, self.down, add_to=add_to, scale=scale)
+
+
+class Dense(FeedForward):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.norm = weights.norm("ffn_norm", config.hidden, config.number("rms_norm_eps"))
+        self.mlp = SwiGLU(config, weights, config.count("intermediate_size"))
+        self.tile_floats = self.mlp.tile_floats
+
+    def __call__(self, step: Step) -> None:
+        for tile in step.tiles:
+            self.mlp(step.backend, tile.x, tile.x, self.norm)
+
+
+def read_router(
+    config: Config,
+    weights: Weights,
+    experts: int,
+    scoring: Literal["softmax", "sigmoid"],
+    *,
+    normalise: bool,
+    biased: bool = False,
+    group_score_terms: int = 0,
+) -> Router:
+    """With `group_score_terms`, the choice is limited to the config's best groups of experts."""
+    groups = config.count("n_group", 1) if group_score_terms else 1
+    top_groups = config.count("topk_group", groups) if groups > 1 else 1
+    if experts % groups or (groups > 1 and experts // groups < group_score_terms):
+        wanted = f"a divisor of {experts} that leaves each group {group_score_terms} or more"
+        raise config.refuse("n_group", wanted)
+    if top_groups > groups:
+        raise config.refuse("topk_group", f"at most the {groups} groups")
+    top_k, eligible = config.count("num_experts_per_tok"), experts // groups * top_groups
+    if top_k > eligible:
+        raise config.refuse("num_experts_per_tok", f"at most the {eligible} experts to choose from")
+    return Router(
+        weights.matrix("ffn_gate_inp", experts, config.hidden, exact=True),
+        top_k,
+        scoring,
+        normalise,
+        config.number("routed_scaling_factor", 1.0),
+        weights.vector("exp_probs_b.bias", experts) if biased else None,
+        groups,
+        top_groups,
+        group_score_terms if groups > 1 else 1,
+    )
+
+
+class Mixture(FeedForward):
+    """Reads start as soon as the routes are known; all other work is done while they run."""
+
+    following: "Mixture | None" = None  # the next such layer, whose experts this one predicts
+    last = False  # whether this layer runs for wanted rows only
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        router: Router,
+        *,
+        experts: int,
+        inner: int,
+        shared: int = 0,
+        residual_scale: float = 1.0,
+    ) -> None:
+        hidden = config.hidden
+        self.layer, self.router, self.residual_scale = weights.layer, router, residual_scale
+        self.norm = weights.norm("ffn_norm", hidden, config.number("rms_norm_eps"))
+        self.shape = weights.experts(experts, hidden, inner)
+        self.shared = SwiGLU(config, weights, shared * inner, "_shexp") if shared else None
+        self.tile_floats = self.shared.tile_floats if self.shared else 0
+        self.chunk_floats = 5 * hidden + 4 * experts + 16 * router.top_k
+
+    def __call__(self, step: Step) -> None:
+        backend, x, scale = step.backend, step.x, self.residual_scale
+        normed = backend.norm(x, self.norm)
+        routes = backend.route(normed, self.router)
+        waves = step.pager.fetch(self.layer, routes.experts, step.rows)
+        if self.following and step.pager.wants_lookahead(self.following.layer):
+            self.following.predict(step)
+        if self.shared:
+            for tile in step.tiles:
+                self.shared(backend, normed[tile.rows], tile.x, scale=scale)
+        backend.experts(normed, routes, self.shape, waves, add_to=x, scale=scale)
+
+    def predict(self, step: Step) -> None:
+        """Tell the pager what this layer's router makes of an earlier layer's state."""
+        x = step.x[step.batch.wanted] if self.last and step.has_unwanted else step.x
+        if len(x):
+            routes = step.backend.route(step.backend.norm(x, self.norm), self.router)
+            step.pager.lookahead(self.layer, routes.experts)

@@ -1,0 +1,97 @@
+"""Rotary position angles, plain or stretched by YaRN.
+
+A row's turns depend on its position alone, so its bits never depend on the batch.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.runtime.backends.base import Floats, Ints
+from woodstar.runtime.models.config import Config
+
+_GGUF_KEYS = {
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "extrapolation_factor": "rope.scaling.yarn_ext_factor",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "truncate": "rope.scaling.yarn_truncate",
+    "rope_theta": "rope.freq_base",
+}
+_KNOWN = {*_GGUF_KEYS, "type", "mscale", "partial_rotary_factor"}
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Floats  # [width / 2], in radians a position
+    amplitude: float = 1.0
+    softmax_scale: float = 1.0  # what YaRN asks of latent attention, on top of the amplitude
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+    def turns(self, positions: Ints) -> Floats:
+        """[rows, width]: cosines, then sines. Angles round to float32, as they did in training."""
+        angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
+        turns = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
+        return (turns * self.amplitude).astype(np.float32)
+
+
+def read_rope(config: Config, key: str, default: int | None = None) -> Rope:
+    """The rotation of as many values as the setting `key` says."""
+    width = config.count(key, default)
+    if width % 2 or width > 4096:
+        raise config.refuse(key, "even and at most 4096")
+    if config.gguf:
+        rope = replace(config, aliases=_GGUF_KEYS)
+        config.choice("attention.temperature_scale", (None,))
+    else:
+        rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+        for unknown in sorted(rope.values.keys() - _KNOWN):
+            rope.choice(unknown, (None,))
+    for settings in (config, rope):
+        settings.choice("partial_rotary_factor", (1.0,))
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0, above=1), above=1)
+    frequencies = theta ** -(np.arange(0, width, 2) / width)
+    kind = rope.choice("rope_type" if "rope_type" in rope else "type", ("default", "none", "yarn"))
+    if kind == "yarn":
+        return _yarn(rope, frequencies, theta, config.count("max_position_embeddings"))
+    return Rope(frequencies.astype(np.float32))
+
+
+def _yarn(rope: Config, frequencies: NDArray[np.float64], theta: float, context: int) -> Rope:
+    """Slow pairs turn `factor` times slower, fast pairs are kept, and those between are blended."""
+    rope.choice("extrapolation_factor", (1.0,))
+    trained = rope.count("original_max_position_embeddings", context)
+    factor = rope.number("factor", context / trained)
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * times), theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low = pair_that_turns(rope.number("beta_fast", 32))
+    high = pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
+
+    rotary, whole = (rope.number(key, 0, above=-1) for key in ("mscale", "mscale_all_dim"))
+    if rope.gguf:  # it keeps a tenth of one weight, and takes the other to be equal
+        rotary = whole = 10 * whole
+    amplitude = gain(rotary) / gain(whole) if rotary and whole else gain(1)
+    return Rope(
+        (frequencies * (1 - slowed + slowed / factor)).astype(np.float32),
+        rope.number("attention_factor", amplitude),
+        gain(whole) ** 2,
+    )

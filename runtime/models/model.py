@@ -1,0 +1,57 @@
+"""A loaded model: the one loop that every family runs."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from woodstar.kv.layout import Plane
+from woodstar.runtime.backends.base import Backend, Floats, Ints, Placement
+from woodstar.runtime.models.batch import Batch, check_ids
+from woodstar.runtime.models.decoder import Decoder
+from woodstar.runtime.models.step import Step, Tile
+
+if TYPE_CHECKING:
+    from woodstar.pager.pager import Pager
+
+
+class Model:
+    """It holds no sequence's state: that is all in the batch."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, pager: "Pager") -> None:
+        self._decoder = decoder
+        self._backend = backend
+        self._pager = pager
+        self.layout = decoder.state_layout(backend.precision)
+
+    def forward(self, batch: Batch) -> Floats:
+        """Store the state of every row, and return logits [wanted rows, vocabulary].
+
+        If it raises, the batch's positions hold nothing of use; earlier positions are untouched.
+        """
+        decoder, backend = self._decoder, self._backend
+        batch.check(self.layout, decoder.hidden)
+        x = decoder.embed(backend, batch.ids, batch.embeddings)
+        step = Step(backend, self._pager, self.layout, batch, x)
+        for block in decoder.blocks:
+            batch.checkpoint()
+            if block is decoder.blocks[-1] and step.has_unwanted:
+                block.finish(step)
+            else:
+                block(step)
+        if not step.tiles:
+            return np.empty((0, decoder.vocabulary), np.float32)
+        return backend.numpy(decoder.logits(backend, step.x))
+
+    def first_rows(self, ids: Ints, positions: Ints) -> dict[Plane, Floats]:
+        """What layer 0 stores for a few ids at these positions: [rows, heads, width], unrounded.
+
+        They depend on nothing else, so they test saved state against the weights with no expert.
+        """
+        if ids.ndim != 1 or ids.shape != positions.shape or not ids.size:
+            raise ValueError("each of one or more ids needs a position")
+        decoder, backend, ids = self._decoder, self._backend, ids.astype(np.int32)
+        check_ids(ids, decoder.vocabulary)
+        placement = Placement(positions, np.zeros_like(ids), np.empty((1, 0), np.int32))
+        tile = Tile(backend, decoder.embed(backend, ids, {}), placement, slice(0, len(ids)))
+        rows = decoder.blocks[0].attention.stored_rows(tile)
+        return {plane: backend.numpy(values) for plane, values in rows.items()}

@@ -1,0 +1,86 @@
+"""The rows of one step on their way through the layers.
+
+Only routed experts see all rows at once, so that each is read once a step. Everything else runs
+over tiles, which bounds its activations however long the chunk is.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from woodstar.kv.layout import StateLayout
+from woodstar.runtime.backends.base import Array, Backend, Cache, Ints, Placement
+from woodstar.runtime.models.batch import Batch
+from woodstar.runtime.models.layers.rope import Rope
+
+if TYPE_CHECKING:
+    from woodstar.pager.pager import Pager
+
+TILE = 256
+
+
+@dataclass(slots=True)
+class Tile:
+    """At most TILE adjacent rows, with what is worked out once for all layers."""
+
+    backend: Backend
+    x: Array  # [rows, hidden], a view of the residual stream
+    placement: Placement
+    rows: slice
+    cache: Cache = None
+    selected: Array | None = None  # the positions that the latest indexer chose
+    _turns: dict[Rope, Array] = field(default_factory=dict)
+    _scratch: dict[Any, Array] = field(default_factory=dict)
+
+    def turns(self, rope: Rope) -> Array:
+        if (turns := self._turns.get(rope)) is None:
+            turns = self._turns[rope] = self.backend.array(rope.turns(self.placement.positions))
+        return turns
+
+    def scratch(self, name: str, *shape: int) -> Array:
+        """A buffer [rows, *shape] that the step's layers and tiles share."""
+        rows = len(self.placement.positions)
+        buffer = self._scratch.get((name, shape))
+        if buffer is None or len(buffer) < rows:
+            buffer = self._scratch[name, shape] = self.backend.empty(rows, *shape)
+        return buffer[:rows]
+
+
+class Step:
+    def __init__(
+        self, backend: Backend, pager: "Pager", layout: StateLayout, batch: Batch, x: Array
+    ) -> None:
+        self.backend = backend
+        self.pager = pager
+        self.batch = batch
+        self.x = x
+        self.rows: Ints | None = None  # which of the batch's rows `x` holds, if not all
+        self._layout = layout
+        self._scratch: dict[Any, Array] = {}
+        spans = (slice(start, start + TILE) for start in range(0, len(batch.ids), TILE))
+        self.tiles = [self._tile(batch.placement, rows, rows) for rows in spans]
+
+    def _tile(self, placement: Placement, chosen: slice | Ints, rows: slice) -> Tile:
+        placement = replace(
+            placement, positions=placement.positions[chosen], sequences=placement.sequences[chosen]
+        )
+        cache = self.backend.cache(self._layout, self.batch.pages, placement)
+        return Tile(self.backend, self.x[rows], placement, rows, cache, _scratch=self._scratch)
+
+    @property
+    def has_unwanted(self) -> bool:
+        return len(self.x) > len(self.batch.wanted)
+
+    def keep_wanted(self) -> None:
+        """Drop every row whose logits are not wanted."""
+        wanted = self.rows = self.batch.wanted
+        self.x = self.x[wanted]
+        tiles, self.tiles = self.tiles, []
+        for tile in tiles:
+            start, stop = np.searchsorted(wanted, (tile.rows.start, tile.rows.stop)).tolist()
+            if start < stop:
+                chosen = wanted[start:stop] - tile.rows.start
+                kept = self._tile(tile.placement, chosen, slice(start, stop))
+                kept.selected = None if tile.selected is None else tile.selected[chosen]
+                self.tiles.append(kept)

@@ -1,0 +1,108 @@
+"""A model run with no engine, pager or page pool, and transformers to compare it with."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+
+from woodstar.kv.layout import PAGE
+from woodstar.runtime.backends import open_backend
+from woodstar.runtime.backends.base import Placement
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.models import Batch, describe
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def prompt(length, seed=0, vocabulary=256):
+    return np.random.default_rng(seed).integers(0, vocabulary, length).tolist()
+
+
+class MappedExperts:
+    """Stands where the pager does. It hands experts over in shuffled waves and notes each call."""
+
+    def __init__(self, extents):
+        self.extents = extents
+        self.calls = []
+        self.looks_ahead = False
+        self._rng = np.random.default_rng(0)
+        self._map = functools.cache(lambda path: np.asarray(np.memmap(path, np.uint8, "r")))
+
+    def _resident(self, layer, expert):
+        extents = self.extents[layer][expert]
+        buffers = tuple(self._map(e.path)[e.offset : e.offset + e.length] for e in extents)
+        addresses = tuple(buffer.ctypes.data for buffer in buffers)
+        return SimpleNamespace(expert=expert, buffers=buffers, addresses=addresses)
+
+    def fetch(self, layer, routes, rows=None):
+        self.calls.append(("fetch", layer, routes.copy(), rows))
+        waves = np.array_split(self._rng.permutation(np.unique(routes)), self._rng.integers(1, 4))
+        return ([self._resident(layer, e) for e in wave.tolist()] for wave in waves if len(wave))
+
+    def wants_lookahead(self, layer):
+        return self.looks_ahead
+
+    def lookahead(self, layer, predicted):
+        self.calls.append(("lookahead", layer, predicted.copy(), None))
+
+
+class Bare:
+    """Room for `sequences` sequences of `length`, on scattered pages that start as NaN."""
+
+    def __init__(self, path, backend="torch", precision="f32", threads=1, sequences=1, length=512):
+        self.architecture = describe(open_checkpoint(path))
+        self.backend = open_backend(backend, precision, threads, self.architecture.formats)
+        self.pager = MappedExperts(self.architecture.expert_extents)
+        self.model = self.architecture.load(self.backend, self.pager)
+        layout, count = self.model.layout, sequences * -(-length // PAGE)
+        self.pages = np.full((count, PAGE * layout.position_elements), np.nan, layout.dtype)
+        self.tables = ints(np.random.default_rng(0).permutation(count)).reshape(sequences, -1)
+
+    def batch(self, pieces, wanted=None, **extras):
+        """`pieces` lists (sequence, first position, ids). All rows are wanted by default."""
+        ids = ints([token for _, _, piece in pieces for token in piece])
+        positions = [start + i for _, start, piece in pieces for i in range(len(piece))]
+        sequences = [sequence for sequence, _, piece in pieces for _ in piece]
+        placement = Placement(ints(positions), ints(sequences), self.tables)
+        wanted = ints(range(len(ids)) if wanted is None else wanted)
+        return Batch(ids, placement, self.pages, wanted, **extras)
+
+    def step(self, pieces, wanted=None, **extras):
+        return self.model.forward(self.batch(pieces, wanted, **extras))
+
+    def logits(self, ids, chunk=None):
+        chunk = chunk or len(ids)
+        starts = range(0, len(ids), chunk)
+        return np.concatenate([self.step([(0, at, ids[at : at + chunk])]) for at in starts])
+
+    def stored(self, plane, length, sequence=0):
+        """[length, heads, width], from the pages."""
+        start, size = self.model.layout.offsets[plane], plane.heads * PAGE * plane.width
+        pages = self.pages[self.tables[sequence], start : start + size]
+        rows = pages.reshape(-1, plane.heads, PAGE, plane.width).swapaxes(1, 2)
+        return rows.reshape(-1, plane.heads, plane.width)[:length]
+
+
+def reference_model(folder):
+    """transformers in float32. It must find every weight it expects, under the published names."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["mismatched_keys"], report
+    return model.requires_grad_(False)
+
+
+def reference_logits(folder, ids):
+    return _reference_logits(folder, tuple(ids))
+
+
+@functools.cache
+def _reference_logits(folder, ids):
+    import torch
+
+    return reference_model(folder)(torch.tensor([ids]), use_cache=False).logits[0].numpy()
