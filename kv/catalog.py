@@ -1,0 +1,172 @@
+"""Saved conversations as a person sees them, with no model loaded: list, verify and export."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from woodstar.kv import files, runs, snapshot
+from woodstar.kv.companion import Companion
+from woodstar.kv.header import Header
+from woodstar.kv.keys import key_of
+from woodstar.kv.named import KEPT_SNAPSHOTS, NamedFile
+from woodstar.kv.records import Batch
+from woodstar.kv.runs import Names, Run, digest_of, position_of, snapshot_in
+from woodstar.kv.shelf import MANIFEST, Shelf
+from woodstar.kv.snapshot import Snapshot
+from woodstar.kv.store import Manifest
+from woodstar.traces.errors import WoodstarError
+
+_ID_CHARACTERS = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """A sequence in the store that nothing continues."""
+
+    id: str
+    model: str
+    positions: int
+    bytes: int  # of all its rows, those that it shares included
+    used: float  # seconds since the epoch
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A conversation from a file or from the store."""
+
+    companion: Companion  # without checksums
+    rows: int  # how many it claims
+    batches: Iterable[Batch]  # verified, and so perhaps fewer
+    snapshots: Mapping[int, Snapshot]
+    checksummed: bool = True
+
+
+def list_store(folder: Path) -> list[Listed]:
+    """Most recently used first."""
+    listed = []
+    for space in Shelf(folder).spaces():
+        manifest, ends, continued = _manifest(space), {}, set()
+        for path in _named(space, runs.SUFFIX):
+            with suppress(OSError, WoodstarError), Run.open(path) as run:
+                end = run.start + len(run.fingerprints)
+                continued.add((run.parent, run.start))
+                ends[digest_of(path), end] = Listed(
+                    digest_of(path)[:_ID_CHARACTERS],
+                    manifest.identity.model if manifest else "",
+                    end,
+                    end * run.records.header.record.itemsize,
+                    os.fstat(run.records.file.fileno()).st_mtime,
+                )
+        listed += [each for end, each in ends.items() if end not in continued]
+    return sorted(listed, key=lambda each: each.used, reverse=True)
+
+
+def damaged_in_store(folder: Path) -> tuple[int, list[Path]]:
+    """Read every file. Returns how many there are, and those that fail their checksums."""
+    shelf = Shelf(folder)
+    paths = [Path(entry.path) for space in shelf.spaces() for entry in shelf.entries(space)]
+    paths = [path for path in paths if path.suffix != files.TEMPORARY]
+    return len(paths), [path for path in paths if not _intact(path) and path.exists()]
+
+
+def from_file(file: NamedFile) -> Source:
+    found, saved = file.found, file.found.companion
+    if saved is None:
+        raise WoodstarError(f"{file.path} is empty")
+    return Source(
+        replace(saved, checksums=[], snapshots={}),
+        found.counted if found.adopted else len(saved.checksums),
+        file.records(saved).verified(0, saved.checksums[: found.rows]),
+        {length: file.snapshot(checksum) for length, checksum in saved.snapshots.items()},
+        checksummed=not found.adopted,
+    )
+
+
+def from_store(folder: Path, name: str) -> Source:
+    """The sequence whose id starts with `name`."""
+    named = [path for space in Shelf(folder).spaces() for path in _runs_in(space).values()]
+    named = [path for path in named if digest_of(path).startswith(name)]
+    if len(named) != 1:
+        how_many = "more than one conversation" if named else "no file, and no conversation"
+        raise WoodstarError(f"{name} names {how_many} in {folder}; see `woodstar kv ls`")
+    space = named[0].parent
+    manifest = _manifest(space)
+    try:
+        keys = _keys_up_to(named[0])
+    except (OSError, KeyError, WoodstarError):
+        keys = []
+    names = Names(space, keys)
+    if manifest is None or not keys or sum(matched for _, matched in names.walk()) < len(keys):
+        raise WoodstarError(f"a part of {name} is damaged or has left the store")
+    lengths = {position_of(path) for path in _named(space, snapshot.SUFFIX)}
+    snapshots = {length: names.snapshot(length) for length in lengths if length <= len(keys)}
+    return Source(
+        Companion(Header.for_conversation(manifest.layout), manifest.identity, keys),
+        len(keys),
+        names.rows(0, len(keys)),
+        {length: each for length, each in snapshots.items() if each.path.exists()},
+    )
+
+
+def verify(source: Source) -> list[str]:
+    """Read it all. Returns a line for each fault."""
+    good = sum(map(len, source.batches))
+    faults = [f"the rows are damaged after {good} of {source.rows} positions"] * (
+        good < source.rows
+    )
+    damaged = (length for length, each in source.snapshots.items() if not each.intact())
+    return faults + [f"the snapshot at {length} is damaged" for length in damaged]
+
+
+def export(source: Source, path: Path, *, compress: bool) -> int:
+    """Write a new named conversation. Returns the positions that have rows in it."""
+    if os.path.lexists(path):
+        raise WoodstarError(f"{path} exists, and an export never overwrites")
+    latest = sorted(source.snapshots.items())[-KEPT_SNAPSHOTS:]
+    carried = {at: values for at, each in latest if (values := each.values()) is not None}
+    with closing(NamedFile(path, write=True)) as file:
+        try:
+            if compress:
+                file.compress()
+            file.commit(source.companion, source.batches, carried)
+        except OSError as error:
+            file.remove()
+            raise WoodstarError(f"cannot write {path}: {files.cause(error)}") from None
+        return file.found.rows
+
+
+def _manifest(space: Path) -> Manifest | None:
+    with suppress(OSError), files.open_plain(space / MANIFEST) as file:
+        return files.unseal(file.readall(), Manifest)
+    return None
+
+
+def _named(space: Path, suffix: str) -> Iterator[Path]:
+    return (path for path in space.glob(f"*{suffix}") if runs.NAME.fullmatch(path.name))
+
+
+def _runs_in(space: Path) -> dict[str, Path]:
+    return {digest_of(path): path for path in _named(space, runs.SUFFIX)}
+
+
+def _keys_up_to(last: Path) -> list[int]:
+    by_digest, parts = _runs_in(last.parent), list[list[int]]()
+    path, stop = last, position_of(last) + runs.LONGEST
+    while stop:
+        with Run.open(by_digest.pop(digest_of(path))) as run:
+            prints = enumerate(run.fingerprints[: stop - run.start].tolist())
+            parts.append([key_of(run.records.token(index), each) for index, each in prints])
+            path, stop = by_digest[run.parent] if run.start else path, run.start
+    return [key for part in reversed(parts) for key in part]
+
+
+def _intact(path: Path) -> bool:
+    if path.suffix == snapshot.SUFFIX:
+        return snapshot_in(path).intact()
+    try:
+        with Run.open(path) as run:
+            return 0 < run.records.count_verified(0, run.checksums) == run.count
+    except (OSError, WoodstarError):
+        return False

@@ -1,0 +1,36 @@
+"""What a named conversation keeps beside its rows, since COLIKV1 has no room for it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from woodstar.kv.header import Header
+from woodstar.kv.layout import Identity
+
+SUFFIX = ".meta"
+UNKNOWN = ""  # as an identity's arithmetic: rows made elsewhere, or by more than one arithmetic
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    message: dict[str, Any]
+    start: int  # where the turn begins in the conversation's keys
+
+
+@dataclass(frozen=True, slots=True)
+class Companion:
+    header: Header
+    identity: Identity = field(default_factory=lambda: Identity(UNKNOWN, UNKNOWN))
+    keys: list[int] = field(default_factory=list)  # all that was said, with or without rows
+    turns: list[Turn] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)  # one for each record
+    snapshots: dict[int, int] = field(default_factory=dict)  # length -> checksum of the values
+    version: Literal[1] = 1
+
+    def __post_init__(self) -> None:
+        starts = [0, *(turn.start for turn in self.turns), len(self.keys)]
+        if starts != sorted(starts):
+            raise ValueError("turns must start in order, inside the conversation")
+        if len(self.checksums) > len(self.keys):
+            raise ValueError("there are more rows than keys")
+        if not all(0 <= checksum < 1 << 64 for checksum in self.snapshots.values()):
+            raise ValueError("a snapshot's checksum is out of range")

@@ -1,0 +1,246 @@
+"""A named conversation, bound to the model that is running.
+
+Rows are loaded only into the weights that made them. A file that doesn't match is never written,
+and what was said is dropped only by an edit or an undo. Every call blocks, and one thread at a
+time makes them. After `open`, a fault of the disk is reported in the result and never raised.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.kv.companion import UNKNOWN, Companion, Turn
+from woodstar.kv.files import cause
+from woodstar.kv.header import Header
+from woodstar.kv.keys import common_prefix, token_of
+from woodstar.kv.layout import PAGE, Identity, Plane, StateLayout
+from woodstar.kv.named import NamedFile
+from woodstar.kv.records import gather
+from woodstar.kv.resume import Transfer, account, resume
+from woodstar.kv.snapshot import Snapshot
+from woodstar.kv.state import State
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import NO_REQUEST, KvLoad, KvSave
+from woodstar.traces.hooks import Hooks
+
+# (ids, positions) -> the first layer's rows, which depend on nothing else: [n, heads, width]
+Recompute: TypeAlias = Callable[
+    [NDArray[np.int32], NDArray[np.int32]], Mapping[Plane, NDArray[Any]]
+]
+
+_CHECKED_POSITIONS = 8
+_CHECK_TOLERANCE = (
+    0.3  # relative: 4-bit rounding of the weights stays below; unrelated ones give 1.4
+)
+
+
+class Conversation:
+    keys: list[int]  # everything said, whether or not its rows are on file
+    turns: list[Turn]
+    notices: list[str]  # what to tell the user on opening
+
+    def __init__(
+        self, file: NamedFile, layout: StateLayout, identity: Identity, hooks: Hooks | None
+    ) -> None:
+        self._file, self._layout, self._identity, self._hooks = file, layout, identity, hooks
+        self._header = Header.for_conversation(layout)
+        self.keys, self.turns, self.notices = list(self._saved.keys), list(self._saved.turns), []
+
+    @classmethod
+    def open(
+        cls,
+        path: Path | str,
+        layout: StateLayout,
+        identity: Identity,
+        *,
+        context: int,
+        recompute: Recompute | None = None,
+        rebuild: bool = False,
+        hooks: Hooks | None = None,
+    ) -> Self:
+        """Lock the file, or begin it. With `rebuild` only its transcript is used."""
+        file = NamedFile(Path(path), write=True, rebuild=rebuild)
+        conversation = cls(file, layout, identity, hooks)
+        try:
+            if rebuild:
+                conversation._forget_rows()
+            elif conversation.keys or file.found.adopted:
+                conversation._admit(context, recompute)
+        except BaseException:
+            file.close()
+            raise
+        if file.unwritable:
+            conversation.notices.append(f"{path} will not be saved: {cause(file.unwritable)}")
+        return conversation
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def path(self) -> Path:
+        return self._file.path
+
+    @property
+    def rows(self) -> int:
+        """How many positions the file holds."""
+        return self._file.found.rows
+
+    @property
+    def exact(self) -> bool:
+        """Whether its rows are, bit for bit, those that this process would compute."""
+        return not self.rows or self._saved.identity == self._identity
+
+    def lookup(self, keys: Sequence[int] | None = None) -> int:
+        """The length that `load` would reach if nothing is damaged."""
+        saved = self._saved
+        length = common_prefix(saved.keys[: self.rows], self.keys if keys is None else keys[:-1])
+        if self._layout.carried:
+            return max((end for end in saved.snapshots if end <= length), default=0)
+        return length
+
+    def load(
+        self, state: State, keys: Sequence[int] | None = None, request: int = NO_REQUEST
+    ) -> Transfer:
+        """Extend the state as far as the file goes, or towards a prompt with a position to spare."""
+        began, saved, start, length = perf_counter(), self._saved, len(state), self.lookup(keys)
+        if length <= start or common_prefix(state.keys, saved.keys) < start:
+            return Transfer()
+        records, exact = self._file.records(saved), self.exact
+        batches = records.verified(start, saved.checksums[start:length])
+        done = resume(state, saved.keys[:length], batches, self._snapshot_at, str(self.path))
+        if done.positions and not exact:
+            state.exact = False
+        if done.problem:
+            self._file.found.rows = len(state)  # the next save writes the rest again
+        return account(self._hooks, KvLoad, request, done, began)
+
+    def save(
+        self,
+        state: State,
+        turns: Sequence[Turn],
+        keys: Sequence[int] | None = None,
+        *,
+        edit: bool = False,
+        request: int = NO_REQUEST,
+    ) -> Transfer:
+        """Commit a turn. `keys` may go on past the state's, as the last sampled token does."""
+        keys = [int(key) for key in (state.keys if keys is None else keys)]
+        if not edit and keys[: len(self.keys)] != self.keys:
+            return Transfer(
+                problem=f"{self.path} holds another conversation, and was left as it is"
+            )
+        return self._commit(keys, list(turns), state, request)
+
+    def rewind(self, length: int) -> Transfer:
+        """Forget everything from `length` on."""
+        turns = [turn for turn in self.turns if turn.start < length]
+        return self._commit(self.keys[:length], turns, None, NO_REQUEST)
+
+    @property
+    def _saved(self) -> Companion:
+        return self._file.found.companion or Companion(self._header)
+
+    def _snapshot_at(self, length: int) -> Snapshot | None:
+        checksum = self._saved.snapshots.get(length)
+        return None if checksum is None else self._file.snapshot(checksum)
+
+    def _commit(
+        self, keys: list[int], turns: list[Turn], state: State | None, request: int
+    ) -> Transfer:
+        began, saved = perf_counter(), self._saved
+        kept = common_prefix(saved.keys[: self.rows], keys)
+        header, identity = (
+            (saved.header, saved.identity) if kept else (self._header, self._identity)
+        )
+        end, carried = kept, {}
+        if state is not None:
+            state.snapshot()
+            end = common_prefix(state.keys, keys)
+            slots = state.pool.slots.array
+            carried = {at: slots[slot] for at, slot in state.snapshots.items() if at <= end}
+            if (end > kept or carried) and not (state.exact and identity == self._identity):
+                identity = replace(self._identity, arithmetic=UNKNOWN)
+        snapshots = {at: checksum for at, checksum in saved.snapshots.items() if at <= kept}
+        new = Companion(header, identity, keys, turns, saved.checksums[:kept], snapshots)
+        self.keys, self.turns = keys.copy(), turns.copy()
+        try:
+            batches = () if state is None else gather(state, kept, end, header)
+            written = self._file.commit(new, batches, carried)
+            done = Transfer(self.rows - kept, written)
+        except OSError as error:
+            done = Transfer(problem=f"{self.path} could not be saved: {cause(error)}")
+        return account(self._hooks, KvSave, request, done, began)
+
+    def _forget_rows(self) -> None:
+        found, header = self._file.found, self._saved.header
+        if found.adopted and not self.turns and header.vocabulary != self._layout.vocabulary:
+            raise WoodstarError(
+                f"{self.path} was left untouched: it has no transcript, and its ids are from "
+                f"another vocabulary ({header.vocabulary}, not {self._layout.vocabulary})"
+            )
+        found.rows = 0
+
+    def _admit(self, context: int, recompute: Recompute | None) -> None:
+        found, saved = self._file.found, self._saved
+        if refusal := self._refusal(context, recompute):
+            raise WoodstarError(f"{self.path} was left untouched: {refusal}")
+        identity = replace(self._identity, arithmetic=saved.identity.arithmetic)
+        found.companion = replace(saved, identity=identity)
+        if not self.exact:
+            origin = "by another program" if found.adopted else "with other arithmetic"
+            self.notices.append(
+                f"{self.path} was computed {origin}: answers will be close to those of a cold run "
+                "but not bit-exact; --rebuild makes them so"
+            )
+        if found.adopted and found.rows < found.counted:
+            self.notices.append(f"{self.path} is damaged after {found.rows} of {found.counted} ids")
+        elif found.rows < len(saved.checksums):
+            self.notices.append(
+                f"{self.path} has rows for {found.rows} of {len(saved.keys)} ids; "
+                "the rest is recomputed"
+            )
+
+    def _refusal(self, context: int, recompute: Recompute | None) -> str | None:
+        saved, remedy = self._saved, "; --rebuild computes it again with this model"
+        if not saved.header.same_shape(self._header):
+            return f"it is {saved.header}, and this model needs {self._header}{remedy}"
+        if saved.identity.weights not in (UNKNOWN, self._identity.weights):
+            return f"it was saved with other weights ({saved.identity.model or 'unnamed'}){remedy}"
+        if len(self.keys) > context:
+            return f"it holds {len(self.keys)} ids and the context is {context}; raise --context"
+        if max(map(token_of, self.keys), default=0) >= self._layout.vocabulary:
+            return "it holds ids that are not in this model's vocabulary"
+        if saved.identity.weights == UNKNOWN and (self.keys or self._file.found.counted):
+            if recompute is None or not self.rows:
+                return f"nothing says which weights it was saved with{remedy}"
+            if not self._first_layer_agrees(recompute):
+                return f"its first layer is not what this model computes from its ids{remedy}"
+        return None
+
+    def _first_layer_agrees(self, recompute: Recompute) -> bool:
+        spread = np.linspace(0, self.rows - 1, _CHECKED_POSITIONS)
+        positions = np.unique(spread.astype(np.int32))
+        records = self._file.records(self._saved)
+        batch = np.concatenate([next(records.read(at, at + 1)) for at in positions.tolist()])
+        errors = []
+        for plane, rows in recompute(batch["token"].copy(), positions).items():
+            ours = np.asarray(rows, np.float64).reshape(len(positions), -1)
+            column = self._layout.offsets[plane] // PAGE
+            theirs = batch["values"][:, column : column + ours.shape[1]]
+            # On its own, or the wider latent would hide a rotary key in another order.
+            for part in filter(
+                np.size, np.split(np.stack([ours, theirs]), [-plane.rotary], axis=2)
+            ):
+                errors.append(np.linalg.norm(part[0] - part[1]) / np.linalg.norm(part[0]))
+        return bool(errors) and all(error <= _CHECK_TOLERANCE for error in errors)

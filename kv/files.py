@@ -1,0 +1,107 @@
+"""How this folder touches files: private, never through a link, and replaced whole or not at all."""
+
+import errno
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from io import FileIO
+from pathlib import Path
+from typing import Any, TypeVar
+
+from xxhash import xxh3_64_hexdigest
+
+T = TypeVar("T")
+
+TEMPORARY = ".tmp"
+
+
+def open_plain(path: Path, flags: int = os.O_RDONLY) -> FileIO:
+    """Open a regular file. One that `flags` create has mode 0600."""
+    try:
+        descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise OSError(errno.ELOOP, f"{path.name} is a link; name the file itself") from None
+        raise
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, f"{path.name} is not a regular file")
+    return FileIO(descriptor, "r+" if flags & os.O_RDWR else "r")
+
+
+def create(path: Path) -> FileIO:
+    return open_plain(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def size_of(file: FileIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def read_into(file: FileIO, buffer: Any, offset: int) -> int:
+    """Fill the buffer unless the file ends first. Returns the bytes read."""
+    view, done = memoryview(buffer).cast("B"), 0
+    while done < len(view) and (count := os.preadv(file.fileno(), [view[done:]], offset + done)):
+        done += count
+    return done
+
+
+def write_at(file: FileIO, buffer: Any, offset: int) -> None:
+    view, done = memoryview(buffer).cast("B"), 0
+    while done < len(view):
+        done += os.pwrite(file.fileno(), view[done:], offset + done)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool) -> Iterator[FileIO]:
+    """A new file that takes the place of `path` on success. The caller keeps other writers out."""
+    temporary = beside(path, TEMPORARY)
+    temporary.unlink(missing_ok=True)
+    try:
+        with create(temporary) as file:
+            yield file
+            if durable:
+                os.fsync(file)
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def seal(value: object) -> bytes:
+    """JSON after its checksum, on one line, twice: a cut or a flipped bit leaves a whole copy."""
+    text = json.dumps(value, separators=(",", ":"), default=_as_object).encode()
+    return 2 * (xxh3_64_hexdigest(text).encode() + b" " + text + b"\n")
+
+
+def unseal(data: bytes, kind: type[T]) -> T | None:
+    from pydantic import TypeAdapter
+
+    for line in (data.partition(b"\n")[0], data[len(data) // 2 : -1]):
+        checksum, _, text = line.partition(b" ")
+        if checksum == xxh3_64_hexdigest(text).encode():
+            try:
+                return TypeAdapter(kind).validate_python(json.loads(text))
+            except (ValueError, RecursionError):
+                return None
+    return None
+
+
+def cause(error: OSError) -> str:
+    return error.strerror or str(error)
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -1,0 +1,195 @@
+"""The files of a named conversation, as far as they can be understood without a model.
+
+The companion is the truth about what was said, and a record counts only while it has the checksum
+that the companion gives it. A commit orders its writes so that a kill at any point leaves the old
+transcript or the new one, and a record count that is true for a reader who has no companion.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from glob import escape
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from woodstar.kv import companion, files, packed, snapshot
+from woodstar.kv.companion import Companion
+from woodstar.kv.header import HEADER_BYTES
+from woodstar.kv.records import Batch, RecordFile
+from woodstar.kv.snapshot import Snapshot
+from woodstar.kv.survey import Survey, survey
+from woodstar.traces.errors import WoodstarError
+
+KEPT_SNAPSHOTS = 4  # the ends of two prompts and two answers: /retry and one /undo stay warm
+
+
+class NamedFile:
+    """Opening for writing takes the lock, and creates an empty file that `close` removes again."""
+
+    def __init__(self, path: Path, *, write: bool, rebuild: bool = False) -> None:
+        self.path = path
+        self.created = False
+        self.unwritable: OSError | None = None
+        self.found = Survey()
+        self.compressed = False
+        self._outer: FileIO | None = None  # the file at `path`, which holds the lock
+        self._plain: FileIO | None = None  # the same, or its decompressed copy
+        try:
+            self._open(write)
+            self._read(rebuild)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError | WoodstarError):
+                reason = files.cause(error) if isinstance(error, OSError) else error
+                raise WoodstarError(f"cannot open {path}: {reason}") from None
+            raise
+
+    def close(self) -> None:
+        if self.created and self._outer and not files.size_of(self._outer):
+            with suppress(OSError):
+                self.path.unlink()
+        for file in filter(None, (self._plain, self._outer)):
+            file.close()
+        self._plain = self._outer = None
+
+    def remove(self) -> None:
+        """Take back a file that this object created, with all that lies beside it."""
+        if self.created:
+            self.created = False
+            self.path.unlink()
+            files.beside(self.path, companion.SUFFIX).unlink(missing_ok=True)
+            self._remove_snapshots(keep=())
+
+    def compress(self) -> None:
+        """Have a file that was just created written as zstd."""
+        self._plain, self.compressed = packed.working_file(self.path.parent), True
+
+    def records(self, saved: Companion) -> RecordFile:
+        if self._plain is None:
+            raise self.unwritable or OSError("it is closed")
+        return RecordFile(self._plain, saved.header)
+
+    def snapshot(self, checksum: int) -> Snapshot:
+        return Snapshot(files.beside(self.path, f".{checksum:016x}{snapshot.SUFFIX}"), checksum)
+
+    def commit(
+        self, new: Companion, batches: Iterable[Batch], carried: Mapping[int, NDArray[np.float32]]
+    ) -> int:
+        """Keep the rows that `new` has checksums for, and add `batches` and `carried` to them.
+
+        Returns the bytes written. If the rows don't fit, the transcript is still tried.
+        """
+        if self.unwritable:
+            raise self.unwritable
+        found, records, kept = self.found, self.records(new), len(new.checksums)
+        if found.adopted and found.companion and kept < found.counted:
+            self._write_companion(found.companion)  # its ids are nowhere else
+        found.rows = kept
+        self._set_count(records, kept)
+        written, failure = 0, None
+        try:
+            checksums = new.checksums + records.write(kept, batches)
+            os.fsync(records.file)
+            written = records.offset(len(checksums)) - records.offset(kept)
+            snapshots = dict(new.snapshots)
+            for length in sorted(carried.keys() - snapshots.keys())[-KEPT_SNAPSHOTS:]:
+                snapshots[length] = xxh3_64_intdigest(carried[length].data)
+                self.snapshot(snapshots[length]).write(carried[length], durable=True)
+                written += Snapshot.file_bytes(carried[length])
+            latest = dict(sorted(snapshots.items())[-KEPT_SNAPSHOTS:])
+            new = replace(new, checksums=checksums, snapshots=latest)
+        except OSError as error:
+            failure = error
+            records.file.truncate(records.offset(kept))
+        written += self._write_companion(new)
+        self._set_count(records, len(new.checksums))
+        if self.compressed:
+            written = self._repack(records.file, new)
+        found.rows = len(new.checksums)
+        if new.header.carries:
+            self._remove_snapshots(keep=new.snapshots.values())
+        if failure:
+            raise failure
+        return written
+
+    def _open(self, write: bool) -> None:
+        if not write:
+            self._outer = files.open_plain(self.path)
+            return
+        try:
+            try:
+                self._outer, self.created = files.create(self.path), True
+            except FileExistsError:
+                self._outer = files.open_plain(self.path, os.O_RDWR)
+        except OSError as error:
+            if not self.path.parent.is_dir():
+                raise
+            self.unwritable = error
+            with suppress(FileNotFoundError):
+                self._outer = files.open_plain(self.path)
+            return
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(self._outer, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(self._outer.fileno()), self.path.lstat()):
+                return
+        self.created = False
+        raise WoodstarError("another process has it open")
+
+    def _read(self, rebuild: bool) -> None:
+        if self._outer is None:
+            return
+        meta, sealed = files.beside(self.path, companion.SUFFIX), None
+        if packed.is_packed(self._outer):
+            self.compress()
+            assert self._plain
+            sealed = packed.unpack(self._outer, self._plain, self.path.parent)
+        else:
+            self._plain = self._outer
+            with suppress(FileNotFoundError):
+                if self.created and not rebuild:  # whoever removed the rows wants a new start
+                    meta.replace(files.beside(meta, ".old"))
+                with files.open_plain(meta) as file:
+                    sealed = file.readall()
+        self.found = survey(self._plain, sealed, rebuild)
+
+    @staticmethod
+    def _set_count(records: RecordFile, count: int) -> None:
+        """The count reaches the disk before any record past it is touched."""
+        header = records.header.pack(count)
+        if os.pread(records.file.fileno(), HEADER_BYTES, 0) != header:
+            files.write_at(records.file, header, 0)
+            os.fsync(records.file)
+        records.file.truncate(records.offset(count))
+
+    def _write_companion(self, new: Companion) -> int:
+        sealed = b"" if self.compressed else files.seal(new)
+        if sealed:
+            with files.replacing(files.beside(self.path, companion.SUFFIX), durable=True) as file:
+                files.write_at(file, sealed, 0)
+        self.found.companion, self.found.adopted = new, False
+        return len(sealed)
+
+    def _repack(self, plain: FileIO, new: Companion) -> int:
+        """Replace the file at `path` with one that is locked before it gets the name."""
+        with ExitStack() as on_failure:
+            with files.replacing(self.path, durable=True) as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                locked = on_failure.enter_context(FileIO(os.dup(file.fileno())))
+                packed.pack(plain, files.seal(new), file)
+            on_failure.pop_all()
+        assert self._outer
+        self._outer.close()
+        self._outer = locked
+        return files.size_of(locked)
+
+    def _remove_snapshots(self, keep: Iterable[int]) -> None:
+        wanted = {self.snapshot(checksum).path for checksum in keep}
+        pattern = f"{escape(self.path.name)}.{16 * '[0-9a-f]'}{snapshot.SUFFIX}*"
+        for path in set(self.path.parent.glob(pattern)) - wanted:
+            path.unlink()

@@ -1,0 +1,66 @@
+"""A conversation as one zstd file: its companion in a skippable frame, then its file of rows.
+
+`zstd -d` therefore gives the plain file, and a plain file that anyone compressed opens here.
+"""
+
+import os
+import shutil
+import struct
+import tempfile
+from io import FileIO
+from pathlib import Path
+
+import zstandard
+
+from woodstar.kv.files import size_of
+from woodstar.kv.header import HEADER_BYTES, Header
+from woodstar.traces.errors import WoodstarError
+
+_SKIPPABLE = struct.Struct("<4sI")
+_SKIPPABLE_MAGIC = b"\x5a\x2a\x4d\x18"
+_CHUNK = 1 << 20
+
+
+def is_packed(file: FileIO) -> bool:
+    return os.pread(file.fileno(), 4, 0) in (_SKIPPABLE_MAGIC, zstandard.FRAME_HEADER)
+
+
+def working_file(folder: Path) -> FileIO:
+    """A nameless file, in `folder` if it can be, since the system's own may lie in RAM."""
+    parent = folder if os.access(folder, os.W_OK) else None
+    return tempfile.TemporaryFile(buffering=0, dir=parent)
+
+
+def pack(plain: FileIO, companion: bytes, packed: FileIO) -> None:
+    plain.seek(0)
+    with open(packed.fileno(), "wb", closefd=False) as output:
+        output.write(_SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(companion)) + companion)
+        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        compressor.copy_stream(plain, output, size_of(plain), _CHUNK, _CHUNK)
+
+
+def unpack(packed: FileIO, plain: FileIO, folder: Path) -> bytes | None:
+    """Write no more than the header claims to `plain`. Returns the companion, if there is one."""
+    magic, length = _SKIPPABLE.unpack(packed.read(_SKIPPABLE.size).ljust(_SKIPPABLE.size))
+    companion = None
+    if magic == _SKIPPABLE_MAGIC:
+        companion = packed.read(min(length, size_of(packed)))
+    else:
+        packed.seek(0)
+    reader = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
+    try:
+        start = reader.read(HEADER_BYTES)
+        left = Header.parse(start).record.itemsize * Header.count(start) if start else 0
+        if left > shutil.disk_usage(folder).free:
+            raise WoodstarError(f"it claims {left:,} bytes, more than the disk has free")
+        with open(plain.fileno(), "wb", closefd=False) as output:
+            output.write(start)
+            while left and (chunk := reader.read(min(left, _CHUNK))):
+                left -= output.write(chunk)
+        reader.read(1)  # the end of the frame has its checksum
+    except zstandard.ZstdError as error:
+        if companion is None:  # with one, each record is verified when it is loaded
+            raise WoodstarError(f"it does not decompress ({error})") from None
+    if companion is None and not size_of(plain):
+        raise WoodstarError("it decompresses to nothing")
+    return companion

@@ -1,0 +1,69 @@
+"""Extending a state from disk. Nothing is recorded until it has been verified.
+
+Rows land in reserved positions, which mean nothing until they are recorded. So whatever goes wrong,
+the state is valid afterwards, and what is missing from it is computed again.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from woodstar.kv.files import cause
+from woodstar.kv.pool import PoolFull
+from woodstar.kv.records import Batch, scatter
+from woodstar.kv.snapshot import Snapshot
+from woodstar.kv.state import State
+from woodstar.traces.events import KvLoad, KvSave
+from woodstar.traces.hooks import Hooks
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """What a load or a save moved, and why it moved no more if something went wrong."""
+
+    positions: int = 0
+    bytes: int = 0
+    problem: str | None = None
+
+
+def account(
+    hooks: Hooks | None, kind: type[KvLoad | KvSave], request: int, done: Transfer, began: float
+) -> Transfer:
+    if hooks and done.bytes:
+        hooks.emit(kind(request, done.positions, done.bytes, perf_counter() - began))
+    return done
+
+
+def resume(
+    state: State,
+    keys: Sequence[int],
+    batches: Iterable[Batch],
+    snapshot_at: Callable[[int], Snapshot | None],
+    source: str,
+) -> Transfer:
+    """Extend the state towards `keys` with `batches`: verified rows from its length on."""
+    start = reached = len(state)
+    read, reason = 0, "it is damaged"
+    try:
+        state.reserve(len(keys) - start)
+        for batch in batches:
+            scatter(state, reached, batch)
+            reached += len(batch)
+            read += batch.nbytes
+    except PoolFull as error:
+        reason = str(error)
+    except OSError as error:
+        reason = cause(error)
+    if state.slot is not None and reached > start:
+        carried = state.pool.slots.array[state.slot]
+        try:
+            while reached > start and not ((at := snapshot_at(reached)) and at.read_into(carried)):
+                reached -= 1
+        except OSError as error:
+            reached, reason = state.rollback(), cause(error)
+        read += carried.nbytes * (reached > start)
+    if reached > start:
+        state.record(keys[start:reached])
+        state.snapshot()
+    problem = f"{source} gave {reached} of {len(keys)} positions ({reason}); the rest is recomputed"
+    return Transfer(max(reached - start, 0), read, problem if reached < len(keys) else None)

@@ -1,0 +1,160 @@
+"""The store's files. A run holds adjacent positions, and is named after all keys up to its first.
+
+So the files are a prefix tree with no index: whoever has matched n keys of a prompt can name the
+one run that could hold the next. A branch is a new run that starts where it differs, even in the
+middle of another, and no position is ever written twice.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from woodstar.kv import files, snapshot
+from woodstar.kv.header import HEADER_BYTES, RUN, Header
+from woodstar.kv.keys import fingerprints
+from woodstar.kv.records import Batch, RecordFile
+from woodstar.kv.snapshot import Snapshot
+from woodstar.traces.errors import WoodstarError
+
+SUFFIX = ".run"
+LONGEST = 256  # no run crosses a multiple of this, so eviction takes little at a time
+DIGEST_BYTES = 16
+NAME = re.compile(r"(\d+)-([0-9a-f]{32})\.(run|snapshot)(\.tmp)?")
+
+_TABLE = HEADER_BYTES + DIGEST_BYTES
+_ENTRY = np.dtype([("fingerprint", "<u8"), ("checksum", "<u8")])
+
+
+def position_of(path: Path) -> int:
+    """Where a run starts, or the length that a snapshot is of."""
+    return int(path.name.partition("-")[0])
+
+
+def digest_of(path: Path) -> str:
+    return path.name.partition("-")[2][: 2 * DIGEST_BYTES]
+
+
+def snapshot_in(path: Path) -> Snapshot:
+    return Snapshot(path, xxh3_64_intdigest(path.name.encode()))
+
+
+class Names:
+    """The files that would hold a sequence, in the folder of one model's weights and arithmetic."""
+
+    def __init__(self, folder: Path, keys: Sequence[int]) -> None:
+        self.folder = folder
+        self.fingerprints = fingerprints(keys)
+        self._chain = [folder.name.encode()]
+        for start in range(0, len(keys) - LONGEST + 1, LONGEST):
+            self._chain.append(self._extend(start, start + LONGEST))
+
+    def __len__(self) -> int:
+        return len(self.fingerprints)
+
+    def run(self, start: int) -> Path:
+        return self.folder / f"{start}-{self._digest(start + 1)}{SUFFIX}"
+
+    def snapshot(self, length: int) -> Snapshot:
+        return snapshot_in(self.folder / f"{length}-{self._digest(length)}{snapshot.SUFFIX}")
+
+    def walk(self, start: int = 0) -> Iterator[tuple["Run", int]]:
+        """Each run that goes on with the sequence, open, and how many of its positions do."""
+        while start < len(self):
+            try:
+                with Run.open(self.run(start)) as run:
+                    wanted = self.fingerprints[start : start + len(run.fingerprints)]
+                    agree = wanted == run.fingerprints[: len(wanted)]
+                    matched = len(agree) if agree.all() else int(agree.argmin())
+                    if not matched:
+                        return
+                    yield run, matched
+            except (OSError, WoodstarError):
+                return
+            start += matched
+
+    def rows(
+        self,
+        start: int,
+        stop: int,
+        on_run: Callable[[Path], object] = lambda _: None,
+        on_damage: Callable[[Path], object] = lambda _: None,
+    ) -> Iterator[Batch]:
+        """Verified records of those positions, up to the first that is missing or damaged."""
+        for run, matched in self.walk():
+            on_run(run.path)
+            first = max(start - run.start, 0)
+            expected = run.checksums[first : min(matched, stop - run.start)]
+            good = 0
+            for batch in run.records.verified(first, expected):
+                good += len(batch)
+                yield batch
+            if good < len(expected):
+                on_damage(run.path)
+            if good < len(expected) or run.start + matched >= stop:
+                return
+
+    def _digest(self, length: int) -> str:
+        return self._extend(length - length % LONGEST, length).hex()
+
+    def _extend(self, start: int, stop: int) -> bytes:
+        data = self._chain[start // LONGEST] + self.fingerprints[start:stop].tobytes()
+        return blake2b(data, digest_size=DIGEST_BYTES).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    path: Path
+    records: RecordFile
+    parent: str  # the digest of the run that held the position before, when this one was written
+    count: int  # the records that its header claims
+    fingerprints: NDArray[np.uint64]  # of the records that are really there
+    checksums: list[int]
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path) -> Iterator["Run"]:
+        with files.open_plain(path) as file:
+            start = os.pread(file.fileno(), _TABLE + LONGEST * _ENTRY.itemsize, 0)
+            header, count = Header.parse(start), Header.count(start)
+            if header.magic != RUN or len(start) < _TABLE + count * _ENTRY.itemsize:
+                raise WoodstarError("its header is damaged")
+            records = RecordFile(file, header, _TABLE + count * _ENTRY.itemsize)
+            table = np.frombuffer(start, _ENTRY, min(count, records.whole_records()), _TABLE)
+            prints = table["fingerprint"]
+            checksums = table["checksum"] ^ _binding(path, start[:_TABLE], prints)
+            parent = start[HEADER_BYTES:_TABLE].hex()
+            yield cls(path, records, parent, count, prints, checksums.tolist())
+
+    @staticmethod
+    def file_bytes(header: Header, count: int) -> int:
+        return _TABLE + count * (_ENTRY.itemsize + header.record.itemsize)
+
+    @staticmethod
+    def write(
+        path: Path, header: Header, parent: str, prints: NDArray[np.uint64], rows: Iterable[Batch]
+    ) -> None:
+        """Not synced: a run that a power cut tears fails its checksums, and is written again."""
+        start = header.pack(len(prints)) + bytes.fromhex(parent).ljust(DIGEST_BYTES, b"\0")
+        table = np.empty(len(prints), _ENTRY)
+        with files.replacing(path, durable=False) as file:
+            checksums = RecordFile(file, header, _TABLE + table.nbytes).write(0, rows)
+            table["fingerprint"] = prints
+            table["checksum"] = np.array(checksums, np.uint64) ^ _binding(path, start, prints)
+            files.write_at(file, start + table.tobytes(), 0)
+
+    @property
+    def start(self) -> int:
+        return position_of(self.path)
+
+
+def _binding(path: Path, start: bytes, prints: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Ties a record's checksum to its key, to all keys before its run, and to the run's header."""
+    return prints ^ np.uint64(xxh3_64_intdigest(path.name.encode() + start))

@@ -1,0 +1,113 @@
+"""The store's folder: its size, its lock and what leaves it first. Readers need none of this.
+
+A file's time is when a conversation last passed through it. All files of one pass get one time,
+and among equals the later position goes first, so a prefix outlives what depends on it.
+"""
+
+import errno
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from woodstar.kv import files
+from woodstar.kv.runs import NAME
+
+MANIFEST = "model"
+_SPACE = re.compile("[0-9a-f]{32}")
+_BLOCK = 4096
+_LOW_WATER = 0.9  # eviction frees a tenth at once, so that one scan pays for many saves
+_LOCK_SECONDS = 30
+
+
+def default_folder() -> Path:
+    return user_cache_path("woodstar") / "kv"
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Entry:
+    used_ns: int
+    minus_position: int
+    path: str
+    bytes: int
+
+
+class Shelf:
+    """It touches only files whose names the store gives, so the folder may hold others."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def spaces(self) -> list[Path]:
+        """One folder for each model's weights and arithmetic."""
+        found = sorted(self.folder.glob("*"))
+        return [p for p in found if _SPACE.fullmatch(p.name) and p.is_dir() and not p.is_symlink()]
+
+    def entries(self, space: Path) -> Iterator[Entry]:
+        with suppress(FileNotFoundError), os.scandir(space) as listing:
+            for item in listing:
+                if name := NAME.fullmatch(item.name):
+                    with suppress(FileNotFoundError):
+                        status = item.stat(follow_symlinks=False)
+                        size = on_disk(status.st_size)
+                        yield Entry(status.st_mtime_ns, -int(name[1]), item.path, size)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held while one file is written, or while files are removed."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = FileLock(self.folder / "lock", mode=0o600)
+        try:
+            with lock.acquire(_LOCK_SECONDS, poll_interval=0.005):
+                yield
+        except Timeout:
+            raise OSError(errno.EBUSY, "another process keeps it locked") from None
+
+    def admit(self, size: int, capacity: int, keep: Collection[Path]) -> None:
+        """Count a file before it is written, so that a kill can only make the count too high."""
+        used, size = self._counted(), on_disk(size)
+        if used is None or used + size > capacity:
+            used = self.shrink(capacity - size, int(capacity * _LOW_WATER) - size, keep=keep)
+        if used + size > capacity:
+            raise OSError(errno.EFBIG, "the conversation is larger than --cache-size")
+        self._count(used + size)
+
+    def shrink(
+        self, limit: int, target: int, *, before_ns: int = 0, keep: Collection[Path] = ()
+    ) -> int:
+        """Remove what was last used before a time and, if past `limit`, go down to `target`."""
+        spaces, kept = self.spaces(), set(map(str, keep))
+        entries = sorted(entry for space in spaces for entry in self.entries(space))
+        used = sum(entry.bytes for entry in entries)
+        target = target if used > limit else used
+        for entry in entries:
+            abandoned = entry.path.endswith(files.TEMPORARY) or entry.used_ns < before_ns
+            if abandoned or (used > target and entry.path not in kept):
+                Path(entry.path).unlink(missing_ok=True)
+                used -= entry.bytes
+        for space in spaces:
+            if all(path.name == MANIFEST for path in space.iterdir()):
+                (space / MANIFEST).unlink(missing_ok=True)
+                space.rmdir()
+        self._count(used)
+        return used
+
+    def _counted(self) -> int | None:
+        with suppress(OSError), files.open_plain(self.folder / "used") as file:
+            data = file.read(16)
+            if len(data) == 16 and data[:8] == data[8:]:
+                return int.from_bytes(data[:8], "little")
+        return None
+
+    def _count(self, used: int) -> None:
+        with files.open_plain(self.folder / "used", os.O_RDWR | os.O_CREAT) as file:
+            files.write_at(file, 2 * used.to_bytes(8, "little"), 0)

@@ -1,0 +1,112 @@
+"""Telling what a conversation's file holds: our rows, damaged rows, or another program's.
+
+Damage is overwritten at the next save and another program's work never is, so a file that may be
+either is refused.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from io import FileIO
+from itertools import islice
+
+import numpy as np
+
+from woodstar.kv.companion import SUFFIX, UNKNOWN, Companion
+from woodstar.kv.files import unseal
+from woodstar.kv.header import COLIBRI, HEADER_BYTES, RUN, Header, UnknownFormat
+from woodstar.kv.keys import token_of
+from woodstar.kv.records import RecordFile, checksums
+from woodstar.traces.errors import WoodstarError
+
+
+@dataclass(slots=True)
+class Survey:
+    companion: Companion | None = None  # None for an empty file
+    rows: int = 0  # records that have a checksum; each is verified when it is loaded
+    counted: int = 0  # records that the header claims
+    adopted: bool = False  # whether some were written by another program, and only now summed
+
+
+def survey(file: FileIO, sealed: bytes | None, rebuild: bool) -> Survey:
+    start = os.pread(file.fileno(), HEADER_BYTES, 0)
+    count = Header.count(start)
+    saved = None if sealed is None else _parse_companion(sealed)
+    if saved is None:
+        if sealed is not None and not rebuild:
+            raise WoodstarError(
+                f"its companion ({SUFFIX}) is damaged or from a later release, so its rows can't "
+                "be verified; --rebuild computes them again from their ids"
+            )
+        if not start:
+            return Survey()
+        header = Header.parse(start)
+        if header.magic == RUN:
+            raise WoodstarError("it is a part of the automatic store; use `woodstar kv export`")
+        return _adopt(RecordFile(file, header), Companion(header), count)
+
+    records, sums = RecordFile(file, saved.header), saved.checksums
+    if start != saved.header.pack(count) and not records.count_verified(0, sums[:1]):
+        _allow_only_damage(start, saved.header, rebuild)
+        return Survey(saved)
+    present = min(count, records.whole_records())
+    rows = min(present, len(sums))
+    if rows and not records.count_verified(rows - 1, sums[rows - 1 : rows]):
+        if not rebuild and _holds_other_ids(records, saved.keys[:rows]):
+            raise WoodstarError(
+                f"it holds other ids than its companion ({SUFFIX}); remove the companion to go on "
+                "from the file, or use --rebuild to go on from the companion's transcript"
+            )
+    elif rows < present == count and saved.header.magic == COLIBRI:
+        return _adopt(records, saved, count)
+    return Survey(saved, rows + records.count_verified(rows, sums[rows:]), count)
+
+
+def _parse_companion(sealed: bytes) -> Companion | None:
+    try:
+        return unseal(sealed, Companion)
+    except UnknownFormat:
+        return None
+
+
+def _allow_only_damage(start: bytes, expected: Header, rebuild: bool) -> None:
+    """For a file whose header and first record both disagree with its companion."""
+    if len(start) < HEADER_BYTES and expected.pack(0)[:8].startswith(start[:8]):
+        return
+    try:
+        header = Header.parse(start)
+    except UnknownFormat as error:
+        if rebuild:
+            return
+        raise WoodstarError(f"{error}; --rebuild makes it again from its transcript") from None
+    if Header.count(start):
+        raise WoodstarError(f"it is {header}, but its companion ({SUFFIX}) is for {expected}")
+
+
+def _holds_other_ids(records: RecordFile, keys: list[int]) -> bool:
+    """Damage changes one id, or leaves zeros or nonsense; another conversation differs often."""
+    tokens = ((records.token(index), token_of(key)) for index, key in enumerate(keys))
+    differing = (new for new, old in tokens if new != old and 0 < new < records.header.vocabulary)
+    return len(list(islice(differing, 2))) == 2
+
+
+def _adopt(records: RecordFile, saved: Companion, count: int) -> Survey:
+    """Take in the records past the companion's last, up to the first that no model could write."""
+    known = len(saved.checksums)
+    keys, sums = saved.keys[:known], saved.checksums.copy()
+    for batch in records.read(known, min(count, records.whole_records())):
+        tokens = batch["token"]
+        sane = (tokens >= 0) & (tokens < records.header.vocabulary)
+        sane &= np.isfinite(batch["values"]).all(axis=1)
+        good = [*sane.tolist(), False].index(False)
+        keys += tokens[:good].tolist()
+        sums += checksums(batch[:good])
+        if good < len(batch):
+            break
+    adopted = replace(
+        saved,
+        identity=replace(saved.identity, arithmetic=UNKNOWN),
+        keys=keys,
+        turns=[turn for turn in saved.turns if turn.start <= known],
+        checksums=sums,
+    )
+    return Survey(adopted, len(sums), count, adopted=True)
