@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
-# For each weight format: how many weights a block holds, and its size in bytes.
+# For each format: how many weights a block holds, and its size in bytes.
 BLOCKS: dict[str, tuple[int, int]] = {
     "F32": (1, 4),
     "F16": (1, 2),
@@ -29,6 +29,10 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "IQ4_NL": (32, 18),
     "IQ4_XS": (256, 136),
     "MXFP4": (32, 17),
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), (1, 1)),
+    **dict.fromkeys(("I16", "U16"), (1, 2)),
+    **dict.fromkeys(("I32", "U32"), (1, 4)),
+    **dict.fromkeys(("I64", "U64", "F64"), (1, 8)),
 }
 
 

@@ -1,0 +1,36 @@
+"""Backends, by name. Nothing heavy is imported until one is opened."""
+
+from collections.abc import Callable, Collection
+
+from woodstar.runtime.backends.base import Backend, Precision
+from woodstar.runtime.backends.cpu import sizes
+from woodstar.traces.errors import WoodstarError
+
+FORMATS = frozenset(
+    {"F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
+    | {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"}
+)
+
+
+def scratch_bytes(name: str, threads: int) -> int:
+    """The memory that a backend keeps for itself, whatever the model."""
+    return sizes.scratch_bytes(threads) if name == "cpu" else 0
+
+
+def open_backend(
+    name: str,
+    precision: Precision,
+    threads: int,
+    formats: Collection[str],
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Backend:
+    """Open a backend for weights in `formats`. `progress` gets a stage, work done and work in all."""
+    if name == "cpu":
+        from woodstar.runtime.backends.cpu.build import open_cpu
+
+        return open_cpu(precision, threads, formats, progress)
+    if name == "torch":
+        from woodstar.runtime.backends.torch.backend import TorchBackend
+
+        return TorchBackend(precision)
+    raise WoodstarError(f"there is no backend named {name!r}: choose cpu or torch")

@@ -1,0 +1,208 @@
+"""The backend's operations on NumPy arrays. Each is one compiled call, or one for each wave."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.kv.layout import Plane, StateLayout
+from woodstar.runtime.backends.base import (
+    ExpertShape,
+    Floats,
+    Ints,
+    Norm,
+    Placement,
+    Precision,
+    ResidentExpert,
+    Router,
+    Routes,
+    Stored,
+)
+from woodstar.runtime.backends.cpu.cache import PagedCache, Planes
+from woodstar.runtime.backends.cpu.kernels import (
+    attention,
+    experts,
+    indexer,
+    matmul,
+    pages,
+    routing,
+    rowwise,
+)
+from woodstar.runtime.backends.cpu.kernels.team import Team
+from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
+from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit
+from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
+from woodstar.runtime.backends.cpu.weights import Formats, Parts
+
+_FLOAT = np.dtype(np.float32)
+_ABSENT = np.empty(0, _FLOAT)
+_EVERY_POSITION = np.empty((0, 0), np.int32)
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        precision: Precision,
+        threads: int,
+        target: Target,
+        libraries: Mapping[Unit, Library],
+        arithmetic: str,
+    ) -> None:
+        self.precision, self.arithmetic = precision, arithmetic
+        self._formats = Formats(target, libraries, exact=precision == "f32")
+        rows = libraries[Unit()]
+        self._page_loops = {
+            "float16": (libraries[Unit("F16")]["multiply"], rows["mix_halves"]),
+            "float32": (libraries[Unit("F32")]["multiply"], rows["mix_floats"]),
+        }
+        self._team = Team(threads, {name: rows[name] for name in ROUTINES})
+        self._leader = self._team.leader
+        self._planes: Planes | None = None
+        self._experts: dict[ExpertShape, Parts] = {}
+        self._routers: dict[int, tuple[int, NDArray[Any], Router]] = {}  # by id, so each is kept
+
+    def close(self) -> None:
+        self._team.close()
+
+    def array(self, values: Floats) -> Floats:
+        return np.require(values, _FLOAT, ["C", "A", "W"])
+
+    def numpy(self, x: Floats) -> Floats:
+        return x
+
+    def empty(self, *shape: int) -> Floats:
+        return np.empty(shape, _FLOAT)
+
+    def dequantise(self, stored: Stored) -> Floats:
+        return self._formats.dequantise(self._leader, stored)
+
+    def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> Parts:
+        return self._formats.matrix(parts, bias, exact)
+
+    def norm(self, x: Floats, norm: Norm, out: Floats | None = None) -> Floats:
+        out = np.empty(x.shape, _FLOAT) if out is None else out
+        source, target = (x, out) if x.ndim == 3 else (x[:, None], out[:, None])
+        bias = _ABSENT if norm.bias is None else norm.bias
+        rowwise.norm(self._leader, source, norm.weight, bias, norm.eps, target)
+        return out
+
+    def linear(
+        self,
+        x: Floats,
+        matrix: Parts,
+        *,
+        norm: Norm | None = None,
+        add_to: Floats | None = None,
+        scale: float = 1.0,
+    ) -> Floats:
+        if norm is not None and norm.bias is not None:
+            x, norm = self.norm(x, norm), None
+        weight, eps = (_ABSENT, 0.0) if norm is None else (norm.weight, norm.eps)
+        out = np.empty((len(x), matrix.outputs), _FLOAT) if add_to is None else add_to
+        parts, count = matrix.address, matrix.count
+        matmul.linear(self._leader, x, parts, count, weight, eps, scale, add_to is not None, out)
+        return out
+
+    def linear_heads(self, x: Floats, matrix: Parts, out: Floats) -> None:
+        matmul.linear_heads(self._leader, x, matrix.address, out)
+
+    def swiglu(self, gate_up: Floats) -> Floats:
+        out = np.empty((len(gate_up), gate_up.shape[1] // 2), _FLOAT)
+        rowwise.swiglu(self._leader, gate_up, out)
+        return out
+
+    def rope(
+        self, x: Floats, turns: Floats, *, interleaved: bool, out: Floats | None = None
+    ) -> None:
+        rowwise.rope(self._leader, x, turns, interleaved, x if out is None else out)
+
+    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> PagedCache:
+        if self._planes is None or self._planes.layout is not layout:
+            self._planes = Planes(layout)
+        return PagedCache(self._planes, pages, placement, *self._page_loops[layout.dtype])
+
+    def store(self, cache: PagedCache, plane: Plane, x: Floats) -> None:
+        pages.store(self._leader, cache.address, cache.planes[plane], x)
+
+    def attend(
+        self,
+        cache: PagedCache,
+        queries: Floats,
+        keys: Plane,
+        values: Plane,
+        *,
+        scale: float,
+        value_width: int,
+        selected: Ints | None = None,
+    ) -> Floats:
+        rows, heads, _ = queries.shape
+        out, running = (
+            np.empty((rows, heads, value_width), _FLOAT),
+            np.empty(2 * rows * heads, _FLOAT),
+        )
+        if selected is None or cache.longest <= selected.shape[1]:  # then every position is chosen
+            selected = _EVERY_POSITION
+        planes = cache.planes[keys], cache.planes[values]
+        attention.attend(
+            self._leader, cache.address, *planes, queries, scale, selected, running, out
+        )
+        return out
+
+    def select(
+        self, cache: PagedCache, queries: Floats, weights: Floats, keys: Plane, top_k: int
+    ) -> Ints:
+        out = np.empty((len(queries), top_k), np.int32)
+        indexer.select(self._leader, cache.address, cache.planes[keys], queries, weights, out)
+        return out
+
+    def route(self, x: Floats, router: Router) -> Routes:
+        address = (self._routers.get(id(router)) or self._describe_router(router))[0]
+        shape, logits = (len(x), router.top_k), np.empty((len(x), router.matrix.outputs), _FLOAT)
+        chosen, weights = np.empty(shape, np.int32), np.empty(shape, _FLOAT)
+        routing.route(self._leader, x, address, logits, chosen, weights)
+        return Routes(chosen, weights)
+
+    def _describe_router(self, router: Router) -> tuple[int, NDArray[Any], Router]:
+        count, bias = router.matrix.outputs, router.bias
+        if (
+            count > MAX_EXPERTS
+            or count % router.groups
+            or not 0 < router.top_groups <= router.groups
+        ):
+            raise ValueError("the router's groups don't divide its experts")
+        if bias is not None and (bias.shape != (count,) or not bias.flags.c_contiguous):
+            raise ValueError("the router's bias does not match its experts")
+        fields = (
+            *(router.matrix.address, router.matrix.count, 0 if bias is None else bias.ctypes.data),
+            *(router.scoring == "sigmoid", router.normalise),
+            *(router.groups, router.top_groups, router.group_score_terms, router.scale),
+        )
+        record = np.array([fields], routing.ROUTER)
+        return self._routers.setdefault(id(router), (record.ctypes.data, record, router))
+
+    def experts(
+        self,
+        x: Floats,
+        routes: Routes,
+        shape: ExpertShape,
+        waves: Iterable[Sequence[ResidentExpert]],
+        *,
+        add_to: Floats,
+        scale: float = 1.0,
+    ) -> None:
+        if (parts := self._experts.get(shape)) is None:
+            parts = self._experts[shape] = self._formats.expert(shape)
+        sums, picks = np.zeros(x.shape), 0
+        for wave in waves:
+            words: list[int] = []
+            for resident in wave:
+                words.append(resident.expert)
+                words += resident.addresses
+            table = np.array(words, np.int64)
+            picks += experts.add_wave(
+                self._leader, x, routes.experts, routes.weights, parts.address, table, sums
+            )
+        if picks != routes.experts.size:
+            raise RuntimeError("the waves did not hold each routed expert once")
+        experts.finish(self._leader, sums, scale, add_to)

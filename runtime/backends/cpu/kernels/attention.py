@@ -1,0 +1,247 @@
+"""Blocked attention, in memory that does not grow with the context.
+
+A query meets its positions a segment at a time, and segments are merged in ascending order. Their
+bounds depend on the position alone, and a masked position adds an exact zero, so the result is the
+same whichever queries share a tile and whichever threads take the segments.
+"""
+
+import math
+
+import numpy as np
+
+from woodstar.kv.layout import PAGE
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    Heads,
+    IndexRows,
+    Record,
+    Vector,
+    address,
+    call,
+    ceil_div,
+    floats,
+    inner,
+    int64_fields,
+    integers,
+    kernel,
+    padded,
+    record_at,
+    words,
+)
+from woodstar.runtime.backends.cpu.kernels.pages import (
+    SCORES_STEP,
+    cache_at,
+    list_pages,
+    load_query,
+    locate,
+    plane_at,
+    position_of,
+    score_pages,
+)
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import (
+    MAX_HEAD_WIDTH,
+    MAX_JOBS,
+    MAX_QUERIES,
+    PADDED_BYTES,
+    SEGMENT,
+    SHARED_BYTES,
+)
+
+_LOG2_E = math.log2(math.e)
+
+# One call's settings. A query is numbered row * group + its head within the group.
+_call_at = record_at(
+    int64_fields(
+        *("cache", "keys", "values", "group", "value_width", "partial_step"),
+        *("selected", "top_k", "running"),
+    )
+)
+# Adjacent queries of one sequence, for every key head.
+_tile_at = record_at(int64_fields("first", "count", "extent"))
+_TILES = 128  # their offset in the jobs' scratch, after the call
+
+
+@inner
+def _extent(work: Record, row: int) -> int:
+    """How many positions a row attends to."""
+    visible = position_of(cache_at(work.cache, 0), row) + 1
+    return min(visible, work.top_k) if work.selected else visible  # type: ignore[no-any-return]
+
+
+@inner
+def _load_queries(
+    me: Record, work: Record, tile: Record, head: int, q: Heads, scale: float
+) -> None:
+    for index in range(tile.count):
+        row, member = divmod(tile.first + index, work.group)
+        query = address(q[row, head * work.group + member])
+        load_query(me, query, q.shape[2], scale * _LOG2_E, index, tile.count)
+
+
+@inner
+def _attend_segment(
+    me: Record, work: Record, tile: Record, head: int, start: int, out: int
+) -> None:
+    """For each query, write its largest score, its sum of weights and, a line on, its values."""
+    cache, keys, values = cache_at(work.cache, 0), plane_at(work.keys, 0), plane_at(work.values, 0)
+    row, count = tile.first // work.group, min(SEGMENT, tile.extent - start)
+    selected = work.selected + 4 * row * work.top_k if work.selected else 0
+    pages, listed = ceil_div(count, PAGE), words(me.pages)
+
+    # The list runs through keys, values and the next keys, as the prefetches will.
+    key_step = list_pages(cache, keys, row, head, start, count, selected, me.padded, me.pages)
+    value_step, value_pages = key_step, me.pages + 8 * pages
+    if work.values == work.keys:
+        for page in range(pages):
+            listed[pages + page] = listed[page]
+    else:
+        spare = me.padded + PADDED_BYTES // 2
+        value_step = list_pages(
+            cache, values, row, head, start, count, selected, spare, value_pages
+        )
+    for page in range(2):
+        following = min(start + SEGMENT + page * PAGE, tile.extent - 1)
+        listed[2 * pages + page] = locate(cache, keys, row, head, following - following % PAGE)
+
+    score_pages(me, cache, keys.width, key_step, count, tile.count)
+    for index in range(tile.count):
+        scores = me.scores + index * SCORES_STEP
+        visible = _extent(work, (tile.first + index) // work.group) - start
+        for masked in range(max(visible, 0), pages * PAGE):
+            floats(scores)[masked] = -np.inf
+        call(me.exponentiate, scores, pages * PAGE, out + index * work.partial_step)
+    call(
+        cache.mix,
+        *(value_pages, value_step, count, padded(work.value_width)),
+        *(me.scores, SCORES_STEP, tile.count, out + 64, work.partial_step),
+    )
+
+
+@inner
+def _merge(work: Record, query: int, head: int, start: int, partial: int, out: Heads) -> None:
+    row, member = divmod(query, work.group)
+    extent, head = _extent(work, row), head * work.group + member
+    if start >= extent:
+        return
+    running = floats(work.running + 8 * (row * out.shape[1] + head))
+    target, values = floats(address(out[row, head])), floats(partial + 64)
+    largest, total = floats(partial)[0], floats(partial)[1]
+    if start == 0:
+        for i in range(work.value_width):
+            target[i] = values[i]
+    else:
+        one, shrink = np.float32(1), np.exp2(-abs(largest - running[0]))
+        old, new = (shrink, one) if largest > running[0] else (one, shrink)
+        largest, total = max(largest, running[0]), running[1] * old + total * new
+        for i in range(work.value_width):
+            target[i] = target[i] * old + values[i] * new
+    running[0], running[1] = largest, total
+    if start + SEGMENT >= extent:
+        inverse = np.float32(1) / total
+        for i in range(work.value_width):
+            target[i] *= inverse
+
+
+@parallel
+def _by_tile(me: Record, task: int, tiles: int, q: Heads, scale: float, out: Heads) -> None:
+    head, work = task // tiles, _call_at(me.jobs, 0)
+    tile = _tile_at(me.jobs + _TILES, task % tiles)
+    _load_queries(me, work, tile, head, q, scale)
+    for start in range(0, tile.extent, SEGMENT):
+        _attend_segment(me, work, tile, head, start, me.partial)
+        for index in range(tile.count):
+            partial = me.partial + index * work.partial_step
+            _merge(work, tile.first + index, head, start, partial, out)
+
+
+@parallel
+def _by_segment(
+    me: Record, task: int, tile: Record, first: int, segments: int, q: Heads, scale: float
+) -> None:
+    head, work = task // segments, _call_at(me.jobs, 0)
+    _load_queries(me, work, tile, head, q, scale)
+    partials = me.shared + task * tile.count * work.partial_step
+    _attend_segment(me, work, tile, head, first + task % segments * SEGMENT, partials)
+
+
+@parallel
+def _merge_segments(
+    me: Record, task: int, tile: Record, first: int, segments: int, out: Heads
+) -> None:
+    (head, index), work = divmod(task, tile.count), _call_at(me.jobs, 0)
+    for segment in range(segments):
+        partial = me.shared + ((head * segments + segment) * tile.count + index) * work.partial_step
+        _merge(work, tile.first + index, head, first + segment * SEGMENT, partial, out)
+
+
+@inner
+def _run_tiles(me: Record, tiles: int, heads: int, q: Heads, scale: float, out: Heads) -> None:
+    step = _call_at(me.jobs, 0).partial_step
+    if tiles * heads >= 4 * me.threads or heads * MAX_QUERIES * step > SHARED_BYTES:
+        _by_tile(me, tiles * heads, tiles, q, scale, out)
+        return
+    for index in range(tiles):  # too few to share out, as in decoding
+        tile = _tile_at(me.jobs + _TILES, index)
+        most = SHARED_BYTES // (heads * tile.count * step)
+        for first in range(0, tile.extent, most * SEGMENT):
+            segments = min(most, ceil_div(tile.extent - first, SEGMENT))
+            _by_segment(me, heads * segments, tile, first, segments, q, scale)
+            _merge_segments(me, heads * tile.count, tile, first, segments, out)
+
+
+@inner
+def _check_selection(work: Record, cache: Record, selected: IndexRows) -> None:
+    if len(selected) != cache.rows:
+        raise ValueError("attend: the selection is for other rows")
+    for row in range(cache.rows):
+        for index in range(_extent(work, row)):
+            if not 0 <= selected[row, index] <= position_of(cache, row):
+                raise ValueError("attend: a selected position is not visible")
+
+
+@kernel
+def attend(
+    leader: int,
+    cache_address: int,
+    keys: int,
+    values: int,
+    q: Heads,
+    scale: float,
+    selected: IndexRows,
+    running: Vector,
+    out: Heads,
+) -> None:
+    """`selected` may be empty. `running` is room for two floats for each query."""
+    me, cache = thread_at(leader, 0), cache_at(cache_address, 0)
+    (rows, heads, width), key_heads = q.shape, plane_at(keys, 0).heads
+    if rows != cache.rows or width != plane_at(keys, 0).width or width > MAX_HEAD_WIDTH:
+        raise ValueError("attend: the queries don't match the keys")
+    if heads % key_heads or plane_at(values, 0).heads != key_heads:
+        raise ValueError("attend: the heads don't match")
+    if not out.shape[2] <= plane_at(values, 0).width <= MAX_HEAD_WIDTH:
+        raise ValueError("attend: the values are too narrow")
+    address(q)
+    work, group = _call_at(me.jobs, 0), heads // key_heads
+    work.cache, work.keys, work.values, work.group = cache_address, keys, values, group
+    work.value_width, work.partial_step = out.shape[2], 4 * padded(out.shape[2]) + 64
+    work.selected, work.top_k = address(selected) if selected.size else 0, selected.shape[1]
+    work.running = address(running)
+    if selected.size:
+        _check_selection(work, cache, selected)
+
+    sequences, row, tiles = integers(cache.sequences), 0, 0
+    while row < rows:
+        stop = row + 1
+        while stop < rows and sequences[stop] == sequences[row] and not work.selected:
+            stop += 1
+        queries = (stop - row) * group
+        size = min(MAX_QUERIES, (ceil_div(queries, ceil_div(queries, MAX_QUERIES)) + 7) & -8)
+        for first in range(row * group, stop * group, size):
+            tile = _tile_at(me.jobs + _TILES, tiles)
+            tile.first, tile.count = first, min(size, stop * group - first)
+            tile.extent = _extent(work, (first + tile.count - 1) // group)
+            tiles += 1
+            if tiles == MAX_JOBS or first + tile.count == rows * group:
+                _run_tiles(me, tiles, key_heads, q, scale, out)
+                tiles = 0
+        row = stop

@@ -1,0 +1,172 @@
+"""Routed experts, computed in whatever order the pager delivers them.
+
+Each weighted output is rounded to a multiple of 2 ** -30 and added in float64. Such sums are exact
+below 2 ** 23, so the order of arrival cannot change a bit, and no output waits for its turn.
+"""
+
+import numpy as np
+
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    Addresses,
+    IndexRows,
+    Record,
+    Rows,
+    Sums,
+    address,
+    ceil_div,
+    floats,
+    inner,
+    int64_fields,
+    kernel,
+    padded,
+    record_at,
+)
+from woodstar.runtime.backends.cpu.kernels.matmul import (
+    PART_BYTES,
+    encode_staged,
+    encoded_bytes,
+    part_at,
+    run_jobs,
+    set_job,
+)
+from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_BYTES
+
+_GRID = 2.0**30
+_COLUMNS = 512  # of the sums, for one task
+
+# A batch is a list of picks, each one row's use of one expert, grouped in runs by expert.
+_pick_at = record_at(np.dtype([("row", np.int32), ("weight", np.float32)], align=True))
+_run_at = record_at(int64_fields("gate", "up", "down", "first", "count"))
+_PICKS, _RUNS = JOBS_BYTES // 2, JOBS_BYTES * 3 // 4  # offsets in the jobs' scratch
+
+
+@parallel
+def _encode_input(
+    me: Record, pick: int, x: Rows, parts: int, gate: int, up: int, picks: int
+) -> None:
+    stage(me, address(x[_pick_at(me.jobs + _PICKS, pick).row]), x.shape[1])
+    encode_staged(me, part_at(parts, 0), gate, pick, picks)
+    if up != gate:
+        encode_staged(me, part_at(parts, 1), up, pick, picks)
+
+
+@parallel
+def _activate(me: Record, pick: int, down: Record, gate_up: int, encoded: int, picks: int) -> None:
+    stage_swiglu(me, gate_up + pick * _row_step(2 * down.inputs), down.inputs)
+    encode_staged(me, down, encoded, pick, picks)
+
+
+@parallel
+def _collect(me: Record, task: int, outputs: int, picks: int, sums: Sums) -> None:
+    hidden, start = sums.shape[1], task * _COLUMNS
+    for index in range(picks):
+        pick = _pick_at(me.jobs + _PICKS, index)
+        output = floats(outputs + index * _row_step(hidden) + 4 * start)
+        totals, weight = sums[pick.row, start : start + _COLUMNS], np.float64(pick.weight) * _GRID
+        for i in range(len(totals)):
+            totals[i] += np.rint(output[i] * weight)
+
+
+@inner
+def _row_step(width: int) -> int:
+    """One line more than the row needs, so that a column's lines don't share a cache set."""
+    return 4 * padded(width) + 64
+
+
+@inner
+def _pick_bytes(parts: int) -> int:
+    gate, up, down = part_at(parts, 0), part_at(parts, 1), part_at(parts, 2)
+    encoded = encoded_bytes(gate) + encoded_bytes(up) + encoded_bytes(down)
+    return encoded + _row_step(max(2 * down.inputs, down.outputs))
+
+
+@inner
+def _run_batch(me: Record, x: Rows, parts: int, runs: int, picks: int, sums: Sums) -> None:
+    gate, up, down = part_at(parts, 0), part_at(parts, 1), part_at(parts, 2)
+    for_gate = me.shared
+    for_up = for_gate + (0 if up.encoding == gate.encoding else picks * encoded_bytes(gate))
+    for_down = for_up + picks * encoded_bytes(up)
+    outputs = for_down + picks * encoded_bytes(down)  # of gate and up, and then of down
+
+    _encode_input(me, picks, x, parts, for_gate, for_up, picks)
+    step = _row_step(2 * down.inputs)
+    for index in range(2 * runs):
+        run, is_up = _run_at(me.jobs + _RUNS, index // 2), index % 2
+        part, out = parts + is_up * PART_BYTES, outputs + run.first * step + is_up * 4 * down.inputs
+        weights, encoded = (run.up, for_up) if is_up else (run.gate, for_gate)
+        set_job(me, index, part, weights, encoded, run.first, run.count, picks, out, step)
+    run_jobs(me, 2 * runs, 1.0, False)
+
+    _activate(me, picks, down, outputs, for_down, picks)
+    step, part = _row_step(down.outputs), parts + 2 * PART_BYTES
+    for index in range(runs):
+        run = _run_at(me.jobs + _RUNS, index)
+        out = outputs + run.first * step
+        set_job(me, index, part, run.down, for_down, run.first, run.count, picks, out, step)
+    run_jobs(me, runs, 1.0, False)
+    _collect(me, ceil_div(down.outputs, _COLUMNS), outputs, picks, sums)
+
+
+@kernel
+def add_wave(
+    leader: int,
+    x: Rows,
+    chosen: IndexRows,
+    weights: Rows,
+    parts: int,
+    wave: Addresses,
+    sums: Sums,
+) -> int:
+    """Add a wave's experts to `sums`, and count their picks.
+
+    `wave` holds four words an expert: its number, and where its gate, up and down weights lie.
+    """
+    if x.shape != sums.shape or x.shape[1] != part_at(parts, 0).inputs:
+        raise ValueError("experts: shapes differ")
+    if chosen.shape != weights.shape or len(chosen) != len(x):
+        raise ValueError("experts: the routes are for other rows")
+    address(x)
+    me, top_k = thread_at(leader, 0), chosen.shape[1]
+    capacity = min(MAX_TOKENS, SHARED_BYTES // _pick_bytes(parts))
+    runs = picks = total = 0
+    for entry in range(0, len(wave) - 3, 4):
+        expert, remaining, row, rank = wave[entry], 0, 0, -1
+        for index in range(len(chosen)):
+            for place in range(top_k):
+                remaining += chosen[index, place] == expert
+        total += remaining
+        while remaining:
+            count = ceil_div(remaining, ceil_div(remaining, capacity))
+            if picks + count > capacity:
+                _run_batch(me, x, parts, runs, picks, sums)
+                runs = picks = 0
+            run = _run_at(me.jobs + _RUNS, runs)
+            run.gate, run.up, run.down = wave[entry + 1], wave[entry + 2], wave[entry + 3]
+            run.first, run.count = picks, count
+            while picks < run.first + count:
+                row, rank = (row, rank + 1) if rank + 1 < top_k else (row + 1, 0)
+                if chosen[row, rank] == expert:
+                    pick = _pick_at(me.jobs + _PICKS, picks)
+                    pick.row, pick.weight = row, weights[row, rank]
+                    picks += 1
+            runs, remaining = runs + 1, remaining - count
+    if picks:
+        _run_batch(me, x, parts, runs, picks, sums)
+    return total
+
+
+@parallel
+def _finish(me: Record, row: int, sums: Sums, scale: float, out: Rows) -> None:
+    target, totals = floats(address(out[row])), sums[row]
+    for i in range(len(totals)):
+        target[i] += np.float32(totals[i] * (scale / _GRID))
+
+
+@kernel
+def finish(leader: int, sums: Sums, scale: float, out: Rows) -> None:
+    if out.shape != sums.shape:
+        raise ValueError("experts: shapes differ")
+    address(out)
+    _finish(thread_at(leader, 0), len(out), sums, scale, out)

@@ -1,0 +1,118 @@
+"""Sparse attention's choice of positions. Ties go to the lowest position."""
+
+import numpy as np
+
+from woodstar.kv.layout import PAGE
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    Heads,
+    IndexRows,
+    Record,
+    Rows,
+    address,
+    ceil_div,
+    clear,
+    floats,
+    integers,
+    kernel,
+    words,
+)
+from woodstar.runtime.backends.cpu.kernels.pages import (
+    SCORES_STEP,
+    cache_at,
+    list_pages,
+    load_query,
+    plane_at,
+    position_of,
+    score_pages,
+)
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, MAX_QUERIES, SEGMENT, SHARED_BYTES
+
+
+@parallel
+def _score(
+    me: Record,
+    task: int,
+    cache: Record,
+    keys: Record,
+    first_row: int,
+    segments: int,
+    q: Heads,
+    weights: Rows,
+    top_k: int,
+) -> None:
+    row, start = first_row + task // segments, task % segments * SEGMENT
+    visible = position_of(cache, row) + 1
+    count, totals = min(SEGMENT, visible - start), me.shared + 4 * SEGMENT * task
+    if visible <= top_k or count <= 0:
+        return
+    step, pages = (
+        list_pages(cache, keys, row, 0, start, count, 0, me.padded, me.pages),
+        words(me.pages),
+    )
+    last = ceil_div(count, PAGE) - 1
+    pages[last + 1] = pages[last + 2] = pages[last]
+    clear(totals, 4 * count)
+    for first in range(0, q.shape[1], MAX_QUERIES):
+        heads = min(MAX_QUERIES, q.shape[1] - first)
+        for head in range(heads):
+            load_query(me, address(q[row, first + head]), keys.width, 1.0, head, heads)
+        score_pages(me, cache, keys.width, step, count, heads)
+        for head in range(heads):
+            scores, weight = floats(me.scores + head * SCORES_STEP), weights[row, first + head]
+            for i in range(count):
+                floats(totals)[i] += weight * max(scores[i], np.float32(0))
+
+
+@parallel
+def _keep_best(
+    me: Record, task: int, cache: Record, first_row: int, step: int, out: IndexRows
+) -> None:
+    row, top_k = first_row + task, out.shape[1]
+    visible = position_of(cache, row) + 1
+    if visible <= top_k:
+        for i in range(top_k):
+            out[row, i] = i if i < visible else -1
+        return
+    ranks = integers(me.shared + task * step)
+    for i in range(visible):  # the floats' bits, changed to order as they do
+        ranks[i] ^= ranks[i] >> 31 & 0x7FFFFFFF
+    # Bisect for the rank of the last position that is kept: `above` positions outrank it.
+    low, high, above = -(2**31), 2**31 - 1, 0
+    while low < high:
+        middle, count = np.int32((low + high) >> 1), 0
+        for i in range(visible):
+            count += ranks[i] > middle
+        if count < top_k:
+            high, above = np.int64(middle), count  # type: ignore[assignment]
+        else:
+            low = np.int64(middle) + 1  # type: ignore[assignment]
+    ties, kept = top_k - above, 0
+    for i in range(visible):
+        if ranks[i] > low or (ranks[i] == low and ties > 0):
+            ties -= ranks[i] == low
+            out[row, kept] = i
+            kept += 1
+
+
+@kernel
+def select(
+    leader: int, cache_address: int, plane_address: int, q: Heads, weights: Rows, out: IndexRows
+) -> None:
+    me, cache, keys = thread_at(leader, 0), cache_at(cache_address, 0), plane_at(plane_address, 0)
+    rows, heads, width = q.shape
+    if rows != cache.rows or rows != len(out) or weights.shape != (rows, heads):
+        raise ValueError("select: shapes differ")
+    if width != keys.width or width > MAX_HEAD_WIDTH:
+        raise ValueError("select: the queries don't match the keys")
+    address(q)
+    segments = 1
+    for row in range(rows):
+        segments = max(segments, position_of(cache, row) // SEGMENT + 1)
+    step = 4 * SEGMENT * segments
+    if step > SHARED_BYTES:
+        raise ValueError("select: the context is too long")
+    for first in range(0, rows, SHARED_BYTES // step):
+        count = min(SHARED_BYTES // step, rows - first)
+        _score(me, count * segments, cache, keys, first, segments, q, weights, out.shape[1])
+        _keep_best(me, count, cache, first, step, out)

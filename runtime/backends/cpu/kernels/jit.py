@@ -1,0 +1,130 @@
+"""The little that the kernels need beyond Numba: typed entry points and raw memory."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Record: TypeAlias = Any
+
+Vector: TypeAlias = Annotated[NDArray[np.float32], types.float32[::1]]
+Rows: TypeAlias = Annotated[NDArray[np.float32], types.float32[:, :]]
+Heads: TypeAlias = Annotated[NDArray[np.float32], types.float32[:, :, :]]
+Sums: TypeAlias = Annotated[NDArray[np.float64], types.float64[:, ::1]]
+Indices: TypeAlias = Annotated[NDArray[np.int32], types.int32[::1]]
+IndexRows: TypeAlias = Annotated[NDArray[np.int32], types.int32[:, ::1]]
+Addresses: TypeAlias = Annotated[NDArray[np.int64], types.int64[::1]]
+
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_WORD = ir.IntType(64)
+
+
+def kernel(function: Function) -> Function:
+    """An entry point, compiled now for its annotated types and never again for others."""
+    hints = get_type_hints(function, include_extras=True)
+    del hints["return"]
+    signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
+    return cast(Function, numba.njit([signature], nogil=True, cache=True, **_OPTIONS)(function))
+
+
+def inner(function: Function) -> Function:
+    """A function that only compiled code calls."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def _primitive(result: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `emit(builder, *int64 values)` callable from compiled code."""
+
+    def declare(_: Any, *given: Any) -> Any:
+
+        def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+            pairs = zip(cgutils.unpack_tuple(builder, packed[0]), given, strict=True)
+            value = emit(builder, *(context.cast(builder, *pair, types.int64) for pair in pairs))
+            if result is types.none:
+                return context.get_dummy_value()
+            kind = context.get_value_type(result)
+            return value if value.type == kind else builder.inttoptr(value, kind)
+
+        return result(types.StarArgTuple.from_types(given)), generate
+
+    return cast(Callable[..., Any], intrinsic(declare))
+
+
+def _pointer(kind: Any) -> Callable[[int], Any]:
+    return _primitive(types.CPointer(kind), lambda _, address: address)
+
+
+floats, words, octets = (_pointer(kind) for kind in (types.float32, types.int64, types.uint8))
+integers = _pointer(types.int32)
+
+
+def record_at(dtype: np.dtype[Any]) -> Callable[[int, int], Record]:
+    """A function from (address, index) to that record of an array."""
+    return _primitive(
+        numba.from_dtype(dtype),
+        lambda b, address, index: b.add(address, b.mul(index, _WORD(dtype.itemsize))),
+    )
+
+
+def int64_fields(*names: str) -> np.dtype[Any]:
+    return np.dtype([(name, np.int64) for name in names], align=True)
+
+
+def _call(builder: Any, address: Any, *arguments: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+def _bytes(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, cgutils.voidptr_t)
+
+
+def _word(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _WORD.as_pointer())
+
+
+call = _primitive(types.none, _call)
+copy = _primitive(
+    types.none, lambda b, to, at, size: cgutils.raw_memcpy(b, _bytes(b, to), _bytes(b, at), size, 1)
+)
+clear = _primitive(types.none, lambda b, at, size: cgutils.memset(b, _bytes(b, at), size, 0))
+atomic_get = _primitive(types.int64, lambda b, at: b.load_atomic(_word(b, at), "seq_cst", 8))
+atomic_set = _primitive(types.none, lambda b, at, n: b.store_atomic(n, _word(b, at), "seq_cst", 8))
+atomic_add = _primitive(
+    types.int64, lambda b, at, n: b.atomic_rmw("add", _word(b, at), n, "seq_cst")
+)
+
+
+@inner
+def address(array: NDArray[Any]) -> int:
+    """Where an array starts, once its last axis is known to be contiguous."""
+    if array.shape[-1] > 1 and array.size > 0 and array.strides[-1] != array.itemsize:
+        raise ValueError("an array's last axis must be contiguous")
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@inner
+def optional(vector: Vector, width: int) -> int:
+    """The address of `width` values, or 0 for an empty vector."""
+    if len(vector) and len(vector) != width:
+        raise ValueError("a vector has the wrong length")
+    return address(vector) if len(vector) else 0
+
+
+@inner
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@inner
+def padded(count: int) -> int:
+    """The inner loops take values 32 at a time."""
+    return (count + 31) & -32

@@ -1,0 +1,232 @@
+"""Matrix products. One launch runs a list of jobs, each cut into strips of outputs."""
+
+import numpy as np
+
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    Heads,
+    Record,
+    Rows,
+    Vector,
+    address,
+    call,
+    ceil_div,
+    clear,
+    copy,
+    floats,
+    inner,
+    int64_fields,
+    kernel,
+    optional,
+    padded,
+    record_at,
+)
+from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
+
+# Weights of one format and shape, and the inner loops that read them.
+PART = int64_fields(
+    *("weights", "heads", "outputs", "inputs", "row_bytes", "bias"),
+    *("multiply", "encode", "encoding", "record_bytes"),
+)
+JOB = int64_fields("part", "weights", "x", "span_step", "tokens", "out", "out_step", "first_strip")
+PART_BYTES = PART.itemsize
+part_at, job_at = record_at(PART), record_at(JOB)
+
+
+@inner
+def encoded_bytes(part: Record) -> int:
+    """For one token."""
+    return ceil_div(part.inputs, SPAN) * part.record_bytes  # type: ignore[no-any-return]
+
+
+@inner
+def encode_staged(me: Record, part: Record, encoded: int, index: int, count: int) -> None:
+    """Encode the staged row as token `index` of `count`."""
+    size = part.record_bytes
+    call(part.encode, me.row, padded(part.inputs), encoded + index * size, count * size)
+
+
+@inner
+def set_job(
+    me: Record,
+    index: int,
+    part: int,
+    weights: int,
+    encoded: int,
+    first: int,
+    tokens: int,
+    count: int,
+    out: int,
+    out_step: int,
+) -> None:
+    """Job `index` takes `tokens` of the `count` encoded tokens, from `first`."""
+    job, size = job_at(me.jobs, index), part_at(part, 0).record_bytes
+    job.part, job.weights, job.tokens = part, weights, tokens
+    job.x, job.span_step = encoded + first * size, count * size
+    job.out, job.out_step = out, out_step
+
+
+@parallel
+def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
+    index, stop = 0, jobs
+    while stop - index > 1:
+        middle = (index + stop) // 2
+        index, stop = (
+            (middle, stop) if job_at(me.jobs, middle).first_strip <= strip else (index, middle)
+        )
+    job = job_at(me.jobs, index)
+    part = part_at(job.part, 0)
+    first = (strip - job.first_strip) * STRIP
+    count = min(STRIP, part.outputs - first)
+    skipped = min(STRIP - count, first)  # a last, short strip is moved back over finished rows
+    row_bytes = part.row_bytes
+    weights = job.weights + (first - skipped) * row_bytes
+    ahead = weights + STRIP * row_bytes
+    if first + STRIP >= part.outputs and index + 1 < jobs:
+        ahead = job_at(me.jobs, index + 1).weights
+    if part.outputs < STRIP or part.inputs % 32:
+        wider = row_bytes * padded(part.inputs) // part.inputs
+        clear(me.padded, STRIP * wider)
+        for row in range(skipped + count):
+            copy(me.padded + row * wider, weights + row * row_bytes, row_bytes)
+        weights, row_bytes = me.padded, wider
+    call(
+        part.multiply,
+        *(weights, row_bytes, padded(part.inputs), job.x, job.span_step, job.tokens),
+        *(me.sums, 4 * STRIP, me.unpacked, ahead),
+    )
+    factor, bias = np.float32(scale), floats(part.bias + 4 * first)
+    for token in range(job.tokens):
+        source, target = me.sums + 4 * (token * STRIP + skipped), job.out + token * job.out_step
+        if count == STRIP and not (add or part.bias or factor != 1):
+            copy(target + 4 * first, source, 4 * STRIP)
+            continue
+        sums, out = floats(source), floats(target + 4 * first)
+        for i in range(count):
+            value = factor * (sums[i] + bias[i] if part.bias else sums[i])
+            out[i] = out[i] + value if add else value
+
+
+@inner
+def run_jobs(me: Record, jobs: int, scale: float, add: bool) -> None:
+    strips = 0
+    for index in range(jobs):
+        job = job_at(me.jobs, index)
+        job.first_strip = strips
+        strips += ceil_div(part_at(job.part, 0).outputs, STRIP)
+    _strip(me, strips, jobs, scale, add)
+
+
+@parallel
+def _encode(
+    me: Record,
+    task: int,
+    part: Record,
+    x: int,
+    row_step: int,
+    head_step: int,
+    tokens: int,
+    norm: int,
+    eps: float,
+) -> None:
+    head, token = divmod(task, tokens)
+    stage(me, x + token * row_step + head * head_step, part.inputs)
+    if norm:
+        normalise_staged(me, part.inputs, norm, eps)
+    encode_staged(me, part, me.shared, task, part.heads * tokens)
+
+
+@inner
+def _pass_size(rows: int, part: Record) -> int:
+    """Even passes, each within the scratch."""
+    most = min(MAX_TOKENS, SHARED_BYTES // (part.heads * encoded_bytes(part)))
+    return max(1, ceil_div(rows, max(1, ceil_div(rows, most))))
+
+
+@inner
+def project(
+    me: Record,
+    x: Rows,
+    parts: int,
+    count: int,
+    norm: int,
+    eps: float,
+    scale: float,
+    add: bool,
+    out: Rows,
+) -> None:
+    """Multiply by `count` stacked parts. Neighbours with one encoding share a launch."""
+    outputs = 0
+    for index in range(count):
+        outputs += part_at(parts, index).outputs
+    if x.shape[1] != part_at(parts, 0).inputs or out.shape != (len(x), outputs):
+        raise ValueError("linear: shapes differ")
+    start, column = 0, 0
+    while start < count:
+        part, stop = part_at(parts, start), start + 1
+        while stop < count and part_at(parts, stop).encoding == part.encoding:
+            stop += 1
+        size, end = _pass_size(len(x), part), column
+        for row in range(0, len(x), size):
+            tokens, end = min(size, len(x) - row), column
+            _encode(me, tokens, part, address(x[row]), x.strides[0], 0, tokens, norm, eps)
+            for index in range(start, stop):
+                one, at = part_at(parts, index), parts + index * PART_BYTES
+                target = address(out[row]) + 4 * end
+                job = index - start
+                set_job(
+                    me, job, at, one.weights, me.shared, 0, tokens, tokens, target, out.strides[0]
+                )
+                end += one.outputs
+            run_jobs(me, stop - start, scale, add)
+        start, column = stop, end
+
+
+@kernel
+def linear(
+    leader: int,
+    x: Rows,
+    parts: int,
+    count: int,
+    norm: Vector,
+    eps: float,
+    scale: float,
+    add: bool,
+    out: Rows,
+) -> None:
+    project(thread_at(leader, 0), x, parts, count, optional(norm, x.shape[1]), eps, scale, add, out)
+
+
+@kernel
+def linear_heads(leader: int, x: Heads, at: int, out: Heads) -> None:
+    me, part = thread_at(leader, 0), part_at(at, 0)
+    rows, heads, inputs = x.shape
+    if (heads, inputs) != (part.heads, part.inputs) or out.shape != (rows, heads, part.outputs):
+        raise ValueError("linear_heads: shapes differ")
+    if heads > MAX_JOBS or heads * encoded_bytes(part) > SHARED_BYTES:
+        raise ValueError("linear_heads: too many heads")
+    size = _pass_size(rows, part)
+    for row in range(0, rows, size):
+        tokens = min(size, rows - row)
+        count = heads * tokens
+        _encode(me, count, part, address(x[row]), x.strides[0], x.strides[1], tokens, 0, 0.0)
+        for head in range(heads):
+            weights = part.weights + head * part.outputs * part.row_bytes
+            target, first = address(out[row, head]), head * tokens
+            set_job(me, head, at, weights, me.shared, first, tokens, count, target, out.strides[0])
+        run_jobs(me, heads, 1.0, False)
+
+
+@kernel
+def dequantise(leader: int, expand: int, data: int, size: int, weights: int, out: Vector) -> None:
+    """Expand blocks of `size` bytes and `weights` values until `out` is full."""
+    me, blocks = thread_at(leader, 0), len(out) // weights
+    expanded = floats(me.unpacked)
+    for first in range(0, blocks, STRIP):
+        count = min(STRIP, blocks - first)
+        copy(me.padded, data + first * size, count * size)
+        call(expand, me.padded, me.unpacked)
+        for block in range(count):
+            for i in range(weights):
+                out[(first + block) * weights + i] = expanded[i * STRIP + block]

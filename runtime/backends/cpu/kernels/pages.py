@@ -1,0 +1,157 @@
+"""Rows in KV pages: where they lie, writing them, and scoring queries against them."""
+
+import numpy as np
+
+from woodstar.kv.layout import PAGE
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    Heads,
+    IndexRows,
+    Indices,
+    Record,
+    address,
+    call,
+    clear,
+    copy,
+    floats,
+    inner,
+    int64_fields,
+    integers,
+    kernel,
+    padded,
+    record_at,
+    words,
+)
+from woodstar.runtime.backends.cpu.kernels.rowwise import stage
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, SEGMENT, SPAN
+
+# One step's rows and their pages. `multiply` reads the pages' format; `mix` sums their rows.
+CACHE = int64_fields(
+    *("pages", "page_bytes", "element_bytes", "multiply", "mix"),
+    *("rows", "positions", "sequences", "tables", "table_length"),
+)
+PLANE = int64_fields("offset", "heads", "width")
+cache_at, plane_at = record_at(CACHE), record_at(PLANE)
+SCORES_STEP = 4 * (SEGMENT + 16)
+
+
+@kernel
+def bind(
+    at: int,
+    pages: int,
+    page_count: int,
+    page_bytes: int,
+    element_bytes: int,
+    multiply: int,
+    mix: int,
+    positions: Indices,
+    sequences: Indices,
+    tables: IndexRows,
+) -> int:
+    """Fill in a `CACHE` record, and return the most positions that any row sees."""
+    cache, rows, longest = cache_at(at, 0), len(positions), 0
+    cache.pages, cache.page_bytes, cache.element_bytes = pages, page_bytes, element_bytes
+    cache.multiply, cache.mix, cache.rows = multiply, mix, rows
+    cache.positions, cache.sequences = address(positions), address(sequences)
+    cache.tables, cache.table_length = address(tables), tables.shape[1]
+    if len(sequences) != rows:
+        raise ValueError("cache: each row needs a position and a sequence")
+    for row in range(rows):
+        sequence, position = sequences[row], positions[row]
+        if not (0 <= sequence < len(tables) and 0 <= position < PAGE * tables.shape[1]):
+            raise ValueError("cache: a row lies outside the page tables")
+        if row + 1 < rows and sequences[row + 1] == sequence:
+            if positions[row + 1] <= position:
+                raise ValueError("cache: a sequence's positions must ascend")
+            continue
+        longest = max(longest, position + 1)
+        for index in range(position // PAGE + 1):
+            if not 0 <= tables[sequence, index] < page_count:
+                raise ValueError("cache: a page lies outside the pool")
+    return longest
+
+
+@inner
+def position_of(cache: Record, row: int) -> int:
+    return np.int64(integers(cache.positions)[row])  # type: ignore[return-value]
+
+
+@inner
+def locate(cache: Record, plane: Record, row: int, head: int, position: int) -> int:
+    """The address of a position in the sequence that `row` belongs to."""
+    table = integers(cache.sequences)[row] * cache.table_length
+    page = cache.pages + integers(cache.tables)[table + position // PAGE] * cache.page_bytes
+    element = plane.offset + (head * PAGE + position % PAGE) * plane.width
+    return page + element * cache.element_bytes  # type: ignore[no-any-return]
+
+
+@parallel
+def _store(me: Record, row: int, cache: Record, plane: Record, x: Heads) -> None:
+    for head in range(plane.heads):
+        stage(me, address(x[row, head]), plane.width)
+        if cache.element_bytes == 2:
+            call(me.to_halves, me.row, padded(plane.width), me.row)
+        target = locate(cache, plane, row, head, position_of(cache, row))
+        copy(target, me.row, plane.width * cache.element_bytes)
+
+
+@kernel
+def store(leader: int, cache_address: int, plane_address: int, x: Heads) -> None:
+    cache, plane = cache_at(cache_address, 0), plane_at(plane_address, 0)
+    if x.shape != (cache.rows, plane.heads, plane.width) or plane.width > MAX_HEAD_WIDTH:
+        raise ValueError("store: shapes differ")
+    address(x)
+    _store(thread_at(leader, 0), len(x), cache, plane, x)
+
+
+@inner
+def list_pages(
+    cache: Record,
+    plane: Record,
+    row: int,
+    head: int,
+    start: int,
+    count: int,
+    selected: int,
+    spare: int,
+    listing: int,
+) -> int:
+    """List the pages of `count` rows from `start`, and return the bytes from row to row.
+
+    `start` counts positions, or entries of `selected` if that is given. Rows that cannot be read in
+    place are gathered into `spare`.
+    """
+    size, step = plane.width * cache.element_bytes, padded(plane.width) * cache.element_bytes
+    in_place = size == step and not selected
+    for first in range(0, count, PAGE):
+        page = locate(cache, plane, row, head, start + first) if in_place else spare + first * step
+        words(listing)[first // PAGE] = page
+    for i in range(0 if in_place else count):
+        position = np.int64(integers(selected)[start + i]) if selected else start + i
+        copy(spare + i * step, locate(cache, plane, row, head, position), size)
+        clear(spare + i * step + size, step - size)
+    return step  # type: ignore[no-any-return]
+
+
+@inner
+def load_query(me: Record, query: int, width: int, factor: float, index: int, count: int) -> None:
+    """Put a scaled query in the thread's scratch as the float32 arithmetic takes it."""
+    for start in range(0, width, SPAN):
+        record, length = me.queries + 4 * (start * count + index * SPAN), min(SPAN, width - start)
+        source, target = floats(query + 4 * start), floats(record)
+        for i in range(length):
+            target[i] = source[i] * np.float32(factor)
+        clear(record + 4 * length, 4 * (padded(length) - length))
+
+
+@inner
+def score_pages(me: Record, cache: Record, width: int, step: int, count: int, queries: int) -> None:
+    """Score the loaded queries against `count` rows of the listed pages, into the scratch."""
+    pages = words(me.pages)
+    for first in range(0, count, PAGE):
+        page = first // PAGE
+        call(
+            cache.multiply,
+            *(pages[page], step, padded(width), me.queries, 4 * SPAN * queries, queries),
+            *(me.scores + 4 * first, SCORES_STEP, me.unpacked, pages[page + 2]),
+        )

@@ -1,0 +1,95 @@
+"""The router: scores, group limits and top-k, with ties going to the lowest index."""
+
+import numpy as np
+
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    IndexRows,
+    Record,
+    Rows,
+    address,
+    floats,
+    inner,
+    int64_fields,
+    kernel,
+    record_at,
+)
+from woodstar.runtime.backends.cpu.kernels.matmul import project
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+
+ROUTER = np.dtype(
+    [
+        *int64_fields(
+            *("parts", "count", "bias", "sigmoid", "normalise"),
+            *("groups", "top_groups", "group_score_terms"),
+        ).descr,
+        ("scale", np.float64),
+    ],
+    align=True,
+)
+_router_at = record_at(ROUTER)
+_LOWEST = np.finfo(np.float32).min
+
+
+@inner
+def _take_best(scores: int, count: int) -> tuple[int, float]:
+    """Remove the best score from the running, and return its index and value."""
+    values, best = floats(scores), 0
+    value = values[0]
+    for i in range(1, count):
+        if values[i] > value:
+            best, value = i, values[i]
+    values[best] = -np.inf
+    return best, value
+
+
+@inner
+def _limit_groups(me: Record, router: Record, choice: int, experts: int) -> None:
+    size, spare, group_scores = experts // router.groups, me.padded, floats(me.sums)
+    for group in range(router.groups):
+        for i in range(size):
+            floats(spare)[i] = floats(choice)[group * size + i]
+        group_scores[group] = 0
+        for _ in range(min(size, router.group_score_terms)):
+            group_scores[group] += _take_best(spare, size)[1]
+    for _ in range(router.top_groups):
+        _take_best(me.sums, router.groups)
+    for expert in range(size * router.groups):
+        if group_scores[expert // size] != -np.inf:
+            floats(choice)[expert] = _LOWEST
+
+
+@parallel
+def _choose(
+    me: Record, row: int, router: Record, logits: Rows, chosen: IndexRows, weights: Rows
+) -> None:
+    experts, scores, choice = logits.shape[1], floats(address(logits[row])), floats(me.row)
+    largest, total = scores[0], np.float32(0)
+    for i in range(experts):
+        largest = max(largest, scores[i])
+    for i in range(experts):
+        scores[i] = np.exp(-scores[i] if router.sigmoid else scores[i] - largest)
+        total += scores[i]
+    for i in range(experts):
+        scores[i] = (
+            np.float32(1) / (np.float32(1) + scores[i]) if router.sigmoid else scores[i] / total
+        )
+        biased = scores[i] + floats(router.bias)[i] if router.bias else scores[i]
+        choice[i] = biased if biased > _LOWEST else _LOWEST  # even NaNs give distinct experts
+    if router.top_groups < router.groups:
+        _limit_groups(me, router, me.row, experts)
+    kept = 1e-20
+    for rank in range(chosen.shape[1]):
+        chosen[row, rank] = _take_best(me.row, experts)[0]
+        kept += scores[chosen[row, rank]]
+    factor = router.scale / kept if router.normalise else router.scale
+    for rank in range(chosen.shape[1]):
+        weights[row, rank] = scores[chosen[row, rank]] * factor
+
+
+@kernel
+def route(leader: int, x: Rows, at: int, logits: Rows, chosen: IndexRows, weights: Rows) -> None:
+    me, router = thread_at(leader, 0), _router_at(at, 0)
+    if chosen.shape != weights.shape or len(chosen) != len(x) or chosen.shape[1] > logits.shape[1]:
+        raise ValueError("route: shapes differ")
+    project(me, x, router.parts, router.count, 0, 0.0, 1.0, False, logits)
+    _choose(me, len(x), router, logits, chosen, weights)

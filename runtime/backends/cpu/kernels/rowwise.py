@@ -1,0 +1,115 @@
+"""Operations on one row at a time: norms, rotation and the gate."""
+
+import numpy as np
+
+from woodstar.runtime.backends.cpu.kernels.jit import (
+    Heads,
+    Record,
+    Rows,
+    Vector,
+    address,
+    call,
+    clear,
+    copy,
+    floats,
+    inner,
+    kernel,
+    optional,
+    padded,
+)
+from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
+
+
+@inner
+def stage(me: Record, x: int, width: int) -> None:
+    """Copy a row to the thread's scratch, with the zeros that the inner loops expect after it."""
+    copy(me.row, x, 4 * width)
+    clear(me.row + 4 * width, 4 * (padded(width) - width))
+
+
+@inner
+def normalise_staged(me: Record, width: int, weight: int, eps: float) -> None:
+    call(me.sum_squares, me.row, padded(width), me.sums)
+    factor = np.float32(1 / np.sqrt(floats(me.sums)[0] / width + eps))
+    row, weights = floats(me.row), floats(weight)
+    for i in range(width):
+        row[i] = row[i] * factor * weights[i]
+
+
+@parallel
+def _norm(me: Record, row: int, x: Heads, weight: int, bias: int, eps: float, out: Heads) -> None:
+    width, staged = x.shape[2], floats(me.row)
+    for head in range(x.shape[1]):
+        stage(me, address(x[row, head]), width)
+        if bias:
+            total = 0.0
+            for i in range(width):
+                total += staged[i]
+            for i in range(width):
+                staged[i] -= np.float32(total / width)
+        normalise_staged(me, width, weight, eps)
+        if bias:
+            for i in range(width):
+                staged[i] += floats(bias)[i]
+        copy(address(out[row, head]), me.row, 4 * width)
+
+
+@kernel
+def norm(leader: int, x: Heads, weight: Vector, bias: Vector, eps: float, out: Heads) -> None:
+    width = x.shape[2]
+    if x.shape != out.shape or len(weight) != width or width > MAX_WIDTH:
+        raise ValueError("norm: shapes differ")
+    address(x), address(out)
+    _norm(thread_at(leader, 0), len(x), x, address(weight), optional(bias, width), eps, out)
+
+
+@parallel
+def _rope(me: Record, row: int, x: Heads, turns: Rows, interleaved: bool, out: Heads) -> None:
+    half, staged = x.shape[2] // 2, floats(me.row)
+    cos, sin = floats(address(turns[row])), floats(address(turns[row]) + 4 * half)
+    for head in range(x.shape[1]):
+        source, target = floats(address(x[row, head])), floats(address(out[row, head]))
+        if interleaved:
+            for j in range(half):
+                staged[j], staged[half + j] = source[2 * j], source[2 * j + 1]
+        else:
+            copy(me.row, address(x[row, head]), 8 * half)
+        for j in range(half):
+            target[j] = staged[j] * cos[j] - staged[half + j] * sin[j]
+        for j in range(half):
+            target[half + j] = staged[half + j] * cos[j] + staged[j] * sin[j]
+
+
+@kernel
+def rope(leader: int, x: Heads, turns: Rows, interleaved: bool, out: Heads) -> None:
+    if x.shape != out.shape or turns.shape != (len(x), x.shape[2]) or x.shape[2] > MAX_WIDTH:
+        raise ValueError("rope: shapes differ")
+    address(x), address(turns), address(out)
+    _rope(thread_at(leader, 0), len(x), x, turns, interleaved, out)
+
+
+@inner
+def stage_swiglu(me: Record, gate_up: int, width: int) -> None:
+    """Stage silu(gate) * up, from a row that holds the gate and then the other factor."""
+    stage(me, gate_up, width)
+    up = gate_up + 4 * width
+    if width % 32:
+        copy(me.padded, up, 4 * width)
+        clear(me.padded + 4 * width, 4 * 32)
+        up = me.padded
+    call(me.swiglu, me.row, up, padded(width), me.row)
+
+
+@parallel
+def _swiglu(me: Record, row: int, gate_up: Rows, out: Rows) -> None:
+    stage_swiglu(me, address(gate_up[row]), out.shape[1])
+    copy(address(out[row]), me.row, 4 * out.shape[1])
+
+
+@kernel
+def swiglu(leader: int, gate_up: Rows, out: Rows) -> None:
+    if gate_up.shape != (len(out), 2 * out.shape[1]) or out.shape[1] > MAX_WIDTH:
+        raise ValueError("swiglu: shapes differ")
+    address(gate_up), address(out)
+    _swiglu(thread_at(leader, 0), len(out), gate_up, out)

@@ -1,0 +1,246 @@
+"""How weights meet activations: the only place where a product's order of operations is set.
+
+Each output adds its units in ascending order with the same instructions, however many tokens or
+outputs share the tile, and integer sums are exact. So a token's result never depends on its batch.
+
+Activations are encoded into one record for each span of 256 inputs.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
+
+from woodstar.runtime.backends.cpu.sizes import SPAN
+from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, Block, Quantised
+from woodstar.runtime.backends.cpu.vector.emitter import F32, I8, I16, I32, Value
+from woodstar.runtime.backends.cpu.vector.formats import BF16
+from woodstar.runtime.backends.cpu.vector.isa import Portable
+
+Panel = Iterator[Value]  # the operands of one vector of outputs
+
+
+class Arithmetic:
+    unit = 32  # inputs that one call of `accumulate` takes
+    inputs_per_operand = 1
+    record_bytes: int
+
+    def __init__(self, block: type[Block]) -> None:
+        self.block = block
+
+    @property
+    def encoding(self) -> str:
+        """Matrices with one encoding can share encoded activations."""
+        return type(self).__name__
+
+    def tiles(self, v: Portable) -> tuple[int, ...]:
+        return v.float_tiles
+
+    def encode(self, v: Portable, x: list[Value], record: Value, unit: Value) -> None:
+        """Write one unit of a record."""
+        raise NotImplementedError
+
+    def operands(self, block: Block) -> Panel:
+        """Unpack a block in the order that `accumulate` takes it."""
+        raise NotImplementedError
+
+    def accumulate(
+        self,
+        v: Portable,
+        panels: Sequence[Panel],
+        records: Sequence[Value],
+        unit: Value,
+        outputs: Sequence[Value],
+    ) -> None:
+        """Add one unit to the float32 sums at outputs[token], a vector for each panel."""
+        cells = [output + 4 * v.lanes * p for output in outputs for p in range(len(panels))]
+        sums = [v.load(cell, v.floats) for cell in cells]
+        for cell, total in zip(cells, self._add(v, sums, panels, records, unit), strict=True):
+            v.store(cell, total)
+
+    def _add(
+        self,
+        v: Portable,
+        sums: list[Value],
+        panels: Sequence[Panel],
+        records: Sequence[Value],
+        unit: Value,
+    ) -> list[Value]:
+        words = self.unit // self.inputs_per_operand
+        for word in range(words):
+            pairs = _meet(v, panels, records, (unit * words + word) * 4)
+            sums = [self._step(v, total, w, x) for total, (w, x) in zip(sums, pairs, strict=True)]
+        return sums
+
+    def _step(self, v: Portable, total: Value, weights: Value, x: Value) -> Value:
+        raise NotImplementedError
+
+
+def _meet(
+    v: Portable, panels: Sequence[Panel], records: Sequence[Value], offset: Value | int
+) -> Iterator[tuple[Value, Value]]:
+    """Each panel's next operand beside one word of each token's record, token by token."""
+    operands = [next(panel) for panel in panels]
+    for record in records:
+        yield from product(operands, [v.broadcast(record + offset)])
+
+
+class Float32(Arithmetic):
+    record_bytes = 4 * SPAN
+
+    def encode(self, v: Portable, x: list[Value], record: Value, unit: Value) -> None:
+        for i, values in enumerate(x):
+            v.store(record + (unit * self.unit + i * v.lanes) * 4, values)
+
+    def operands(self, block: Block) -> Panel:
+        return (block.weight(index).view(I32) for index in range(block.weights))
+
+    def _step(self, v: Portable, total: Value, weights: Value, x: Value) -> Value:
+        return v.fma(weights.view(F32), x.view(F32), total)
+
+
+class BFloat16(Arithmetic):
+    inputs_per_operand = 2
+    record_bytes = 2 * SPAN
+
+    def encode(self, v: Portable, x: list[Value], record: Value, unit: Value) -> None:
+        for i, values in enumerate(x):
+            bits = values.view(I32)
+            rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            v.store(record + (unit * self.unit + i * v.lanes) * 2, rounded.cast("trunc", I16))
+
+    def operands(self, block: Block) -> Panel:
+        assert isinstance(block, BF16)
+        return (block.pairs[index] for index in range(16))
+
+    def _step(self, v: Portable, total: Value, weights: Value, x: Value) -> Value:
+        return v.dot_bfloat16(total, weights, x)
+
+
+class Int8(Arithmetic):
+    """int8 activations, with one scale for each block of the weights.
+
+    After the codes, a record holds the units' float32 scales. Then come int16 sums of each 16 and
+    each 32 codes where the unit is the span, and otherwise each unit's scaled sum.
+    """
+
+    inputs_per_operand = 4
+    record_bytes = SPAN + 64
+    _SCALES, _TOTALS = SPAN, SPAN + 32
+    _SUMS = ((16, SPAN + 16), (32, SPAN + 48))
+
+    def __init__(self, block: type[Quantised]) -> None:
+        super().__init__(block)
+        self.format, self.unit = block, block.weights
+        self.groups = block.weights // block.group
+
+    @property
+    def encoding(self) -> str:
+        return f"Int8x{self.unit}"
+
+    def tiles(self, v: Portable) -> tuple[int, ...]:
+        return v.integer_tiles
+
+    def encode(self, v: Portable, x: list[Value], record: Value, unit: Value) -> None:
+        magnitudes = (values.view(I32) & 0x7FFFFFFF for values in x)  # as integers, so NaN wins
+        largest = reduce(Value.at_least, magnitudes).reduce(Value.at_least).view(F32)
+        inverse = (largest > 1e-30).choose(largest.like(127.0) / largest, 0.0)
+        codes = [v.nearest(values * inverse) for values in x]
+        for i, some in enumerate(codes):
+            v.store(record + unit * self.unit + i * v.lanes, some.cast("trunc", I8))
+        scale = largest / 127.0
+        v.store(record + unit * 4 + self._SCALES, scale)
+
+        def total(start: int, count: int) -> Value:
+            vectors = codes[start // v.lanes : (start + count) // v.lanes]
+            return reduce(operator.add, vectors).reduce(operator.add)  # type: ignore[no-any-return]
+
+        if self.unit < SPAN:
+            v.store(record + unit * 4 + self._TOTALS, total(0, self.unit).floats() * scale)
+            return
+        sums = [total(start, 16) for start in range(0, SPAN, 16)]
+        for _, offset in self._SUMS:
+            for i, one in enumerate(sums):
+                v.store(record + offset + 2 * i, one.cast("trunc", I16))
+            sums = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
+
+    def _bias(self, v: Portable) -> int:
+        return self.format.bias - (128 if v.wants_signed(self.format.top) else 0)
+
+    def _has_offset(self, v: Portable) -> bool:
+        return self.format.has_floor or self._bias(v) != 0
+
+    def operands(self, block: Block) -> Panel:
+        assert isinstance(block, Quantised)
+        v, words = block.v, block.group // 4
+        flip = 128 * EACH_BYTE if v.wants_signed(block.top) else 0
+        for group in range(self.groups):
+            if self.groups > 1:
+                yield v.multiplier(block.scale(group))
+            yield from (block.codes(words * group + word) ^ flip for word in range(words))
+        if self._has_offset(v):
+            factor = block.minimum if block.has_floor else block.scale
+            for group in range(1, self.groups, 2):
+                yield factor(group - 1) & 0xFFFF | factor(group) << 16
+        step = block.step()
+        yield step.view(I32)
+        if self._has_offset(v):
+            yield (block.floor() if block.has_floor else step * -float(self._bias(v))).view(I32)
+
+    def _add(
+        self,
+        v: Portable,
+        sums: list[Value],
+        panels: Sequence[Panel],
+        records: Sequence[Value],
+        unit: Value,
+    ) -> list[Value]:
+        products = self._products(v, panels, records, unit)
+        offsets = self._offsets(v, panels, records)
+        steps = [next(panel).view(F32) for panel in panels]
+        floors = [next(panel).view(F32) for panel in panels] if self._has_offset(v) else []
+        for cell, (record, p) in enumerate(product(records, range(len(panels)))):
+            scale = v.broadcast(record + unit * 4 + self._SCALES, F32)
+            term = products[cell].floats() * steps[p]
+            if floors and self.groups > 1:
+                term = v.fma(offsets[cell].floats(), floors[p], term)
+            sums[cell] = v.fma(term, scale, sums[cell])
+            if floors and self.groups == 1:
+                total = v.broadcast(record + unit * 4 + self._TOTALS, F32)
+                sums[cell] = v.fma(floors[p], total, sums[cell])
+        return sums
+
+    def _products(
+        self, v: Portable, panels: Sequence[Panel], records: Sequence[Value], unit: Value
+    ) -> list[Value]:
+        """For each cell, the sum over groups of scale * (codes . x)."""
+        top, words = self.format.top, self.format.group // 4
+        zeros = [v.constant(v.ints)] * (len(panels) * len(records))
+        totals = runs = zeros
+        for group in range(self.groups):
+            one = v.multiplier(zeros[0].like(1))
+            scales = [next(panel) if self.groups > 1 else one for panel in panels] * len(records)
+            for word in range(words):
+                pairs = _meet(v, panels, records, unit * self.unit + 4 * (words * group + word))
+                runs = [v.dot8(run, w, x, top) for run, (w, x) in zip(runs, pairs, strict=True)]
+                if (word + 1) % v.run_length(top) == 0 or word + 1 == words:
+                    totals, runs = list(map(v.fold, totals, runs, scales)), zeros
+        return totals
+
+    def _offsets(
+        self, v: Portable, panels: Sequence[Panel], records: Sequence[Value]
+    ) -> list[Value]:
+        """For each cell, the sum over groups of their minimum (or scale) * the sum of x."""
+        totals = [v.constant(v.ints)] * (len(panels) * len(records))
+        for pair in range(self.groups // 2 if self._has_offset(v) else 0):
+            pairs = _meet(v, panels, records, dict(self._SUMS)[self.format.group] + 4 * pair)
+            totals = [v.dot16(t, w, x) for t, (w, x) in zip(totals, pairs, strict=True)]
+        return totals
+
+
+def choose_arithmetic(block: type[Block], isa: type[Portable], exact: bool) -> Arithmetic:
+    if not exact and issubclass(block, Quantised):
+        return Int8(block)
+    if not exact and block is BF16 and isa.has_bfloat16:
+        return BFloat16(block)
+    return Float32(block)

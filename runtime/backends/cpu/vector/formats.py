@@ -1,0 +1,212 @@
+"""The float formats and GGUF's linear and table-coded ones. Offsets are in bytes."""
+
+from woodstar.runtime.backends.cpu.vector import emitter
+from woodstar.runtime.backends.cpu.vector.blocks import (
+    EACH_BYTE,
+    Block,
+    Field,
+    Quantised,
+    power_of_two,
+)
+from woodstar.runtime.backends.cpu.vector.emitter import Value
+
+
+class F32(Block):
+    words = Field(0, 32)
+
+    def weight(self, index: int) -> Value:
+        return self.words[index].view(emitter.F32)
+
+
+class F16(Block):
+    pairs = Field(0, 16)
+
+    def weight(self, index: int) -> Value:
+        return self.pairs.half(2 * index)
+
+
+class BF16(Block):
+    pairs = Field(0, 16)
+
+    def weight(self, index: int) -> Value:
+        pair = self.pairs[index // 2]
+        return (pair & 0xFFFF0000 if index % 2 else pair << 16).view(emitter.F32)
+
+
+class _StepFirst(Quantised):
+    head = Field(0, 4)
+
+    def step(self) -> Value:
+        return self.head.half(0)
+
+
+class Q8_0(_StepFirst):
+    top, bias = 255, 128
+    signed = Field(2, 8)
+
+    def codes(self, word: int) -> Value:
+        return self.signed[word] ^ 128 * EACH_BYTE
+
+
+class _Nibbles(_StepFirst):
+    """Each 16 bytes hold 32 codes: the low nibbles, then the high ones."""
+
+    nibbles = Field(2, 4)
+
+    def codes(self, word: int) -> Value:
+        return self.nibbles.packed(word // 8 * 4 + word % 4, word & 4, 4)
+
+
+class Q4_0(_Nibbles):
+    bias = 8
+
+
+class Q4_1(_Nibbles):
+    has_floor = True
+    nibbles = Field(4, 4)
+
+    def floor(self) -> Value:
+        return self.head.half(2)
+
+
+def _fifth_bits(four_bits: Value) -> Value:
+    """Bit i to bit 4 of byte i."""
+    return four_bits * 0x02040810 & 16 * EACH_BYTE
+
+
+class Q5_0(_Nibbles):
+    top, bias = 31, 16
+    nibbles = Field(6, 4)
+
+    def codes(self, word: int) -> Value:
+        return super().codes(word) | _fifth_bits(self.head.bits(2 + word // 2, 4 * (word % 2), 4))
+
+
+class Q5_1(Q4_1):
+    top = 31
+    nibbles = Field(8, 4)
+
+    def codes(self, word: int) -> Value:
+        return super().codes(word) | _fifth_bits(self.head.bits(4, 4 * word, 4))
+
+
+class _Tabled(_Nibbles):
+    """Nibbles index the signed table that the gguf package holds for the format."""
+
+    table_of = "IQ4_NL"
+
+    def codes(self, word: int) -> Value:
+        from gguf import quants  # slow to import, and needed only while compiling
+
+        table = [value + self.bias for value in getattr(quants, self.table_of).kvalues]
+        return self.v.lookup(table, super().codes(word))
+
+
+class IQ4_NL(_Tabled):
+    top, bias = 255, 128
+
+
+class IQ4_XS(IQ4_NL):
+    nibbles = Field(8, 32)
+
+    def scale(self, group: int) -> Value:
+        return (self.head.bits(4, 4 * group, 4) | self.head.bits(2, 2 * group, 2) << 4) - 32
+
+
+class MXFP4(_Tabled):
+    top, bias, table_of = 24, 12, "MXFP4"  # the table is doubled, and the step halved
+    nibbles = Field(1, 4)
+
+    def step(self) -> Value:
+        return power_of_two(self.head.bits(0))
+
+
+class _TwoBits(Quantised):
+    """Each 32 bytes hold the low two bits of 128 codes."""
+
+    group = 16
+    low = Field(16, 16)
+
+    def codes(self, word: int) -> Value:
+        return self.low.packed(word // 32 * 8 + word % 8, word // 8 % 4 * 2, 2)
+
+
+class Q2_K(_TwoBits):
+    top, has_floor = 3, True
+    scales, tail = Field(0, 4), Field(68, 4)
+
+    def step(self) -> Value:
+        return self.tail.half(12)
+
+    def floor(self) -> Value:
+        return self.tail.half(14) * -1.0
+
+    def scale(self, group: int) -> Value:
+        return self.scales.bits(group, 0, 4)
+
+    def minimum(self, group: int) -> Value:
+        return self.scales.bits(group, 4, 4)
+
+
+class Q3_K(_TwoBits):
+    top, bias = 7, 4
+    high, low, tail = Field(0, 8), Field(32, 16), Field(94, 4)
+
+    def codes(self, word: int) -> Value:
+        return super().codes(word) | self.high.packed(word % 8, word // 8, 1, to=2)
+
+    def step(self) -> Value:
+        return self.tail.half(14)
+
+    def scale(self, group: int) -> Value:
+        low = self.tail.bits(2 + group % 8, group // 8 * 4, 4)
+        return (low | self.tail.bits(10 + group % 4, group // 4 * 2, 2) << 4) - 32
+
+
+class Q4_K(_StepFirst):
+    has_floor = True
+    low = Field(16, 32)
+
+    def codes(self, word: int) -> Value:
+        return self.low.packed(word // 16 * 8 + word % 8, word // 8 % 2 * 4, 4)
+
+    def floor(self) -> Value:
+        return self.head.half(2) * -1.0
+
+    def scale(self, group: int) -> Value:
+        return self._six_bits(group, start=4, nibble=0)
+
+    def minimum(self, group: int) -> Value:
+        return self._six_bits(group, start=8, nibble=4)
+
+    def _six_bits(self, group: int, start: int, nibble: int) -> Value:
+        if group < 4:
+            return self.head.bits(start + group, 0, 6)
+        return self.head.bits(8 + group, nibble, 4) | self.head.bits(start + group - 4, 6, 2) << 4
+
+
+class Q5_K(Q4_K):
+    top = 31
+    high, low = Field(16, 8), Field(48, 32)
+
+    def codes(self, word: int) -> Value:
+        return super().codes(word) | self.high.packed(word % 8, word // 8, 1, to=4)
+
+
+class Q6_K(Quantised):
+    group, top, bias = 16, 63, 32
+    low, high, scales, tail = Field(0, 32), Field(128, 16), Field(192, 4), Field(194, 4)
+
+    def codes(self, word: int) -> Value:
+        half, quarter = word // 32, word // 8 % 4
+        low = self.low.packed(16 * half + word % 16, quarter // 2 * 4, 4)
+        return low | self.high.packed(8 * half + word % 8, 2 * quarter, 2, to=4)
+
+    def step(self) -> Value:
+        return self.tail.half(14)
+
+    def scale(self, group: int) -> Value:
+        return self.scales.signed_byte(group)
+
+
+FORMATS = Block.formats

@@ -1,0 +1,108 @@
+"""Turns emitting functions into object code, and object code into addresses to call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from woodstar.runtime.backends.cpu.vector import rows, strips
+from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, choose_arithmetic
+from woodstar.runtime.backends.cpu.vector.blocks import Quantised
+from woodstar.runtime.backends.cpu.vector.emitter import I64
+from woodstar.runtime.backends.cpu.vector.formats import FORMATS
+from woodstar.runtime.backends.cpu.vector.isa import INSTRUCTION_SETS
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: str
+    triple: str
+    cpu: str  # only tunes: the instruction set alone says what may be emitted
+
+    def machine(self) -> llvm.TargetMachine:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        features = ",".join(f"+{feature}" for feature in INSTRUCTION_SETS[self.isa].features)
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            features=features, opt=2, jit=True
+        )
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What is compiled together: one format's product, or with no format the row loops."""
+
+    format: str = ""
+    exact: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}{'-exact' * self.exact}" or "rows"
+
+    @classmethod
+    def named(cls, name: str) -> "Unit":
+        format, _, exact = name.removeprefix("rows").partition("-")
+        return cls(format, bool(exact))
+
+    def plainest(self, target: Target) -> "Unit":
+        """Without `exact` where that changes nothing, so that the code is compiled once."""
+        plain = Unit(self.format)
+        return (
+            plain if plain.arithmetic(target).encoding == self.arithmetic(target).encoding else self
+        )
+
+    def arithmetic(self, target: Target) -> Arithmetic:
+        return choose_arithmetic(FORMATS[self.format], INSTRUCTION_SETS[target.isa], self.exact)
+
+    def routines(self, target: Target) -> Mapping[str, Callable[..., None]]:
+        """Each takes an emitter and then the int64 arguments of the function that it emits."""
+        if not self.format:
+            return rows.ROUTINES
+        arithmetic = self.arithmetic(target)
+        routines = {
+            "encode": partial(strips.encode, arithmetic),
+            "multiply": partial(strips.multiply, arithmetic),
+        }
+        if issubclass(arithmetic.block, Quantised):
+            routines["expand"] = partial(strips.expand, arithmetic.block)
+        return routines
+
+
+def optimised(unit: Unit, target: Target) -> llvm.ModuleRef:
+    module = ir.Module()
+    module.triple = target.triple
+    for name, emit in unit.routines(target).items():
+        arguments = [I64] * (len(signature(emit).parameters) - 1)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), name)
+        function.attributes.add("nounwind")
+        v = INSTRUCTION_SETS[target.isa](function)
+        emit(v, *v.arguments)
+        v.builder.ret_void()
+    # llvmlite's builder has no string attributes.
+    text = str(module).replace(" nounwind", f' nounwind "tune-cpu"="{target.cpu}"')
+    parsed = llvm.parse_assembly(text)
+    parsed.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(target.machine(), options)
+    builder.getModulePassManager().run(parsed, builder)
+    return parsed
+
+
+def compile_unit(unit: Unit, target: Target) -> bytes:
+    return bytes(target.machine().emit_object(optimised(unit, target)))
+
+
+class Library:
+    """Loaded object code. Its addresses are valid while it lives."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def __getitem__(self, routine: str) -> int:
+        return int(self._engine.get_function_address(routine))

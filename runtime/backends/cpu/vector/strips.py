@@ -1,0 +1,136 @@
+"""The product of a strip of weight rows with some tokens, written once for every format."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from woodstar.runtime.backends.cpu.sizes import SPAN, STRIP
+from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, Float32, Int8, Panel
+from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
+from woodstar.runtime.backends.cpu.vector.emitter import I64, Value, Variable
+from woodstar.runtime.backends.cpu.vector.isa import Portable
+
+LINE = 64
+
+
+def encode(
+    arithmetic: Arithmetic, v: Portable, x: Value, inputs: Value, out: Value, span_step: Value
+) -> None:
+    """Encode one row, of whole units, into records `span_step` bytes apart."""
+    with v.loop(inputs, arithmetic.unit) as at:
+        values = [v.load(x + (at + i) * 4, v.floats) for i in range(0, arithmetic.unit, v.lanes)]
+        arithmetic.encode(v, values, out + at // SPAN * span_step, at % SPAN // arithmetic.unit)
+
+
+def expand(block: type[Block], v: Portable, weights: Value, out: Value) -> None:
+    """Dequantise a strip's worth of consecutive blocks to out[weight][block]."""
+    with v.loop(STRIP, v.lanes) as first:
+        rows = [weights + (first + lane) * block.size for lane in range(v.lanes)]
+        for index, values in enumerate(Float32(block).operands(block(v, rows))):
+            v.store(out + (first + index * STRIP) * 4, values)
+
+
+class _Prefetcher:
+    """Walks the next strip in address order while this one is computed.
+
+    Prefetches are spread evenly through the arithmetic, since a burst of them stalls the core.
+    """
+
+    def __init__(self, v: Portable, start: Value, step: Value | int) -> None:
+        self._v, self._cursor, self._step = v, Variable(start), step
+
+    def during(self, panel: Panel, operands: int, prefetches: float) -> Panel:
+        issued = 0
+        for index, operand in enumerate(panel, 1):
+            while issued < prefetches * min(1, index / operands):
+                self._v.prefetch(self._cursor.value)
+                self._cursor.value += self._step
+                issued += 1
+            yield operand
+
+
+def multiply(
+    arithmetic: Arithmetic,
+    v: Portable,
+    weights: Value,
+    row_bytes: Value,
+    inputs: Value,
+    x: Value,
+    span_step: Value,
+    tokens: Value,
+    out: Value,
+    out_step: Value,
+    scratch: Value,
+    ahead: Value,
+) -> None:
+    """out[token][STRIP] = weights[STRIP] @ x[span][token], prefetching the strip at `ahead`."""
+    block = arithmetic.block
+    vector_bytes = 4 * v.lanes
+    operands_in_block = block.weights // arithmetic.inputs_per_operand
+    lines_in_panel = v.lanes * block.size / LINE
+
+    def unpack(first_row: Value, at: Value) -> Panel:
+        start = weights + first_row * row_bytes + at // block.weights * block.size
+        return arithmetic.operands(block(v, [start + row_bytes * r for r in range(v.lanes)]))
+
+    def ahead_of(first_row: Value, rows: int, at: Value) -> Value:
+        return ahead + first_row * row_bytes + at // block.weights * (rows * block.size)
+
+    def add(panels: list[Panel], first_row: Value, at: Value, token: Value, size: int) -> None:
+        span = x + at // SPAN * span_step
+        records = [span + (token + t) * arithmetic.record_bytes for t in range(size)]
+        outputs = [out + (token + t) * out_step + first_row * 4 for t in range(size)]
+        unit = at % SPAN // arithmetic.unit if arithmetic.unit < SPAN else at.like(0)
+        arithmetic.accumulate(v, panels, records, unit, outputs)
+
+    def from_registers(size: int) -> None:
+        width = 1 if isinstance(arithmetic, Int8) else 2  # floats need two chains of additions
+        with v.loop(STRIP, width * v.lanes) as first_row, v.loop(inputs, block.weights) as at:
+            fetch = _Prefetcher(v, ahead_of(first_row, width * v.lanes, at), LINE)
+            panels = [unpack(first_row + p * v.lanes, at) for p in range(width)]
+            panels = [fetch.during(panel, operands_in_block, lines_in_panel) for panel in panels]
+            add(panels, first_row, at, at.like(0), size)
+
+    def through_scratch() -> None:
+        sizes, rows = arithmetic.tiles(v), v.panels * v.lanes
+        slot_bytes = v.panels * vector_bytes
+        # Unpacking and each tile issue half a span's prefetches, with steps that share it out.
+        passes = (tokens + (sizes[0] - 1)) // sizes[0] + 1
+        step = (passes + (2 * LINE - 1)) // passes
+
+        def reload(address: Value) -> Iterator[Value]:
+            return (v.load(address + slot * slot_bytes, v.ints) for slot in count())
+
+        with v.loop(STRIP, rows) as first_row, v.loop(inputs, SPAN) as start:
+            length = (inputs - start).at_most(SPAN)
+            fetch = _Prefetcher(v, ahead_of(first_row, rows, start), step)
+            with v.loop(v.panels) as p:
+                cursor = Variable(scratch + p * vector_bytes)
+                with v.loop(length, block.weights) as at:
+                    panel, slots = unpack(first_row + p * v.lanes, start + at), 0
+                    for operand in fetch.during(panel, operands_in_block, lines_in_panel / 2):
+                        v.store(cursor.value + slots * slot_bytes, operand)
+                        slots += 1
+                    cursor.value += slots * slot_bytes
+
+            units = block.weights // arithmetic.unit
+            token = Variable(v.constant(I64))
+            for size in sizes:
+                with v.repeat(lambda: tokens - token.value > size - 1):  # noqa: B023
+                    with v.loop(length, arithmetic.unit) as at:
+                        unpacked = scratch + at // arithmetic.unit * (slots // units * slot_bytes)
+                        panels = [reload(unpacked + p * vector_bytes) for p in range(v.panels)]
+                        lines = v.panels * lines_in_panel / units / 2
+                        panels[0] = fetch.during(panels[0], operands_in_block // units, lines)
+                        add(panels, first_row, start + at, token.value, size)
+                    token.value += size
+
+    with v.loop(tokens) as token:
+        for row in range(0, STRIP, v.lanes):
+            v.store(out + token * out_step + 4 * row, v.constant(v.floats))
+    # Few tokens don't repay the trip through scratch. Dequantising to float32 is not tuned.
+    few = 0 if issubclass(block, Quantised) and isinstance(arithmetic, Float32) else 2
+    for size in range(1, few + 1):
+        with v.when(tokens.equals(size)):
+            from_registers(size)
+    with v.when(tokens > few):
+        through_scratch()
