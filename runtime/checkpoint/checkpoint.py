@@ -19,7 +19,7 @@ from woodstar.pager.headers import Source
 from woodstar.pager.tensors import Tensor
 from woodstar.runtime.checkpoint.derived import remember
 from woodstar.runtime.checkpoint.files import LocalFile, read_json
-from woodstar.runtime.checkpoint.naming import weight_map
+from woodstar.runtime.checkpoint.naming import WHOLE, weight_map
 from woodstar.traces.errors import WoodstarError
 
 SAMPLES, SAMPLE_BYTES = 10_000, 4096
@@ -79,10 +79,10 @@ class Checkpoint:
         """
         self.check_unchanged()
         config = {key: value for key, value in self.config.items() if not key.startswith("split.")}
-        weights = remember("weights-1", self.files, self._sample_weights)
+        weights = remember("weights-1", self.files, self._sample_weights).files["digest"]
         return xxhash.xxh3_128_hexdigest(json.dumps(config, sort_keys=True).encode() + weights)
 
-    def _sample_weights(self) -> bytes:
+    def _sample_weights(self) -> dict[str, bytes]:
         total = sum(tensor.extent.length for tensor in self.tensors.values())
         stride = max(SAMPLE_BYTES, total // SAMPLES)
         digest = xxhash.xxh3_128()
@@ -93,7 +93,7 @@ class Checkpoint:
                 for offset in range(start, end, stride):
                     file.seek(offset)
                     digest.update(file.read(min(SAMPLE_BYTES, end - offset)))
-        return digest.digest()
+        return {"digest": digest.digest()}
 
     def _file(self, path: Path) -> LocalFile:
         if path not in self._local:
@@ -115,7 +115,7 @@ def from_sources(
         folder = files[0].parent
         config = read_json(folder / "config.json")
         tensors = _join(each(safetensors.read_tensors, sources))
-        for tensor, shard in weight_map(folder).items():
+        for tensor, shard in ({} if files[0].name == WHOLE else weight_map(folder)).items():
             if tensor not in tensors or tensors[tensor].extent.path.name != shard:
                 raise WoodstarError(f"{folder / shard} does not match the index: no {tensor!r}")
         generation = read_json(folder / "generation_config.json", optional=True)

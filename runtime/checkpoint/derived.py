@@ -1,33 +1,59 @@
 """Files worked out from a checkpoint, kept in the user's cache folder to make later starts quick.
 
-Invariant: an entry is named by the status of every file that it came from and ends in a checksum,
+Invariant: an entry is named by the status of every file that it came from and carries a checksum,
 so a stale or damaged one is never used. A cache that cannot be written costs only time.
 """
 
+import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import xxhash
 
+KEEP_S = 90 * 24 * 3600  # nothing says when a model is deleted, so entries expire
 
-def remember(kind: str, origins: Iterable[Path], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns, or returned last time. Change `kind` when its meaning changes."""
+
+class Derived(NamedTuple):
+    files: Mapping[str, bytes]
+    folder: Path | None  # where they lie; None if they could not be saved
+
+
+def remember(
+    kind: str, origins: Iterable[Path], build: Callable[[], Mapping[str, bytes]]
+) -> Derived:
+    """The files that `build` returns, or returned before. Change `kind` when they change form."""
     statuses = [origin.stat() for origin in origins]
     key = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
-    folder = platformdirs.user_cache_path("woodstar") / "derived"
-    path = folder / f"{kind}-{xxhash.xxh3_128_hexdigest(repr(key).encode())}"
+    name = f"{kind}-{xxhash.xxh3_128_hexdigest(repr(key).encode())}"
+    folder = platformdirs.user_cache_path("woodstar") / "derived" / name
     with suppress(OSError):
-        entry = path.read_bytes()
-        if xxhash.xxh3_64_digest(value := entry[:-8]) == entry[-8:]:
-            return value
-    value = build()
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as staging:
-            draft = Path(staging, path.name)
-            draft.write_bytes(value + xxhash.xxh3_64_digest(value))
-            draft.replace(path)
-    return value
+        saved = {path.name: path.read_bytes() for path in folder.iterdir()}
+        if saved.pop("checksum", None) == _checksum(saved):
+            return Derived(saved, folder)
+    files = build()
+    try:
+        _save(folder, {**files, "checksum": _checksum(files)})
+    except OSError:
+        return Derived(files, None)
+    return Derived(files, folder)
+
+
+def _checksum(files: Mapping[str, bytes]) -> bytes:
+    return b"".join(xxhash.xxh3_64_digest(files[name]) for name in sorted(files))
+
+
+def _save(folder: Path, files: Mapping[str, bytes]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+        for name, content in files.items():  # another process may be reading the same entry
+            Path(staging, name).write_bytes(content)
+            Path(staging, name).replace(folder / name)
+    for entry in folder.parent.iterdir():
+        with suppress(OSError):
+            if entry.stat().st_mtime < time.time() - KEEP_S:
+                shutil.rmtree(entry)

@@ -4,29 +4,37 @@ Only data is fetched: weights, JSON, templates and vocabularies, never code or p
 come first, so a snapshot whose weights are complete is complete.
 """
 
-import io
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_url,
+    hf_raise_for_status,
+)
 from huggingface_hub.hf_api import RepoSibling
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
-from tqdm import tqdm
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from woodstar.pager.headers import Source
 from woodstar.runtime.checkpoint import naming
 from woodstar.runtime.checkpoint.checkpoint import Checkpoint, from_disk, from_sources
+from woodstar.runtime.checkpoint.download import download, fetch
 from woodstar.traces.errors import WoodstarError
 
 TIMEOUT_S = 15
 SPARE_BYTES = 256 << 20  # a download leaves this much of the disk free
-SETTINGS = ("config.json", "generation_config.json", naming.INDEX)
-TEXT_FILES = (
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    naming.INDEX,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -51,7 +59,7 @@ def open_repo(
     with _hub_errors(name):
         repo = _Repo(name, cache)
         if quant is None and naming.holds_safetensors(repo.files):
-            repo.download([file for file in SETTINGS + TEXT_FILES if file in repo.files])
+            repo.fetch_small(SMALL_FILES)
             shards = naming.safetensors_files(repo.snapshot, repo.files)
         else:
             shards = naming.gguf_files(name, repo.files, quant)
@@ -76,24 +84,29 @@ class _Repo:
     def source(self, file: str) -> Source:
         return Source(self.snapshot / file, self._size(file), partial(self._read, file))
 
-    def download(
-        self, files: list[str], progress: Callable[[str, int, int], None] | None = None
-    ) -> None:
+    def fetch_small(self, files: Iterable[str]) -> None:
+        for file in self.files.keys() & files:
+            fetch(self.name, self.revision, file)
+
+    def download(self, files: list[str], progress: Callable[[str, int, int], None] | None) -> None:
         self._check_space(files)
-        done, total = 0, sum(map(self._size, files))
+        total = sum(map(self._size, files))
 
-        def report(file_bytes: int) -> None:
+        def report(done: int) -> None:
             if progress:
-                progress("download", min(done + file_bytes, total), total)
+                progress("download", min(done, total), total)
 
-        for file in files:
-            bar: Any = partial(_Bar, report)
-            hf_hub_download(self.name, file, revision=self.revision, tqdm_class=bar)
-            done += self._size(file)
-            report(0)
+        report(0)
+        download(self.name, self.revision, files, report)
 
     def _size(self, file: str) -> int:
-        return self.files[file].size or 0
+        entry = self.files[file]
+        if entry.size is None:  # mirrors list names only
+            entry.size = get_hf_file_metadata(self._url(file), timeout=TIMEOUT_S).size
+        return entry.size or 0
+
+    def _url(self, file: str) -> str:
+        return hf_hub_url(self.name, file, revision=self.revision)
 
     def _is_cached(self, file: str) -> bool:
         lfs = self.files[file].lfs  # an earlier revision may have brought the same blob
@@ -113,12 +126,11 @@ class _Repo:
         length = min(length, self._size(file) - offset)
         if length <= 0:
             return b""
-        url = hf_hub_url(self.name, file, revision=self.revision)
         headers = {**build_hf_headers(), "Range": f"bytes={offset}-{offset + length - 1}"}
         with (
             _hub_errors(self.name),
             get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_S
+                "GET", self._url(file), headers=headers, follow_redirects=True, timeout=TIMEOUT_S
             ) as response,
         ):
             hf_raise_for_status(response)
@@ -128,20 +140,6 @@ class _Repo:
         if len(data) != length:
             raise WoodstarError(f"{constants.ENDPOINT} sent a damaged part of {file}")
         return data
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    """Takes the place of the Hub's progress bar: draws nothing, and reports the bytes so far."""
-
-    def __init__(self, report: Callable[[int], None], **options: Any) -> None:
-        super().__init__(initial=options.get("initial", 0), file=io.StringIO(), disable=True)
-        self._report = report
-        self._counts = options.get("desc") != "Downloading bytes"  # Xet's second bar
-
-    def update(self, n: float | None = 1) -> None:
-        self.n += n or 0
-        if self._counts:
-            self._report(int(self.n))
 
 
 @contextmanager
@@ -160,7 +158,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         status = error.response.status_code
         kind = Unreachable if status >= 500 or status == 429 else WoodstarError
         raise kind(f"the Hub answered with status {status} for {name}") from None
-    except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+    except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:  # type: ignore[attr-defined]
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise Unreachable(
             f"{name} is not downloaded, and the Hub is out of reach: {cause}"

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from woodstar.runtime.checkpoint.files import read_json
 from woodstar.traces.errors import WoodstarError
 
+WHOLE = "model.safetensors"  # as in transformers, it wins over an index left beside it
 INDEX = "model.safetensors.index.json"
 DEFAULT_QUANT = "Q4_K_M"
 
@@ -39,12 +40,13 @@ def holds_safetensors(names: Collection[str]) -> bool:
 
 def safetensors_files(folder: Path, names: Collection[str]) -> list[str]:
     """The shards that the model needs, present or not. An index must be in `folder` already."""
-    if "model.safetensors" in names and INDEX not in names:
-        return ["model.safetensors"]
-    listed = set(weight_map(folder).values()) or set(filter(_is_safetensors, names))
-    if not listed:
+    if WHOLE in names:
+        return [WHOLE]
+    if INDEX not in names:
+        return sorted({shard for name in names if _is_safetensors(name) for shard in shards(name)})
+    if not (listed := weight_map(folder).values()):
         raise WoodstarError(f"{folder / INDEX} lists no tensors")
-    return sorted(listed if INDEX in names else {s for name in listed for s in shards(name)})
+    return sorted(set(listed))
 
 
 def gguf_files(where: str, names: Collection[str], quant: str | None) -> list[str]:
@@ -71,7 +73,7 @@ def gguf_files(where: str, names: Collection[str], quant: str | None) -> list[st
 
 def is_called(model: str, quant: str) -> bool:
     names = (_label(model), model, PurePosixPath(model).name)
-    return quant.upper() in map(str.upper, names)
+    return shards(quant)[0].upper() in map(str.upper, names)
 
 
 def model_name(file: Path) -> str:

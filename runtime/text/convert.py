@@ -44,12 +44,10 @@ def from_gguf(checkpoint: Checkpoint) -> Spec:
         )
         adds_bos = True
     else:
-        merges = [merge.split(" ") for merge in array("merges")]
         split = SPLITS[str(pre)]
-        spec = _byte_level(vocab, merges or _merges_by_rank(vocab, range(len(tokens))), split)
+        merges = array("merges") or _merges_by_rank(vocab, range(len(tokens)))
+        spec = _byte_level(vocab, merges, split)
         adds_bos = split.adds_bos
-    if settings.get("tokenizer.ggml.normalizer.nfc"):
-        spec["normalizer"] = {"type": "NFC"}
     spec["added_tokens"] = [
         added_token(id, token, special=types[id] != _USER_DEFINED)
         for token, id in vocab.items()
@@ -76,7 +74,7 @@ def added_token(id: int, content: str, *, special: bool) -> Spec:
     return {"id": id, "content": content, "special": special, **flags}
 
 
-def _byte_level(vocab: Mapping[str, int], merges: Sequence[Sequence[str]], split: Split) -> Spec:
+def _byte_level(vocab: Mapping[str, int], merges: list[str], split: Split) -> Spec:
     cuts = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns
@@ -106,11 +104,11 @@ def _sentencepiece(vocab: Mapping[str, int], scores: Sequence[float], prefix: bo
     }
 
 
-def _merges_by_rank(vocab: Mapping[str, int], ranks: Sequence[float]) -> list[tuple[str, str]]:
+def _merges_by_rank(vocab: Mapping[str, int], ranks: Sequence[float]) -> list[str]:
     """Merges for a vocabulary that has none, and joins first the pair whose result ranks lowest."""
     merges = []
     for token in sorted(vocab, key=lambda token: (ranks[vocab[token]], len(token))):
         for cut in range(1, len(token)):
-            if token[:cut] in vocab and token[cut:] in vocab:
-                merges.append((token[:cut], token[cut:]))
+            if token[:cut] in vocab and token[cut:] in vocab and " " not in token:
+                merges.append(f"{token[:cut]} {token[cut:]}")
     return merges

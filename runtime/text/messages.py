@@ -35,9 +35,11 @@ def normalise(message: Message, *, audio: bool) -> dict[str, Any]:
 def map_arguments(calls: Any, change: Callable[[Any], Any]) -> list[dict[str, Any]]:
     changed = []
     for call in calls if isinstance(calls, list | tuple) else [None]:
-        function = call.get("function", call) if isinstance(call, Mapping) else None
+        if not isinstance(call, Mapping):
+            raise WoodstarError("tool_calls must be a list of objects")
+        function = call.get("function", call)
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise WoodstarError("tool_calls must be a list of calls, each with a function's name")
+            raise WoodstarError("a tool call must name its function")
         function = {**function, "arguments": change(function.get("arguments") or {})}
         changed.append({"type": "function", **call, "function": function})
     return changed

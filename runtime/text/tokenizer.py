@@ -28,7 +28,7 @@ _STOP_TOKENS = (
 _REASONING_TAGS = ("<think>", "</think>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_WORD_END = re.compile(r"(?<=\w)(?=[ \n,.:;\uff0c\u3002])")
+_WORD_END = re.compile(r"(?<=[^\W_])(?=[ \n\r\t,.:;\"(\uff0c\u3002])")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -37,7 +37,7 @@ class Tokenizer:
     raises and every id decodes to nothing, so prompts given as ids still run."""
 
     def __init__(self, name: str, vocabulary: Vocabulary | None, settings: TextSettings) -> None:
-        self.name, self._vocabulary, self.settings = name, vocabulary, settings
+        self.name, self._vocabulary = name, vocabulary
         self.size = vocabulary.size if vocabulary else 0
         added = vocabulary.encoder.get_added_tokens_decoder() if vocabulary else {}
         self._added: dict[int, str] = {id: token.content for id, token in added.items()}
@@ -68,7 +68,7 @@ class Tokenizer:
         return cls(checkpoint.name, load_vocabulary(checkpoint), read_settings(checkpoint))
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        """With `special`, control tokens written in `text` become their ids; else they stay text."""
+        """Control tokens written in `text` become their ids with `special`, else stay text."""
         return self.encode_shielded((self._shield_nothing if special else self.shield)(text))
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -84,22 +84,26 @@ class Tokenizer:
             )
         ids: list[int] = []
         start = repeated = 0
-        for cut, lead_ids in self._cuts(text):
+        for margin, cut, margin_ids in self._cuts(text):
             ids += self._encode_piece(text[start:cut])[repeated:]
-            start, repeated = (cut - MARGIN if lead_ids else cut), lead_ids
-        return ids + self._encode_piece(text[start:])[repeated:]
+            start, repeated = margin, margin_ids
+        ids += self._encode_piece(text[start:])[repeated:]
+        return ids
 
-    def _cuts(self, text: str) -> Iterator[tuple[int, int]]:
-        """Places between tokens, each with the number of ids in the margin before it.
+    def _cuts(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Places between tokens, as (start of the margin before it, place, ids in that margin).
 
-        The next piece is encoded from that margin on, so that it is not taken for the text's start.
+        The next piece is encoded from the margin on, so that it is not taken for the text's start.
         """
-        for start in range(PIECE, len(text) - PIECE // 2, PIECE):
-            word_ends = (m.start() for m in _WORD_END.finditer(text, start, start + PIECE // 2))
-            for cut in (*word_ends, *range(start, start + MARGIN)):
-                lead = self._encode_piece(text[cut - MARGIN : cut])
-                if self._encode_piece(text[cut - MARGIN : cut + MARGIN])[: len(lead)] == lead:
-                    yield cut, len(lead)
+        for near in range(PIECE, len(text) - PIECE // 2, PIECE):
+            word_end = _WORD_END.search(text, near, near + PIECE // 2)
+            first = word_end.start() if word_end else near
+            margin = first - MARGIN
+            across = self._encode_piece(text[margin : first + 2 * MARGIN])
+            for cut in range(first, first + MARGIN):
+                before = self._encode_piece(text[margin:cut])
+                if across[: len(before)] == before:
+                    yield margin, cut, len(before)
                     break
 
     def _encode_piece(self, text: str) -> list[int]:

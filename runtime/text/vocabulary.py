@@ -1,19 +1,27 @@
-"""Builds a checkpoint's tokenizer, whatever form it is published in, once for all later starts."""
+"""Builds a checkpoint's tokenizer, whatever form it is published in, once for all later starts.
+
+The words and merges are saved apart from the rest, as vocab.json and merges.txt: the tokenizers
+library loads those in about a third of the time and memory that it takes for one tokenizer.json.
+"""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers.models import BPE
 
 from woodstar.runtime.checkpoint import Checkpoint
-from woodstar.runtime.checkpoint.derived import remember
+from woodstar.runtime.checkpoint.derived import Derived, remember
 from woodstar.runtime.checkpoint.files import read_json
 from woodstar.runtime.text import convert
 from woodstar.runtime.text.convert import Spec
 from woodstar.runtime.text.shield import SHIELD, is_markup
 from woodstar.traces.errors import WoodstarError
+
+_MERGE_LINE = re.compile(r"(?!#version)[^ \r\n]+ [^ \r\n]+")  # what merges.txt can hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,43 +33,82 @@ class Vocabulary:
 
 
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
-    if (origin := _origin(checkpoint)) is None:
+    if not (origins := _origins(checkpoint)):
         return None
-    settings = checkpoint.folder / "tokenizer_config.json"
-    origins = [origin, *([settings] if checkpoint.kind != "gguf" and settings.exists() else [])]
     try:
-        built = remember("tokenizer-0", origins, lambda: _build(checkpoint, origin))
-        facts, _, spec = built.partition(b"\n")
-        return Vocabulary(tokenizers.Tokenizer.from_buffer(spec), **json.loads(facts))
+        return _assemble(remember("tokenizer-1", origins, lambda: _build(checkpoint, origins[0])))
     except WoodstarError:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
-        raise WoodstarError(f"{origin} holds a damaged tokenizer: {error!r}") from None
+        raise WoodstarError(f"{origins[0]} holds a damaged tokenizer: {error!r}") from None
 
 
-def _origin(checkpoint: Checkpoint) -> Path | None:
+def _origins(checkpoint: Checkpoint) -> list[Path]:
     if checkpoint.kind == "gguf":
         absent = checkpoint.config.get("tokenizer.ggml.model") in (None, "none", "no_vocab")
-        return None if absent else checkpoint.files[0]
-    paths = [checkpoint.folder / name for name in ("tokenizer.json", "tiktoken.model")]
-    return next((path for path in paths if path.exists()), None)
+        return [] if absent else [checkpoint.files[0]]
+    for name in ("tokenizer.json", "tiktoken.model"):
+        if (checkpoint.folder / name).exists():
+            return [checkpoint.folder / name, *checkpoint.folder.glob("tokenizer_config.json")]
+    return []
 
 
-def _build(checkpoint: Checkpoint, origin: Path) -> bytes:
+def _build(checkpoint: Checkpoint, origin: Path) -> dict[str, bytes]:
     if checkpoint.kind == "gguf":
         spec = convert.from_gguf(checkpoint)
     else:
         spec = read_json(origin) if origin.suffix == ".json" else convert.from_tiktoken(origin)
-        _add_declared_tokens(
-            spec, read_json(origin.with_name("tokenizer_config.json"), optional=True)
-        )
-    _prepare(spec)
+        settings = read_json(origin.with_name("tokenizer_config.json"), optional=True)
+        _add_declared_tokens(spec, settings)
+    model, added = spec["model"], spec["added_tokens"]
+    if not isinstance(model["vocab"], dict):
+        raise WoodstarError(f"{origin} has the unsupported tokenizer model {model['type']!r}")
+    for token in added:  # outside the vocabulary they would be numbered in order, not as they ask
+        model["vocab"].setdefault(token["content"], token["id"])
+    _admit_shield(spec)
     facts = {
-        "size": max(spec["model"]["vocab"].values()) + 1,
+        "size": max(model["vocab"].values()) + 1,
         "byte_level": '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")]),
         "adds_bos": spec.pop("adds_bos", False) or _starts_with_token(spec.get("post_processor")),
     }
-    return f"{json.dumps(facts)}\n{json.dumps(spec)}".encode()
+    files = _take_out_words(model)
+    spec.update(added_tokens=[], truncation=None, padding=None, post_processor=None)
+    return {**files, "rest.json": json.dumps([spec, added, facts]).encode()}
+
+
+def _take_out_words(model: Spec) -> dict[str, bytes]:
+    lines = [
+        merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ())
+    ]
+    if not lines or not all(map(_MERGE_LINE.fullmatch, lines)):
+        return {}
+    files = {
+        "vocab.json": json.dumps(model["vocab"], ensure_ascii=False).encode(),
+        "merges.txt": "\n".join(lines).encode(),
+    }
+    model.update(vocab={}, merges=[])
+    return files
+
+
+def _assemble(built: Derived) -> Vocabulary:
+    spec, added, facts = json.loads(built.files["rest.json"])
+    encoder: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    if "merges.txt" in built.files:
+        unused = ("type", "vocab", "merges", "dropout")
+        options = {
+            key: value for key, value in spec["model"].items() if value and key not in unused
+        }
+        if built.folder:
+            paths = (str(built.folder / name) for name in ("vocab.json", "merges.txt"))
+            encoder.model = BPE.from_file(*paths, **options)
+        else:
+            merges: Any = [
+                tuple(m.split(" ")) for m in built.files["merges.txt"].decode().split("\n")
+            ]
+            encoder.model = BPE(json.loads(built.files["vocab.json"]), merges, **options)
+    options_of = [{key: value for key, value in token.items() if key != "id"} for token in added]
+    encoder.add_tokens([tokenizers.AddedToken(**options) for options in options_of])
+    return Vocabulary(encoder, **facts)
 
 
 def _add_declared_tokens(spec: Spec, settings: dict[str, Any]) -> None:
@@ -74,19 +121,18 @@ def _add_declared_tokens(spec: Spec, settings: dict[str, Any]) -> None:
     ]
 
 
-def _prepare(spec: Spec) -> None:
-    """Makes the tokenizer drop the shield, and only after it has looked for added tokens."""
+def _admit_shield(spec: Spec) -> None:
+    """Control tokens are to be found before the shield is dropped, and by no other way after."""
     drop = {"type": "Replace", "pattern": {"String": SHIELD}, "content": ""}
     steps = [drop, *filter(None, [spec.get("normalizer")])]
-    spec.update(
-        normalizer={"type": "Sequence", "normalizers": steps}, truncation=None, padding=None
-    )
-    spec["model"]["dropout"] = None
+    spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    controls = set()
     for token in spec["added_tokens"]:
-        # Outside the vocabulary, added tokens are numbered in order whatever ids they ask for.
-        spec["model"]["vocab"][token["content"]] = token["id"]
         if token["special"] or is_markup(token["content"]):
             token["normalized"] = False
+            controls.add(token["content"])
+    if merges := spec["model"].get("merges"):
+        merges[:] = [merge for merge in merges if "".join(merge).replace(" ", "") not in controls]
 
 
 def _starts_with_token(processor: Spec | None) -> bool:

@@ -1,0 +1,194 @@
+"""Hub ids, through the real client, against a stand-in Hub on loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.containers import assert_holds, random_tensors, write_gguf, write_safetensors
+from tests.support.hub import Hub
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.traces.errors import WoodstarError
+
+TENSORS = random_tensors(shape=(64, 256))
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path / "served")
+    plain = write_safetensors(hub.root / "team/plain", TENSORS, shards=2)
+    for name in ("tokenizer.json", "modeling.py", "pytorch_model.bin", "other.safetensors"):
+        (plain / name).write_text("{}")
+    write_gguf(hub.root / "team/gguf/m-Q4_K_M.gguf", random_tensors(seed=1))
+    write_gguf(hub.root / "team/gguf/UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", TENSORS, per_shard=3)
+
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    hub.cache = tmp_path / "home" / "hub"
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(hub.cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    yield hub
+    hub.shutdown()
+    hub.server_close()
+
+
+def test_a_model_downloads_with_progress_and_then_starts_without_the_hub(hub, capfd):
+    reports = []
+    checkpoint = open_checkpoint("team/plain", progress=lambda *report: reports.append(report))
+    assert_holds(checkpoint, TENSORS)
+    total = sum(file.stat().st_size for file in checkpoint.files)
+    assert (reports[0], reports[-1]) == (("download", 0, total), ("download", total, total))
+    assert reports == sorted(reports) and len(set(reports)) > 2
+    assert capfd.readouterr() == ("", "")
+    fetched = {path.name for path in checkpoint.folder.iterdir()}
+    assert "tokenizer.json" in fetched
+    assert not fetched & {"modeling.py", "pytorch_model.bin", "other.safetensors"}
+
+    hub.requests.clear()
+    script = """if True:
+        import sys
+        from woodstar.runtime.checkpoint import open_checkpoint
+        assert open_checkpoint("team/plain").downloaded
+        assert "huggingface_hub.hf_api" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert hub.requests == []
+
+
+def test_a_type_downloads_only_its_own_shards(hub):
+    checkpoint = open_checkpoint("team/gguf:UD-Q4_K_XL")
+    assert_holds(checkpoint, TENSORS)
+    assert hub.sent == sum(file.stat().st_size for file in checkpoint.files)
+
+    # A newer revision that is only looked at must not hide the one that was downloaded.
+    hub.revision = "b" * 40
+    assert not open_checkpoint("team/gguf:Q4_K_M", weights=False).downloaded
+    hub.requests.clear()
+    for typed in ("hf.co/team/gguf:ud-q4_k_xl", "https://huggingface.co/team/gguf:UD-Q4_K_XL"):
+        assert open_checkpoint(typed).files == checkpoint.files
+    assert hub.requests == []
+
+    # A near name is put to the Hub first, and still works when the Hub is down.
+    hub.refusal = (".", 503, "")
+    assert open_checkpoint("team/gguf:Q4_K_XL").files == checkpoint.files
+    assert hub.requests
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_headers_alone_are_read_by_range(hub, kind):
+    tensors, folder = random_tensors(4, shape=(1024, 1024)), hub.root / "team/big"
+    if kind == "gguf":
+        write_gguf(folder / "m.gguf", tensors, {"tokenizer.ggml.tokens": ["a"]}, per_shard=2)
+    else:
+        write_safetensors(folder, tensors, shards=2)
+    remote, local = open_checkpoint("team/big", weights=False), open_checkpoint(folder)
+    assert hub.sent <= 2 << 20  # of 16 MiB
+    assert remote.config == local.config
+    assert [(t.name, t.shape, t.extent.offset) for t in remote.tensors.values()] == [
+        (t.name, t.shape, t.extent.offset) for t in local.tensors.values()
+    ]
+    assert remote.gguf_array("tokenizer.ggml.tokens") == (["a"] if kind == "gguf" else None)
+    with pytest.raises(WoodstarError, match="have not been downloaded"):
+        remote.read(remote.tensors["layer.0.weight"])
+
+
+def test_a_server_without_ranges_is_not_read_whole(hub):
+    hub.serves_ranges = False
+    with pytest.raises(WoodstarError, match="does not serve parts"):
+        open_checkpoint("team/gguf", weights=False)
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_too_little_disk_is_refused_before_the_download(hub, monkeypatch, lists_sizes):
+    hub.lists_sizes = lists_sizes
+    usage = shutil.disk_usage(hub.root)._replace(free=10**8)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(WoodstarError, match=r"needs 0.3 GB of disk, and .* has 0.1 GB free"):
+        open_checkpoint("team/gguf")
+    assert hub.sent == 0
+
+
+def test_a_failed_download_names_the_cause_and_goes_on_from_the_finished_shards(hub):
+    hub.refusal = ("00002-of", 404, "EntryNotFound")
+    with pytest.raises(WoodstarError, match=r"download of team/gguf failed: 404 .*00002-of"):
+        open_checkpoint("team/gguf:UD-Q4_K_XL")
+    hub.refusal, hub.sent = None, 0
+    checkpoint = open_checkpoint("team/gguf:UD-Q4_K_XL")
+    assert_holds(checkpoint, TENSORS)
+    assert hub.sent == checkpoint.files[1].stat().st_size
+
+
+def test_an_interrupted_download_stops_and_leaves_no_unfinished_file(hub):
+    write_gguf(hub.root / "team/big/m.gguf", random_tensors(1, shape=(16384, 1024)))
+
+    def interrupt(stage, done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        open_checkpoint("team/big", progress=interrupt)
+    assert list(hub.cache.glob("*/blobs/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "refusal", "cause"),
+    [
+        ("team/absent", None, "neither a file or folder here nor a public model"),
+        ("team/gguf:Q8_0", None, "no Q8_0 model; after a colon, name one of Q4_K_M, UD-Q4_K_XL"),
+        ("team/plain:Q4_K_M", None, "has no GGUF files, so :Q4_K_M does not apply"),
+        ("team/plain", ("resolve", 403, "GatedRepo"), "is gated"),
+        ("team/plain", (".", 503, ""), "status 503"),
+    ],
+)
+def test_what_the_hub_refuses_is_one_clear_line(hub, model, refusal, cause):
+    hub.refusal = refusal
+    with pytest.raises(WoodstarError, match=cause):
+        open_checkpoint(model)
+
+
+def test_a_shard_missing_on_the_hub_is_known_before_any_is_downloaded(hub):
+    (hub.root / "team/gguf/UD-Q4_K_XL/m-UD-Q4_K_XL-00002-of-00002.gguf").unlink()
+    with pytest.raises(WoodstarError, match=r"00002-of-00002.gguf is missing"):
+        open_checkpoint("team/gguf:UD-Q4_K_XL")
+    assert hub.sent == 0
+
+
+@pytest.mark.parametrize("why", ["offline", "refused"])
+def test_no_network_and_no_copy_is_one_clear_line(hub, monkeypatch, why):
+    if why == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        hub.shutdown()
+        hub.server_close()
+    with pytest.raises(
+        WoodstarError, match=r"^team/plain is not downloaded, and the Hub is out of"
+    ):
+        open_checkpoint("team/plain")
+
+
+@pytest.mark.real
+def test_granites_headers_on_the_hub_are_those_of_its_download(tmp_path, monkeypatch):
+    local = open_checkpoint(GRANITE)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    remote = open_checkpoint(GRANITE, weights=False)
+    assert not remote.downloaded and remote.config == local.config
+    assert {name: (t.shape, t.extent.offset) for name, t in remote.tensors.items()} == {
+        name: (t.shape, t.extent.offset) for name, t in local.tensors.items()
+    }

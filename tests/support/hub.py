@@ -1,0 +1,65 @@
+"""A stand-in for the Hugging Face Hub on loopback, serving the folders under one root."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
+        self.revision = "a" * 40
+        self.requests, self.sent = [], 0  # paths asked for, and bytes of files served
+        self.refusal = None  # (pattern of paths, status, the Hub's error code)
+        self.serves_ranges = self.lists_sizes = True
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        hub.requests.append(path)
+        if hub.refusal and re.search(hub.refusal[0], path):
+            return self._reply(hub.refusal[1], b"", {"X-Error-Code": hub.refusal[2]})
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
+        if listing and (hub.root / listing[1]).is_dir():
+            return self._list(listing[1])
+        if file and (hub.root / file[1] / file[2]).is_file():
+            return self._serve((hub.root / file[1] / file[2]).read_bytes())
+        return self._reply(404, b"", {"X-Error-Code": "EntryNotFound" if file else "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def _list(self, repo):
+        folder, siblings = self.server.root / repo, []
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            size, sha = path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest()
+            lfs = {"size": size, "sha256": sha, "pointerSize": 130}
+            details = {"size": size, "lfs": lfs} if self.server.lists_sizes else {}
+            siblings.append({"rfilename": str(path.relative_to(folder)), **details})
+        info = {"id": repo, "sha": self.server.revision, "siblings": siblings}
+        self._reply(200, json.dumps(info).encode(), {})
+
+    def _serve(self, data):
+        etag = hashlib.sha256(data).hexdigest()
+        status, headers = 200, {"ETag": f'"{etag}"', "X-Repo-Commit": self.server.revision}
+        part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if part and self.server.serves_ranges:
+            status, data = 206, data[int(part[1]) : int(part[2]) + 1]
+        if self.command == "GET":
+            self.server.sent += len(data)
+        self._reply(status, data, headers)
+
+    def _reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,78 @@
+"""llama.cpp, for the tests marked `real`. Each function skips the test if its part is absent.
+
+LLAMA_CPP names a folder with the source in `src` and the programs in `build/bin`.
+"""
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+
+def _find(pattern):
+    if not (root := os.environ.get("LLAMA_CPP")):
+        pytest.skip("needs llama.cpp: set LLAMA_CPP to a folder that holds src/ and build/bin/")
+    return next(Path(root).glob(pattern), None) or pytest.skip(f"needs {root}/{pattern}")
+
+
+def program(name):
+    return _find(f"build/bin/{name}")
+
+
+def source(path):
+    """A file or folder of the source tree, such as "convert_hf_to_gguf.py"."""
+    return _find(f"src/{path}")
+
+
+def template(name):
+    """The text of a published chat template, such as "GLM-4.7-Flash"."""
+    return source(f"models/templates/{name}.jinja").read_text(encoding="utf-8")
+
+
+class _ModelParams(ctypes.Structure):
+    """llama_model_params, of which one field matters here."""
+
+    _fields_ = (
+        ("before", ctypes.c_uint64 * 9),
+        ("vocab_only", ctypes.c_bool),
+        ("after", ctypes.c_bool * 7),
+    )
+
+
+_SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
+
+
+@cache
+def _library():
+    library = ctypes.CDLL(str(_find("build/bin/libllama.*")))
+    library.llama_log_set(_SILENCE, None)
+    library.llama_model_default_params.restype = _ModelParams
+    library.llama_model_load_from_file.restype = ctypes.c_void_p
+    library.llama_model_get_vocab.restype = ctypes.c_void_p
+    return library
+
+
+class Vocabulary:
+    """llama.cpp's tokenizer for a GGUF, which needs no tensors."""
+
+    def __init__(self, path):
+        params = _library().llama_model_default_params()
+        params.vocab_only = True
+        model = _library().llama_model_load_from_file(os.fsencode(path), params)
+        assert model, f"llama.cpp cannot load {path}"
+        self._vocab = ctypes.c_void_p(_library().llama_model_get_vocab(ctypes.c_void_p(model)))
+
+    def encode(self, text, *, add_bos=False):
+        data = text.encode()
+        ids = (ctypes.c_int32 * (len(data) + 8))()
+        count = _library().llama_tokenize(
+            self._vocab, data, len(data), ids, len(ids), add_bos, True
+        )
+        return ids[:count]
+
+    def token_bytes(self, id):
+        piece = ctypes.create_string_buffer(1024)
+        count = _library().llama_token_to_piece(self._vocab, id, piece, len(piece), 0, True)
+        return piece.raw[:count]
