@@ -1,0 +1,163 @@
+"""The read queue and its threads.
+
+No piece of a guess starts while a needed piece waits, and few pieces of unsure guesses are in
+flight at once, so a wrong guess delays a needed read by little. Each drive has its own threads
+and all take from one queue, so mirrors add their bandwidth in proportion to their speed.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from threading import Condition, Lock, Thread
+from time import perf_counter, sleep
+
+from woodstar.pager import system
+from woodstar.pager.readers import Piece, Reader
+from woodstar.traces.events import Cause, Read, Span
+from woodstar.traces.hooks import Hooks
+
+UNSURE_IN_FLIGHT = 2  # for each drive
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """One expert on its way into a slot. The slot is the disk's until the load is `finished`."""
+
+    layer: int
+    expert: int
+    step: int
+    owner: Span
+    cause: Cause
+    sure: bool
+    pieces: Iterator[Piece]
+    length: int
+    issued: int = 0  # bytes handed to a thread
+    flying: int = 0
+    cancelled: bool = False
+    error: Exception | None = None
+    submitted: float = field(default_factory=perf_counter)
+
+    @property
+    def finished(self) -> bool:
+        # Threads raise `flying` before `issued`, so this order is safe without the lock.
+        return (self.issued == self.length or self.cancelled) and not self.flying
+
+    @property
+    def arrived(self) -> bool:
+        return self.issued == self.length and not self.flying and self.error is None
+
+
+@dataclass(slots=True)
+class _Drive:
+    reader: Reader
+    busy_until: float = 0.0  # under a rate limit
+
+
+class Disk:
+    def __init__(
+        self, readers: Sequence[Reader], threads: int, read_limit: float | None, hooks: Hooks
+    ) -> None:
+        self._hooks = hooks
+        self._read_limit = read_limit
+        self._unsure_limit = UNSURE_IN_FLIGHT * len(readers)
+        self._needed: OrderedDict[Load, None] = OrderedDict()
+        self._guessed: OrderedDict[Load, None] = OrderedDict()
+        self._flying = 0
+        self._closed = False
+        self._lock = Lock()
+        self._work = Condition(self._lock)
+        self._progress = Condition(self._lock)
+        self._threads = [
+            Thread(target=self._serve, args=(drive,), name="woodstar-read", daemon=True)
+            for drive in [_Drive(reader) for reader in readers] * threads
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, loads: Sequence[Load]) -> None:
+        with self._lock:
+            for load in loads:
+                (self._needed if load.cause == "demand" else self._guessed)[load] = None
+            self._work.notify_all()
+
+    def promote(self, load: Load, step: int, owner: Span) -> None:
+        """A guess turned out to be needed: the rest of it is read as demand."""
+        with self._lock:
+            if load in self._guessed:
+                del self._guessed[load]
+                load.cause, load.step, load.owner = "demand", step, owner
+                load.submitted = perf_counter()
+                self._needed[load] = None
+                self._work.notify_all()
+
+    def cancel(self, load: Load) -> None:
+        """Start no more of it. Pieces in flight still finish."""
+        with self._lock:
+            self._withdraw(load)
+
+    def wait(self, load: Load) -> None:
+        with self._lock:
+            while not load.finished:
+                self._progress.wait()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for load in [*self._needed, *self._guessed]:
+                self._withdraw(load)
+            self._work.notify_all()
+            self._progress.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def _withdraw(self, load: Load) -> None:
+        self._needed.pop(load, None)
+        self._guessed.pop(load, None)
+        load.cancelled = True
+
+    def _next_load(self) -> Load | None:
+        while not self._closed:
+            load = next(iter(self._needed or self._guessed), None)
+            if load and (self._needed or load.sure or self._flying < self._unsure_limit):
+                return load
+            self._work.wait()
+        return None
+
+    def _serve(self, drive: _Drive) -> None:
+        while True:
+            with self._lock:
+                load = self._next_load()
+                if load is None:
+                    return
+                piece = next(load.pieces)
+                load.flying += 1
+                load.issued += piece.length
+                if load.issued == load.length:
+                    del (self._needed or self._guessed)[load]
+                self._flying += 1
+                depth = self._flying
+                if self._read_limit:
+                    begin = max(drive.busy_until, perf_counter())
+                    drive.busy_until = begin + piece.length / self._read_limit
+                not_before = drive.busy_until
+            try:
+                self._read(drive.reader, load, piece, depth, not_before)
+            except Exception as error:  # whoever needs the expert raises it
+                load.error = error
+                self.cancel(load)
+            with self._lock:
+                self._flying -= 1
+                load.flying -= 1
+                if load.finished:
+                    self._progress.notify_all()
+
+    def _read(self, reader: Reader, load: Load, piece: Piece, depth: int, end: float) -> None:
+        origin = load.step, load.owner.request, load.owner.phase, load.layer, load.expert
+        cause, submitted, started = load.cause, load.submitted, perf_counter()
+        before = system.thread_device_bytes()
+        length = reader.read(piece)
+        physical = system.thread_device_bytes() - before
+        if (early := end - perf_counter()) > 0:
+            sleep(early)
+        place = reader.files[piece.path].name, piece.offset, length
+        self._hooks.emit(Read(*origin, cause, *place, physical, submitted, started, depth))

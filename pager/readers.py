@@ -1,0 +1,176 @@
+"""The two ways to bring part of a file into a slot: copy it there, or map it there.
+
+Files are opened once and held, so one that is renamed or replaced keeps giving the weights that
+the run began with. One that is changed in place fails every later read: weights are never mixed.
+"""
+
+import errno
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from woodstar.pager import system
+from woodstar.pager.tensors import Extent
+from woodstar.traces.errors import WoodstarError
+
+MIRROR_SAMPLES = 64
+
+
+class Piece(NamedTuple):
+    """A range that starts on a page boundary in its file and in its region."""
+
+    path: Path
+    offset: int
+    length: int
+    region: system.Region
+    start: int
+
+
+class OpenFile:
+    def __init__(self, path: Path, direct: bool) -> None:
+        self.name = str(path)
+        try:
+            self.descriptor = system.open_direct(path) if direct else os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise WoodstarError(f"Cannot open {path}: {error.strerror}") from error
+        self._stamp = self._current_stamp()
+        self.size = self._stamp[0]
+
+    def verify(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise WoodstarError(f"{self.name} was changed while in use; load the model again")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+class Reader:
+    """The checkpoint's files on one drive: where they lie, or their copies in a `mirror` folder."""
+
+    name: str
+
+    def __init__(self, paths: Iterable[Path], mirror: Path | None = None) -> None:
+        self.files: dict[Path, OpenFile] = {}
+        copies = {path: _copy_of(path, mirror) if mirror else path for path in paths}
+        if mirror and all(copy == path for path, copy in copies.items()):
+            raise WoodstarError(f"The mirror {mirror} holds no copy of the model's files")
+        try:
+            for path, copy in copies.items():
+                self.files[path] = OpenFile(copy, direct=self.name == "direct")
+        except WoodstarError:
+            self.close()
+            raise
+
+    def read(self, piece: Piece) -> int:
+        """Fill the piece and return how many bytes that took."""
+        file = self.files[piece.path]
+        try:
+            length = self._fill(file, piece)
+        except OSError as error:
+            file.verify()
+            raise WoodstarError(
+                f"Cannot read {file.name} at byte {piece.offset}: {error.strerror}"
+            ) from error
+        file.verify()
+        return length
+
+    def move(self, piece: Piece, source: int) -> None:
+        """Fill the piece from `source` in its region, where the same bytes already are."""
+        raise NotImplementedError
+
+    def verify_resident(self) -> None:
+        """Raise if what was read earlier may have changed."""
+
+    def close(self) -> None:
+        while self.files:
+            os.close(self.files.popitem()[1].descriptor)
+
+    def _fill(self, file: OpenFile, piece: Piece) -> int:
+        raise NotImplementedError
+
+
+class DirectReader(Reader):
+    name = "direct"
+
+    def move(self, piece: Piece, source: int) -> None:
+        memory = piece.region.array
+        memory[piece.start : piece.start + piece.length] = memory[source : source + piece.length]
+
+    def _fill(self, file: OpenFile, piece: Piece) -> int:
+        memory = piece.region.array[piece.start : piece.start + system.round_up(piece.length)].data
+        done = 0
+        while done < piece.length:
+            resume = done // system.PAGE * system.PAGE  # direct reads start on a boundary
+            reached = resume + os.preadv(file.descriptor, [memory[resume:]], piece.offset + resume)
+            if reached <= done:
+                raise OSError(errno.EIO, "the read came back short")
+            done = reached
+        return done
+
+
+class MmapReader(Reader):
+    """Maps each range by itself: faults in one mapping of a whole file bring in its neighbours."""
+
+    name = "mmap"
+
+    def move(self, piece: Piece, source: int) -> None:
+        self._map(self.files[piece.path], piece)
+
+    def verify_resident(self) -> None:
+        for file in self.files.values():
+            file.verify()
+
+    def _fill(self, file: OpenFile, piece: Piece) -> int:
+        self._map(file, piece)
+        piece.region.populate(piece.start, piece.length)
+        return min(system.round_up(piece.length), file.size - piece.offset)
+
+    def _map(self, file: OpenFile, piece: Piece) -> None:
+        try:
+            piece.region.map_file(piece.start, piece.length, file.descriptor, piece.offset)
+        except OSError as error:  # a limit on the number of mappings, or the file system
+            raise WoodstarError(
+                f"Cannot map {file.name}: {error.strerror}; use the direct reader"
+            ) from error
+
+
+READERS: dict[str, type[Reader]] = {"direct": DirectReader, "mmap": MmapReader}
+
+
+def open_readers(name: str, extents: Iterable[Extent], mirrors: Iterable[Path]) -> list[Reader]:
+    """One reader for each drive, once the files are known to hold all of the extents."""
+    kind = READERS.get("direct" if name == "auto" else name)
+    if kind is None:
+        raise WoodstarError(f"Unknown reader {name!r}: use auto, {' or '.join(READERS)}")
+    ends: dict[Path, int] = {}
+    for extent in extents:
+        ends[extent.path] = max(ends.get(extent.path, 0), extent.offset + extent.length)
+    with ExitStack() as opened:
+        readers = [opened.enter_context(closing(kind(ends, place))) for place in (None, *mirrors)]
+        for path, file in readers[0].files.items():
+            if file.size < ends[path]:
+                raise WoodstarError(f"{path} is cut short: {file.size} of {ends[path]} bytes")
+        opened.pop_all()
+    return readers
+
+
+def _copy_of(path: Path, mirror: Path) -> Path:
+    """The mirror's copy of a file, checked by size and samples; the file itself if it has none."""
+    copy = mirror / path.name
+    if not copy.is_file():
+        return path
+    if _samples(copy) != _samples(path):
+        raise WoodstarError(f"The mirror {copy} differs from {path}")
+    return copy
+
+
+def _samples(path: Path) -> tuple[int, list[bytes]]:
+    file = OpenFile(path, direct=False)
+    try:
+        offsets = (file.size * index // MIRROR_SAMPLES for index in range(MIRROR_SAMPLES))
+        return file.size, [os.pread(file.descriptor, system.PAGE, offset) for offset in offsets]
+    finally:
+        os.close(file.descriptor)

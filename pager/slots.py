@@ -1,0 +1,107 @@
+"""The memory behind the cache's slots, and where an expert's bytes go in it.
+
+A slot holds an expert's extents one after another, each widened to whole pages of its file, which
+is what both direct reads and mappings need. A pool's slots are packed from the start of one
+region, so its resident size is at most its quota of slots.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.pager.cache import Cache, Geometry
+from woodstar.pager.readers import Piece, Reader
+from woodstar.pager.system import PAGE, Region, round_up, total_memory
+from woodstar.pager.tensors import Extent
+
+ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
+PIECE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """An expert in memory: one address and one buffer for each of its extents."""
+
+    expert: int
+    addresses: tuple[int, ...]
+    extents: Sequence[Extent]
+    region: Region
+
+    @property
+    def buffers(self) -> tuple[NDArray[np.uint8], ...]:
+        starts = (address - self.region.address for address in self.addresses)
+        parts = zip(starts, self.extents, strict=True)
+        return tuple(self.region.array[start : start + extent.length] for start, extent in parts)
+
+
+def _widened(extent: Extent) -> int:
+    return extent.offset % PAGE + extent.length
+
+
+def geometry_of(extents: ExpertExtents) -> Geometry:
+    """What sizes a cache for these experts. It needs no file, so it serves a plan too."""
+    sizes = {
+        layer: max(sum(round_up(_widened(extent)) for extent in expert) for expert in experts)
+        for layer, experts in extents.items()
+    }
+    return Geometry(max(map(len, extents.values()), default=0), sizes)
+
+
+class Slots:
+    def __init__(self, extents: ExpertExtents, cache: Cache) -> None:
+        self._extents = extents
+        self._cache = cache
+        self.limit = total_memory()  # no need to reserve addresses for more
+        self._regions = {
+            pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in cache.pools
+        }
+
+    def length(self, key: int) -> int:
+        """The sum of the lengths of the expert's pieces."""
+        return sum(_widened(extent) for extent, _, _ in self._parts(key))
+
+    def pieces(self, key: int) -> Iterator[Piece]:
+        return (piece for part in self._parts(key) for piece in _split(*part))
+
+    def resident(self, key: int) -> Resident:
+        parts = self._parts(key)
+        addresses = tuple(region.address + at + part.offset % PAGE for part, region, at in parts)
+        extents = [extent for extent, _, _ in parts]
+        return Resident(key % self._cache.experts, addresses, extents, parts[0][1])
+
+    def move(self, key: int, former_slot: int, reader: Reader) -> None:
+        pool = self._cache.pool_of[key // self._cache.experts]
+        distance = (former_slot - self._cache.slots[key]) * pool.slot_size
+        for piece in self.pieces(key):
+            reader.move(piece, piece.start + distance)
+
+    def trim(self) -> None:
+        """Match the memory to the pools' quotas."""
+        for pool, region in self._regions.items():
+            region.release(pool.quota * pool.slot_size, len(region.array))
+            region.use_huge_pages(pool.quota * pool.slot_size)
+
+    def close(self) -> None:
+        for region in self._regions.values():
+            region.release(0, len(region.array))
+
+    def _parts(self, key: int) -> list[tuple[Extent, Region, int]]:
+        layer, expert = divmod(key, self._cache.experts)
+        pool = self._cache.pool_of[layer]
+        start, parts = self._cache.slots[key] * pool.slot_size, []
+        for extent in self._extents[layer][expert]:
+            parts.append((extent, self._regions[pool], start))
+            start += round_up(_widened(extent))
+        return parts
+
+
+def _split(extent: Extent, region: Region, start: int) -> Iterator[Piece]:
+    """Pieces of equal size, none above PIECE_BYTES."""
+    length, offset = _widened(extent), extent.offset // PAGE * PAGE
+    count = round_up(length, PIECE_BYTES) // PIECE_BYTES
+    size = round_up(length, count * PAGE) // count
+    for done in range(0, length, size):
+        yield Piece(extent.path, offset + done, min(size, length - done), region, start + done)

@@ -1,0 +1,64 @@
+"""The current step: whose rows it holds, and where its time goes."""
+
+from collections.abc import Container, Sequence
+from itertools import accumulate
+from time import perf_counter
+
+from woodstar.pager.policies import Ints
+from woodstar.traces.events import NO_REQUEST, Phase, Route, Span, Step
+from woodstar.traces.hooks import Hooks
+
+NOBODY = Span(NO_REQUEST, "idle", 0)
+
+
+class Steps:
+    def __init__(self, hooks: Hooks) -> None:
+        self.number = 0
+        self.spans: Sequence[Span] = (NOBODY,)
+        self.disk_wait_s = 0.0
+        self._hooks = hooks
+        self._began = self._ended = self._rest_s = 0.0
+        self._previous: set[int] = set()
+
+    def begin(self, spans: Sequence[Span]) -> None:
+        self.spans, self.disk_wait_s, self._began = spans, 0.0, perf_counter()
+        requests = {span.request for span in spans}
+        self._rest_s = self._began - self._ended if requests & self._previous else 0.0
+        self._previous = requests
+
+    def end(self) -> None:
+        self._ended = perf_counter()
+        times = self._ended - self._began - self.disk_wait_s, self.disk_wait_s, self._rest_s
+        total = sum(span.rows for span in self.spans)
+        for request, phase, rows in self.spans if total else ():
+            self._hooks.emit(
+                Step(self.number, request, phase, rows, rows / total, *times, time=self._ended)
+            )
+        self.number += 1
+        self.spans = (NOBODY,)
+
+    def origin(self, owner: Span | None = None) -> tuple[int, int, Phase]:
+        """The first fields of an event. What no row asked for goes to the step's first request."""
+        request, phase, _ = owner or self.spans[0]
+        return self.number, request, phase
+
+    def routed(
+        self, layer: int, top_k: int, chosen: list[int], rows: Ints | None, cached: Container[int]
+    ) -> dict[int, Span]:
+        """Report a layer's routing. Returns each missed expert's owner, in order of first use."""
+        owners: dict[int, Span] = {}
+        seen: set[int] = set()
+        cuts = list(accumulate(span.rows for span in self.spans[:-1]))
+        if rows is not None:
+            cuts = rows.searchsorted(cuts).tolist()
+        for span, start, stop in zip(self.spans, [0, *cuts], [*cuts, len(chosen)], strict=True):
+            own = chosen[start * top_k : stop * top_k]
+            hits: list[int] = []
+            misses: list[int] = []
+            for expert in dict.fromkeys(own):
+                if expert not in seen:
+                    (hits if expert in cached else misses).append(expert)
+            seen.update(own)
+            owners.update(dict.fromkeys(misses, span))
+            self._hooks.emit(Route(*self.origin(span), layer, top_k, own, hits, misses))
+        return owners

@@ -1,0 +1,71 @@
+"""A file of random experts, and a consumer that checks every byte that the pager hands over."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from woodstar.pager.slots import geometry_of
+from woodstar.pager.tensors import Extent
+from woodstar.traces.events import Span
+
+
+@dataclass
+class Experts:
+    path: Path
+    data: np.ndarray
+    extents: dict
+
+    @classmethod
+    def write(cls, path, part_bytes=(9000, 9000, 21000, 9000), experts=8, first_layer=1):
+        """One layer for each size. Nothing is aligned, and the last part ends the file."""
+        extents, offset = {}, 77
+        for layer, size in enumerate(part_bytes, first_layer):
+            extents[layer] = [
+                [Extent(path, offset + (part * experts + expert) * size, size) for part in range(3)]
+                for expert in range(experts)
+            ]
+            offset += 3 * experts * size
+        data = np.frombuffer(np.random.default_rng(0).bytes(offset), np.uint8)
+        path.write_bytes(data)
+        return cls(path, data, extents)
+
+    @property
+    def geometry(self):
+        return geometry_of(self.extents)
+
+    def share(self, share):
+        return max(self.geometry.smallest_capacity, int(share * self.geometry.full_capacity))
+
+    def check(self, layer, wave):
+        for resident in wave:
+            parts = zip(resident.buffers, self.extents[layer][resident.expert], strict=True)
+            for index, (buffer, extent) in enumerate(parts):
+                assert buffer.ctypes.data == resident.addresses[index]
+                assert np.array_equal(buffer, self.data[extent.offset :][: extent.length])
+
+    def consume(self, layer, routes, waves):
+        seen = []
+        for wave in waves:
+            self.check(layer, wave)
+            seen += [resident.expert for resident in wave]
+        assert sorted(seen) == np.unique(routes).tolist()
+
+    def routes(self, random, rows=1, top_k=2):
+        """For each layer [rows, top_k], with a liking for low numbers."""
+        liking = -np.log(np.arange(1, self.geometry.experts + 1))
+        scores = liking + random.gumbel(size=(len(self.extents), rows, len(liking)))
+        chosen = np.argsort(-scores)[..., :top_k].astype(np.int32)
+        return dict(zip(self.extents, chosen, strict=True))
+
+    def step(self, pager, routes, predicted=None, spans=None):
+        rows = len(next(iter(routes.values())))
+        pager.begin_step(spans or [Span(0, "prefill" if rows > 1 else "decode", rows)])
+        try:
+            for layer, chosen in routes.items():
+                waves = pager.fetch(layer, chosen)
+                if predicted and pager.wants_lookahead(layer + 1):
+                    pager.lookahead(layer + 1, predicted[layer + 1])
+                self.consume(layer, chosen, waves)
+        finally:
+            pager.end_step()

@@ -1,0 +1,175 @@
+"""What happens during generation, as typed records.
+
+Every hit, miss, byte and second belongs to exactly one event, so sums never count twice. What a
+batch shares goes to the first request in it that needs it. Events are flat, so that a run of them
+turns into columns.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Literal, NamedTuple, TypeAlias
+
+Phase: TypeAlias = Literal["prefill", "decode", "idle"]
+Cause: TypeAlias = Literal["demand", "prefetch", "warm"]
+NO_REQUEST = -1
+
+
+class Span(NamedTuple):
+    """Adjacent rows of a step that belong to one request."""
+
+    request: int
+    phase: Phase
+    rows: int
+
+
+@dataclass(slots=True)
+class Event:
+    """`time` is when it ended, in seconds of `time.perf_counter`."""
+
+    time: float = field(default_factory=perf_counter, kw_only=True)
+
+
+@dataclass(slots=True)
+class RequestStart(Event):
+    """`ids` holds the prompt's token ids. A trace keeps them only when asked to."""
+
+    request: int
+    prompt_tokens: int
+    ids: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class RequestEnd(Event):
+    request: int
+    completion_tokens: int
+    finish_reason: str
+    ids: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class InStep(Event):
+    step: int
+    request: int
+    phase: Phase
+
+
+@dataclass(slots=True)
+class Step(InStep):
+    """One request's part in a forward pass. Times are the whole pass's; `share` of them is its."""
+
+    rows: int
+    share: float
+    compute_s: float
+    disk_wait_s: float
+    rest_s: float  # since the request's previous step: sampling, scheduling, waiting for a reader
+
+
+@dataclass(slots=True)
+class InLayer(InStep):
+    layer: int
+
+
+@dataclass(slots=True)
+class Route(InLayer):
+    """The experts that a request's rows chose: `top_k` for each row, best first.
+
+    A hit needed no read. An expert that prefetch fetched for this step is a miss.
+    """
+
+    top_k: int
+    experts: Sequence[int]
+    hits: Sequence[int]
+    misses: Sequence[int]
+
+
+@dataclass(slots=True)
+class Hit(InLayer):
+    """One of a `Route`'s hits. Made only for subscribers that name this type."""
+
+    expert: int
+
+
+@dataclass(slots=True)
+class Read(InLayer):
+    """One system call's worth of an expert."""
+
+    expert: int
+    cause: Cause
+    file: str
+    offset: int
+    length: int  # bytes asked for
+    physical: int  # bytes that the OS says came from the device
+    submitted: float
+    started: float
+    depth: int  # reads in flight when it started, itself included
+
+
+@dataclass(slots=True)
+class Prefetch(InLayer):
+    """The verdict on a guess, once the router has spoken. `length` bytes were read ahead."""
+
+    expert: int
+    used: bool
+    length: int
+
+
+@dataclass(slots=True)
+class Evict(InLayer):
+    expert: int
+
+
+@dataclass(slots=True)
+class Stall(InLayer):
+    """Compute stood still until an expert arrived."""
+
+    expert: int
+    seconds: float
+
+
+@dataclass(slots=True)
+class Resize(Event):
+    """The expert cache holds `capacity` bytes from `step` on."""
+
+    step: int
+    capacity: int
+
+
+@dataclass(slots=True)
+class KvReuse(Event):
+    """`tokens` of the prompt were not computed again."""
+
+    request: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class KvLoad(Event):
+    request: int
+    tokens: int
+    length: int
+    seconds: float
+
+
+@dataclass(slots=True)
+class KvSave(Event):
+    request: int
+    tokens: int
+    length: int
+    seconds: float
+
+
+RECORDED: tuple[type[Event], ...] = (
+    RequestStart,
+    RequestEnd,
+    Step,
+    Route,
+    Read,
+    Prefetch,
+    Evict,
+    Stall,
+    Resize,
+    KvReuse,
+    KvLoad,
+    KvSave,
+)

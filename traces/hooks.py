@@ -1,0 +1,154 @@
+"""The way from events to totals and subscribers.
+
+Emitting only appends to a queue. A few times a second the queue becomes one batch of columns,
+which is summed and handed on. Each subscriber runs on its own thread behind a bounded queue, so
+one that raises or lags loses its own events and nothing else.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from threading import Event as Flag
+from threading import Lock, Thread, current_thread
+from time import perf_counter
+from typing import Any, Self, TypeVar
+
+from woodstar.traces.columns import Batch, to_columns
+from woodstar.traces.events import Event, Hit, Route
+from woodstar.traces.totals import Totals
+
+FLUSH_INTERVAL_S = 0.2
+BACKLOG_BATCHES = 64
+CLOSE_TIMEOUT_S = 5.0
+
+E = TypeVar("E", bound=Event)
+log = logging.getLogger(__name__)
+
+
+class Hooks:
+    """Safe to use from any thread. `settings` describes the run, and goes into its trace."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}
+        self._totals = Totals()
+        self._pending: deque[Event] = deque()
+        self._subscriptions: list[Subscription] = []
+        self._lock = Lock()
+        self._due = 0.0
+
+    def emit(self, event: Event) -> None:
+        self._pending.append(event)
+        if event.time > self._due:
+            self.flush()
+
+    @property
+    def totals(self) -> Totals:
+        """The sums of everything emitted so far."""
+        self.flush()
+        return self._totals
+
+    def subscribe(self, callback: Callable[[E], object], *kinds: type[E]) -> "Subscription":
+        """Call `callback` with each later event of these kinds, or of all kinds, in order."""
+
+        def deliver(subscription: Subscription, events: list[Event], _: Batch) -> None:
+            for event in _with_hits(events) if Hit in kinds else events:
+                if not kinds or isinstance(event, kinds):
+                    subscription.guard(callback, event)
+
+        return self._attach(deliver)
+
+    def subscribe_batches(self, callback: Callable[[Batch], object]) -> "Subscription":
+        """Like `subscribe`, with events as columns: far cheaper for a subscriber to everything."""
+        return self._attach(lambda subscription, _, batch: subscription.guard(callback, batch))
+
+    def flush(self) -> None:
+        with self._lock:
+            self._due = perf_counter() + FLUSH_INTERVAL_S
+            events = [self._pending.popleft() for _ in range(len(self._pending))]
+            if events:
+                batch = to_columns(events)
+                self._totals.add(batch)
+                for subscription in self._subscriptions:
+                    subscription.offer(events, batch)
+
+    def close(self) -> None:
+        """Deliver what is left, and end every subscription."""
+        for subscription in list(self._subscriptions):
+            subscription.close()
+
+    def _attach(self, deliver: "Deliver") -> "Subscription":
+        self.flush()
+        subscription = Subscription(self, deliver)
+        with self._lock:
+            self._subscriptions.append(subscription)
+        return subscription
+
+    def _detach(self, subscription: "Subscription") -> None:
+        self.flush()
+        with self._lock:
+            self._subscriptions = [s for s in self._subscriptions if s is not subscription]
+
+
+Deliver = Callable[["Subscription", list[Event], Batch], None]
+
+
+class Subscription:
+    """`dropped` counts the events lost to lag, and `errors` the calls that raised."""
+
+    def __init__(self, hooks: Hooks, deliver: Deliver) -> None:
+        self.dropped = 0
+        self.errors = 0
+        self._hooks = hooks
+        self._deliver = deliver
+        self._backlog: deque[tuple[list[Event], Batch]] = deque()
+        self._wake = Flag()
+        self._closed = False
+        self._thread = Thread(target=self._run, name="woodstar-subscriber", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Deliver what was emitted before this call, unless the subscriber is stuck."""
+        self._hooks._detach(self)
+        self._closed = True
+        self._wake.set()
+        if current_thread() is not self._thread:
+            self._thread.join(CLOSE_TIMEOUT_S)
+
+    def offer(self, events: list[Event], batch: Batch) -> None:
+        if len(self._backlog) < BACKLOG_BATCHES:
+            self._backlog.append((events, batch))
+            self._wake.set()
+        else:
+            self.dropped += len(events)
+
+    def guard(self, callback: Callable[[Any], object], argument: object) -> None:
+        try:
+            callback(argument)
+        except Exception as error:
+            self.errors += 1
+            if self.errors == 1:
+                log.warning("A subscriber raised %r; its later errors are only counted", error)
+
+    def _run(self) -> None:
+        while not self._closed or self._backlog:
+            if not self._wake.wait(2 * FLUSH_INTERVAL_S):
+                self._hooks.flush()  # the last events before a quiet spell
+            self._wake.clear()
+            while self._backlog:
+                self._deliver(self, *self._backlog.popleft())
+
+
+def _with_hits(events: list[Event]) -> Iterator[Event]:
+    for event in events:
+        yield event
+        if isinstance(event, Route):
+            for expert in event.hits:
+                yield Hit(
+                    event.step, event.request, event.phase, event.layer, expert, time=event.time
+                )

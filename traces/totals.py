@@ -1,0 +1,156 @@
+"""Sums of events by request, phase, layer and expert. Live runs and trace files share this code."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.traces.columns import Batch, Table
+from woodstar.traces.events import (
+    Event,
+    Evict,
+    KvLoad,
+    KvReuse,
+    KvSave,
+    Phase,
+    Prefetch,
+    Read,
+    Route,
+    Stall,
+    Step,
+)
+
+PHASES: tuple[Phase, ...] = ("prefill", "decode", "idle")
+REQUESTS_KEPT = 10_000  # a server runs for ever, so older requests stay only in the overall sums
+
+
+@dataclass(slots=True)
+class Counts:
+    tokens: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    expert_bytes_read: int = 0
+    physical_bytes_read: int = 0
+    reads: int = 0
+    evictions: int = 0
+    prefetch_used_bytes: int = 0
+    prefetch_wasted_bytes: int = 0
+    stalls: int = 0
+    compute_s: float = 0.0
+    disk_wait_s: float = 0.0
+    rest_s: float = 0.0
+    kv_tokens_reused: int = 0
+    kv_bytes_read: int = 0
+    kv_bytes_written: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.expert_hits / max(1, self.expert_hits + self.expert_misses)
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_s + self.disk_wait_s + self.rest_s
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+_TYPE_OF = {field.name: type(field.default) for field in fields(Counts)}
+
+
+def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
+    """What each event adds to which of `Counts`' fields. None adds one."""
+    if kind is Route:
+        return {"expert_hits": table["hits_count"], "expert_misses": table["misses_count"]}
+    if kind is Read:
+        return {
+            "reads": None,
+            "expert_bytes_read": table["length"],
+            "physical_bytes_read": table["physical"],
+        }
+    if kind is Prefetch:
+        return {
+            "prefetch_used_bytes": table["length"] * table["used"],
+            "prefetch_wasted_bytes": table["length"] * ~table["used"],
+        }
+    if kind is Step:
+        times = ("compute_s", "disk_wait_s", "rest_s")
+        return {"tokens": table["rows"], **{name: table[name] * table["share"] for name in times}}
+    if kind is KvReuse:
+        return {"kv_tokens_reused": table["tokens"]}
+    if kind is KvLoad or kind is KvSave:
+        return {"kv_bytes_read" if kind is KvLoad else "kv_bytes_written": table["length"]}
+    if kind is Evict or kind is Stall:
+        return {"evictions" if kind is Evict else "stalls": None}
+    return {}
+
+
+def _phases(kind: type[Event], table: Table) -> NDArray[np.int64]:
+    """Indices into PHASES. State is reused and loaded for a prefill, and saved on the side."""
+    if "phase" not in table:
+        return np.full(len(table["time"]), PHASES.index("idle" if kind is KvSave else "prefill"))
+    return np.select([table["phase"] == "prefill", table["phase"] == "decode"], [0, 1], 2)
+
+
+class Totals:
+    """`by_expert[name]` is [layers, experts], as far as seen; sum its rows for a layer's total."""
+
+    def __init__(self) -> None:
+        self.by_phase = {phase: Counts() for phase in PHASES}
+        self.by_request: dict[int, dict[Phase, Counts]] = {}
+        self.by_expert = {
+            name: np.zeros((0, 0), np.int64) for name in ("routed", "hits", "misses", "bytes_read")
+        }
+
+    def overall(self) -> Counts:
+        return _total(self.by_phase.values())
+
+    def request(self, request: int, phase: Phase | None = None) -> Counts:
+        phases = self.by_request.get(request, {})
+        return _total(counts for name, counts in list(phases.items()) if phase in (None, name))
+
+    def by_layer(self, name: str) -> NDArray[np.int64]:
+        return np.asarray(self.by_expert[name].sum(axis=1))
+
+    def add(self, batch: Batch) -> None:
+        for kind, table in batch.items():
+            if amounts := _amounts(kind, table):
+                self._add_counts(table["request"] * len(PHASES) + _phases(kind, table), amounts)
+        if routes := batch.get(Route):
+            for name, column in ("routed", "experts"), ("hits", "hits"), ("misses", "misses"):
+                layers = np.repeat(routes["layer"], routes[f"{column}_count"])
+                self._add_experts(name, layers, routes[column], 1)
+        if reads := batch.get(Read):
+            self._add_experts("bytes_read", reads["layer"], reads["expert"], reads["length"])
+        while len(self.by_request) > REQUESTS_KEPT:
+            del self.by_request[next(iter(self.by_request))]
+
+    def _add_counts(
+        self, owners: NDArray[np.int64], amounts: dict[str, NDArray[Any] | None]
+    ) -> None:
+        distinct, groups = np.unique(owners, return_inverse=True)
+        sums = {name: np.bincount(groups, values).tolist() for name, values in amounts.items()}
+        for group, owner in enumerate(distinct.tolist()):
+            request, phase = owner // len(PHASES), PHASES[owner % len(PHASES)]
+            own = self.by_request.setdefault(request, {}).setdefault(phase, Counts())
+            for name, values in sums.items():
+                for counts in own, self.by_phase[phase]:
+                    setattr(counts, name, getattr(counts, name) + _TYPE_OF[name](values[group]))
+
+    def _add_experts(
+        self, name: str, layers: NDArray[Any], experts: NDArray[Any], amounts: NDArray[Any] | int
+    ) -> None:
+        if not len(experts):
+            return
+        height, width = self.by_expert[name].shape
+        growth = (0, max(0, layers.max() + 1 - height)), (0, max(0, experts.max() + 1 - width))
+        if growth != ((0, 0), (0, 0)):
+            self.by_expert = {key: np.pad(grid, growth) for key, grid in self.by_expert.items()}
+        grid = self.by_expert[name]
+        np.add.at(grid.reshape(-1), layers * grid.shape[1] + experts, amounts)
+
+
+def _total(counts: Iterable[Counts]) -> Counts:
+    return sum(counts, Counts())
