@@ -1,0 +1,111 @@
+"""What another budget, policy or disk would give: recorded routing through the pager's cache.
+
+The cache is driven in the order that the pager drives it with prefetch off.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.pager.cache import Cache
+from woodstar.pager.policies import Ints, Keys, Policy, find_policy
+from woodstar.pager.routings import Routing
+
+BOUND = "belady"
+
+
+class Belady:
+    """Evicts the expert whose next use is furthest off. It reads the future, so it only replays."""
+
+    def __init__(self, routing: Routing) -> None:
+        upcoming = np.full((routing.geometry.layers, routing.geometry.experts), len(routing.visits))
+        self._next_uses = []  # for each visit, last first
+        for time, visit in reversed(list(enumerate(routing.visits))):
+            self._next_uses.append(upcoming[visit.layer][visit.routes])
+            upcoming[visit.layer][visit.routes] = time
+        self._upcoming = upcoming
+
+    def observe(self, layer: int, routes: Ints) -> None:
+        self._upcoming[layer][routes] = self._next_uses.pop()
+
+    def worth(self, keys: Keys) -> NDArray[Any]:
+        return -self._upcoming.take(keys)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The `decode_` figures cover steps that held nothing but decode."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0
+    decode_hits: int = 0
+    decode_misses: int = 0
+    decode_bytes: int = 0
+    decode_tokens: int = 0
+    decode_busy_s: float = 0.0
+
+    @property
+    def decode_hit_rate(self) -> float:
+        return self.decode_hits / max(1, self.decode_hits + self.decode_misses)
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.misses)
+
+    def tokens_per_second(self, disk_rate: float) -> float | None:
+        """The ceiling, with reads and recorded compute fully overlapped. None without either."""
+        seconds = max(self.decode_bytes / disk_rate, self.decode_busy_s)
+        return self.decode_tokens / seconds if seconds else None
+
+
+def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "default") -> Outcome:
+    """`capacity` is in bytes: one size, or the size from each step on."""
+    geometry, outcome = routing.geometry, Outcome()
+    ranking: Policy = (
+        Belady(routing)
+        if policy == BOUND
+        else find_policy(policy)(geometry.layers, geometry.experts)
+    )
+    cache = Cache(geometry, ranking)
+    changes = deque(sorted(capacity.items()) if isinstance(capacity, Mapping) else [(0, capacity)])
+    cache.resize(changes.popleft()[1])
+    previous_step = None
+    for step, layer, routes, decode_rows in routing.visits:
+        while changes and changes[0][0] <= step:
+            cache.resize(changes.popleft()[1])
+        if not cache.fits or policy == BOUND:
+            ranking.observe(layer, routes)
+        hits, misses = _visit(cache, layer, routes)
+        outcome.hits += hits
+        outcome.misses += misses
+        outcome.bytes_read += misses * geometry.sizes[layer]
+        if step != previous_step and (decoding := decode_rows == len(routes)):
+            outcome.decode_tokens += decode_rows
+            outcome.decode_busy_s += routing.busy_s.get(step, 0.0)
+        if decoding:
+            outcome.decode_hits += hits
+            outcome.decode_misses += misses
+            outcome.decode_bytes += misses * geometry.sizes[layer]
+        previous_step = step
+    return outcome
+
+
+def _visit(cache: Cache, layer: int, routes: Ints) -> tuple[int, int]:
+    keys = [layer * cache.experts + expert for expert in dict.fromkeys(routes.ravel().tolist())]
+    hits = [key for key in keys if key in cache.slots]
+    waiting = deque(key for key in keys if key not in cache.slots)
+    if waiting:
+        cache.held.update(hits)
+        coming = deque(cache.admit(waiting))
+        cache.release(hits)
+        coming += cache.admit(waiting)
+        while waiting:
+            cache.release([coming.popleft()])
+            coming += cache.admit(waiting)
+        cache.release(coming)
+    return len(hits), len(keys) - len(hits)

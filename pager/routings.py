@@ -1,0 +1,132 @@
+"""Recorded routing, from a trace or from a route CSV, in the one form that replay takes."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from woodstar.pager.cache import Geometry
+from woodstar.pager.policies import Ints
+from woodstar.traces.columns import lists_of
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import Resize, Route, Step
+from woodstar.traces.file import MAX_EXPERTS, MAX_LAYERS, Trace, is_trace
+
+
+class Visit(NamedTuple):
+    """One layer of one step."""
+
+    step: int
+    layer: int
+    routes: Ints  # [rows, top_k]
+    decode_rows: int  # how many of the rows belong to decode
+
+
+@dataclass
+class Routing:
+    geometry: Geometry
+    visits: list[Visit]
+    capacities: dict[int, int] = field(default_factory=dict)  # as recorded, from each step on
+    busy_s: dict[int, float] = field(default_factory=dict)  # each step's time, less disk waits
+    truncated: bool = False
+
+
+def read_routing(path: Path, max_visits: int | None = None) -> Routing:
+    routing = _from_trace(path, max_visits) if is_trace(path) else _from_csv(path)
+    if max_visits is not None and len(routing.visits) > max_visits:
+        last_step = routing.visits[max_visits].step
+        whole = [visit for visit in routing.visits if visit.step < last_step]
+        routing.visits, routing.truncated = whole or routing.visits[:max_visits], True
+    geometry = routing.geometry
+    if not routing.visits:
+        raise WoodstarError(f"{path} holds no routing")
+    if not (
+        0 < geometry.experts <= MAX_EXPERTS
+        and all(0 <= n < MAX_LAYERS and 0 < size < 2**40 for n, size in geometry.sizes.items())
+    ):
+        raise WoodstarError(f"{path} gives an impossible number or size of experts")
+    for visit in routing.visits:
+        if visit.layer not in geometry.sizes or visit.routes.max() >= geometry.experts:
+            raise WoodstarError(f"{path} routes to an expert that layer {visit.layer} lacks")
+    return routing
+
+
+def _from_trace(path: Path, max_visits: int | None) -> Routing:
+    trace, routing = Trace(path), Routing(Geometry(0, {}), [])
+    visits = routing.visits
+    try:
+        for batch in trace.batches():
+            if table := batch.get(Resize):
+                sizes = zip(table["step"].tolist(), table["capacity"].tolist(), strict=True)
+                routing.capacities.update(sizes)
+            if table := batch.get(Step):
+                busy = (table["compute_s"] + table["rest_s"]).tolist()
+                routing.busy_s.update(zip(table["step"].tolist(), busy, strict=True))
+            if table := batch.get(Route):
+                columns = (table[name].tolist() for name in ("step", "layer", "top_k", "phase"))
+                for *fields, experts in zip(*columns, lists_of(table, "experts"), strict=True):
+                    _add(visits, *fields, experts=experts)
+            if max_visits is not None and len(visits) > max_visits:
+                break
+        if visits:
+            pager = (trace.settings or {})["pager"]
+            by_layer = {int(layer): int(size) for layer, size in pager["expert_bytes"].items()}
+            routing.geometry = Geometry(int(pager["experts"]), by_layer)
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise WoodstarError(f"{path} does not describe its experts") from None
+    return routing
+
+
+def _add(visits: list[Visit], step: int, layer: int, top_k: int, phase: str, experts: Ints) -> None:
+    """A batch's requests report one layer in turn; the pager saw their rows together."""
+    routes = experts.reshape(-1, top_k)
+    decode_rows = len(routes) * (phase == "decode")
+    if visits and visits[-1][:2] == (step, layer):
+        earlier = visits.pop()
+        routes = np.concatenate([earlier.routes, routes])
+        decode_rows += earlier.decode_rows
+    if len(routes):
+        visits.append(Visit(step, layer, routes, decode_rows))
+
+
+def _from_csv(path: Path) -> Routing:
+    """BigMoeOnEdge's `route_trace v1`: sizes in comments, then a row for each chosen expert."""
+    try:
+        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(", \t")]
+        comments = "\n".join(line for line in lines if line.lstrip('"').startswith("#"))
+        experts = re.search(r"\bn_expert=(\d+)", comments)
+        sizes = re.findall(r"\blayer=(\d+) expert_bytes=([1-9]\d*)", comments)
+        if not experts or not sizes:
+            raise WoodstarError(f"{path} is neither a Woodstar trace nor a route CSV")
+        rows = csv.DictReader(line for line in lines if not line.lstrip('"').startswith("#"))
+        geometry = Geometry(int(experts[1]), {int(layer): int(size) for layer, size in sizes})
+        return Routing(geometry, list(_csv_visits(rows)))
+    except UnicodeDecodeError:
+        raise WoodstarError(f"{path} is neither a Woodstar trace nor UTF-8 text") from None
+    except KeyError as error:
+        raise WoodstarError(f"{path} has no column {error}") from None
+    except (csv.Error, OverflowError, TypeError, ValueError) as error:
+        raise WoodstarError(f"{path} has a bad row: {error}") from None
+
+
+def _csv_visits(rows: Iterator[dict[str, str]]) -> Iterator[Visit]:
+    """The CSV's `step` is a token's position. A new pass begins where the layer stops rising."""
+
+    def visit_of(row: dict[str, str]) -> tuple[int, ...]:
+        decode = int(row["phase"]) == 1
+        return int(row["layer"]), decode, int(row["turn"]), int(row["step"]) if decode else 0
+
+    step, previous_layer = 0, -1
+    for (layer, decode, *_), group in groupby(rows, visit_of):
+        tokens = groupby(group, lambda row: row["step"])
+        chosen = [[int(row["expert"]) for row in token] for _, token in tokens]
+        if len(set(map(len, chosen))) > 1 or min(map(min, chosen)) < 0:
+            raise ValueError(f"layer {layer} lacks a token's expert")
+        step += layer <= previous_layer
+        previous_layer = layer
+        yield Visit(step, layer, np.array(chosen, np.int32), len(chosen) * decode)

@@ -1,0 +1,218 @@
+"""The trace file: a run of zstd frames, each one batch of events as columns.
+
+Every frame is whole, checksummed and written at once, so a killed run leaves a readable file and
+a reader needs memory for one frame only. A frame holds a line of JSON, then its columns' bytes.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from time import perf_counter
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import zstandard
+
+from woodstar.traces.columns import DTYPES, Batch, Table, schema
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import NO_REQUEST, RECORDED, Event, RequestEnd, RequestStart, Route
+from woodstar.traces.hooks import Hooks
+
+FORMAT, VERSION = "woodstar-trace", 1
+MAX_FRAME_BYTES = 256 << 20
+MAX_LAYERS, MAX_EXPERTS = 1024, 4096
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_FEED_BYTES = 4096  # zstd can blow this up to 128 MiB at most
+_KINDS = {kind.__name__: kind for kind in RECORDED}
+
+
+class TraceWriter:
+    """Records `hooks` until closed. Token ids are left out unless `ids` asks for them."""
+
+    def __init__(self, path: Path, hooks: Hooks, *, ids: bool = False) -> None:
+        self._path, self._hooks, self._ids = path, hooks, ids
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self._settings: dict[str, Any] | None = None
+        self._failure: OSError | None = None
+        try:
+            _refuse_to_overwrite(path)
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        except OSError as error:
+            raise WoodstarError(f"Cannot write the trace {path}: {error.strerror}") from error
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        self._write({"format": FORMAT, "version": VERSION, "date": date, "origin": perf_counter()})
+        self._subscription = hooks.subscribe_batches(self._write_batch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """A failed write never stops generation: it is raised here."""
+        self._subscription.close()
+        self._write({"end": True, "dropped": self._subscription.dropped})
+        os.close(self._file)
+        if self._failure:
+            raise WoodstarError(f"The trace {self._path} is cut short: {self._failure.strerror}")
+
+    def _write_batch(self, batch: Batch) -> None:
+        tables: dict[str, dict[str, Any]] = {}
+        parts = []
+        for kind, table in batch.items():
+            if kind in (RequestStart, RequestEnd) and not self._ids:
+                table = {**table, "ids": table["ids"][:0], "ids_count": table["ids_count"] * 0}
+            columns = tables[kind.__name__] = {}
+            for name, values in table.items():
+                columns[name] = {"count": len(values)}
+                if values.dtype == object:
+                    codes = {text: code for code, text in enumerate(dict.fromkeys(values))}
+                    columns[name]["texts"] = list(codes)
+                    values = np.fromiter(map(codes.__getitem__, values), "<i4")
+                columns[name]["type"] = values.dtype.str
+                parts.append(values.tobytes())
+        self._write({"tables": tables}, b"".join(parts))
+
+    def _write(self, header: dict[str, Any], body: bytes = b"") -> None:
+        if self._settings != self._hooks.settings:
+            header["settings"] = self._settings = dict(self._hooks.settings)
+        frame = self._compressor.compress(json.dumps(header, default=str).encode() + b"\n" + body)
+        try:
+            while frame and not self._failure:
+                frame = frame[os.write(self._file, frame) :]
+        except OSError as error:
+            self._failure = error
+
+
+def is_trace(path: Path) -> bool:
+    """Whether the file starts like one."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(ZSTD_MAGIC)) == ZSTD_MAGIC
+    except OSError as error:
+        raise WoodstarError(f"Cannot read {path}: {error.strerror}") from error
+
+
+def _refuse_to_overwrite(path: Path) -> None:
+    if path.is_file() and path.stat().st_size:
+        try:
+            next(Trace(path).batches(), None)
+        except WoodstarError:
+            raise WoodstarError(f"{path} exists and is not a trace; choose another name") from None
+
+
+@dataclass
+class Trace:
+    """A trace on disk. The other fields are filled in as `batches` is read."""
+
+    path: Path
+    date: str = ""
+    origin: float = 0.0  # when recording began, on the events' clock
+    settings: dict[str, Any] | None = None
+    complete: bool = False  # False after a kill or damage: the batches before it are good
+    dropped: int = 0  # events that the writer was too slow for
+
+    def batches(self) -> Iterator[Batch]:
+        if not is_trace(self.path):
+            raise WoodstarError(f"{self.path} is not a Woodstar trace")
+        with self.path.open("rb") as file:
+            frames = _frames(file)
+            try:
+                self._begin(json.loads(next(frames, b"{}")))
+            except (ValueError, TypeError, KeyError, RecursionError):
+                raise WoodstarError(f"{self.path} is not a Woodstar trace") from None
+            for frame in frames:
+                try:
+                    batch = self._decode(frame)
+                except (
+                    ArithmeticError,
+                    AttributeError,
+                    LookupError,
+                    RecursionError,
+                    TypeError,
+                    ValueError,
+                ) as error:
+                    raise WoodstarError(f"{self.path} holds a malformed batch: {error!r}") from None
+                yield batch
+
+    def _begin(self, header: dict[str, Any]) -> None:
+        if header["format"] != FORMAT:
+            raise ValueError
+        if header["version"] != VERSION:
+            raise WoodstarError(
+                f"{self.path} is a trace of version {header['version']!r}; "
+                f"this release reads version {VERSION}"
+            )
+        self.date, self.origin = str(header["date"]), float(header["origin"])
+        self.settings = dict(header["settings"])
+
+    def _decode(self, frame: bytes) -> Batch:
+        position = frame.index(b"\n") + 1
+        header = json.loads(frame[:position])
+        if "settings" in header:
+            self.settings = dict(header["settings"])
+        self.complete, self.dropped = "end" in header, int(header.get("dropped", 0))
+        batch: Batch = {}
+        for kind, columns in header.get("tables", {}).items():
+            table: Table = {}
+            for name, column in columns.items():
+                values = np.frombuffer(frame, np.dtype(column["type"]), column["count"], position)
+                position += values.nbytes
+                if "texts" in column:
+                    values = np.array([str(text) for text in column["texts"]], object)[values]
+                table[name] = values
+            if kind in _KINDS:  # a later release may add kinds and columns
+                _check(_KINDS[kind], table)
+                batch[_KINDS[kind]] = table
+        return batch
+
+
+def _frames(file: BinaryIO) -> Iterator[bytes]:
+    """The whole frames up to the end of the file, or to the first cut or damaged one."""
+    decompressor = zstandard.ZstdDecompressor()
+    unused = b""
+    while True:
+        stream, frame = decompressor.decompressobj(), bytearray()
+        while not stream.eof:
+            data, unused = unused or file.read(_FEED_BYTES), b""
+            try:
+                frame += stream.decompress(data)
+            except zstandard.ZstdError:
+                return
+            if not data or len(frame) > MAX_FRAME_BYTES:
+                return
+        unused = stream.unused_data
+        yield bytes(frame)
+
+
+def _check(kind: type[Event], table: Table) -> None:
+    """Readers index arrays with these values, so each must be of its type and in its range."""
+    rows = len(table["time"])
+    for name, column_type in schema(kind).items():
+        values, expected = table[name], rows
+        if column_type == "list":
+            counts = table[f"{name}_count"]
+            if (
+                counts.dtype != DTYPES["int"]
+                or len(counts) != rows
+                or not _within(counts, 0, 2**31)
+            ):
+                raise ValueError(name)
+            expected = counts.sum()
+        if not rows or values.dtype != DTYPES[column_type] or values.shape != (expected,):
+            raise ValueError(name)
+        limits = {"layer": MAX_LAYERS, "ids": 2**31}
+        limits |= dict.fromkeys(("expert", "experts", "hits", "misses"), MAX_EXPERTS)
+        low = {"request": NO_REQUEST, "top_k": 1}.get(name, 0)
+        if column_type != "text" and not _within(values, low, limits.get(name, 2**53)):
+            raise ValueError(name)
+    if kind is Route and (table["experts_count"] % table["top_k"]).any():
+        raise ValueError("top_k")
+
+
+def _within(values: np.typing.NDArray[Any], low: int, high: int) -> bool:
+    return not len(values) or low <= values.min().item() <= values.max().item() < high
