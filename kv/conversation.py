@@ -117,11 +117,12 @@ class Conversation:
         if length <= start or common_prefix(state.keys, saved.keys) < start:
             return Transfer()
         records, exact = self._file.records(saved), self.exact
+        fits = state.pages_needed(length - start) <= state.pool.free_pages
         batches = records.verified(start, saved.checksums[start:length])
         done = resume(state, saved.keys[:length], batches, self._snapshot_at, str(self.path))
         if done.positions and not exact:
             state.exact = False
-        if done.problem:
+        if done.problem and fits:
             self._file.found.rows = len(state)  # the next save writes the rest again
         return account(self._hooks, KvLoad, request, done, began)
 

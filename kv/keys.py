@@ -50,4 +50,4 @@ def fingerprints(keys: Sequence[int]) -> NDArray[np.uint64]:
 
 
 def key_of(token: int, fingerprint: int) -> int:
-    return fingerprint << _ID_BITS | token if fingerprint & _CONTENT else token
+    return (fingerprint << _ID_BITS if fingerprint & _CONTENT else 0) | token_of(token)

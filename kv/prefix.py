@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from operator import attrgetter
 
 from woodstar.kv.keys import common_prefix
@@ -143,7 +144,7 @@ class PrefixCache:
             raise AssertionError("the tree and its eviction order hold different entries")
         for node in (self._root, *nodes):
             keys = [child.keys for child in node.children]
-            if any(a >= b or b[: len(a)] == a for a, b in zip(keys, keys[1:], strict=False)):
+            if any(a >= b or b[: len(a)] == a for a, b in pairwise(keys)):
                 raise AssertionError("siblings are out of order, or one is a prefix of another")
 
     def _walk(self, keys: Sequence[int]) -> tuple[list[_Node], int]:

@@ -36,20 +36,15 @@ class Slab:
 
     def allocate(self, count: int) -> list[int]:
         blocks = []
-        already_touched: dict[int, bool] = {}  # by huge page
         for _ in range(count):
             block = heapq.heappop(self._freed) if self._freed else self.used
-            for huge in self._units(block, HUGE):
-                already_touched.setdefault(huge, bool(self._holders_in(huge, HUGE).any()))
             self.resident_bytes += len(self._own_units(block)) * mmap.PAGESIZE
             self.holders[block] = 1
             self.used += 1
             blocks.append(block)
-        for huge, touched in already_touched.items():
-            if (huge + 1) * HUGE <= self._size and self._holders_in(huge, HUGE).all():
-                self._advise(_USE_HUGE, huge * HUGE, HUGE)
-                if touched:
-                    self._advise(_MAKE_HUGE_NOW, huge * HUGE, HUGE)
+            for huge in self._units(block, HUGE):
+                if (huge + 1) * HUGE <= self._size and self._holders_in(huge, HUGE).all():
+                    self._make_huge(huge, block)
         return blocks
 
     def release(self, block: int) -> None:
@@ -66,6 +61,12 @@ class Slab:
         self.resident_bytes -= len(own) * mmap.PAGESIZE
         self.used -= 1
         heapq.heappush(self._freed, block)
+
+    def _make_huge(self, huge: int, new_block: int) -> None:
+        """A fault gives a huge page only where no small one ever was; collapsing needs one there."""
+        self._advise(_USE_HUGE, huge * HUGE, HUGE)
+        self._mapping[self._base + max(huge * HUGE, new_block * self._block_bytes)] = 0
+        self._advise(_MAKE_HUGE_NOW, huge * HUGE, HUGE)
 
     def _units(self, block: int, unit: int) -> range:
         start = block * self._block_bytes

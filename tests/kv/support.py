@@ -1,0 +1,180 @@
+"""A stand-in for a model, whose state at each position depends on every key up to it."""
+
+import os
+import traceback
+from functools import cache
+
+import numpy as np
+
+from woodstar.kv.companion import Turn
+from woodstar.kv.conversation import Conversation
+from woodstar.kv.layout import PAGE, Carried, Identity, Plane, StateLayout
+from woodstar.kv.pool import PagePool
+from woodstar.kv.state import State
+
+VOCABULARY = 1000
+GQA = StateLayout(
+    tuple(Plane(layer, kind, 2, 4) for layer in range(2) for kind in ("key", "value")),
+    (),
+    "float16",
+    VOCABULARY,
+)
+MLA = StateLayout(
+    (Plane(0, "latent", 1, 6, 2), Plane(1, "latent", 1, 6, 2), Plane(0, "index", 1, 3)),
+    (),
+    "float16",
+    VOCABULARY,
+)
+RECURRENT = StateLayout(
+    (Plane(1, "key", 1, 5), Plane(1, "value", 1, 3)),
+    (Carried(0, "delta", 7), Carried(0, "convolution", 3)),
+    "float32",
+    VOCABULARY,
+)
+LAYOUTS = {"gqa": GQA, "mla": MLA, "recurrent": RECURRENT}
+IDENTITY = Identity("weights-1", "arithmetic-1", "toy")
+_PRIME = 2**31 - 1
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(1, VOCABULARY, count).tolist()
+
+
+def _hashes(keys):
+    hashes, value = [], 1
+    for key in keys:
+        value = (value * 48271 + key + 1) % _PRIME
+        hashes.append(value)
+    return np.array(hashes, np.int64)
+
+
+def rows_of(layout, keys, start=0):
+    """[positions, elements] in the order of a record. Every value is exact in float16."""
+    columns = np.arange(layout.position_elements) * 7919 + 13
+    return (_hashes(keys)[start:, None] * columns % _PRIME % 2047 - 1023) / 8
+
+
+def carried_of(layout, keys):
+    return _hashes(keys).sum() % 65521 * np.arange(1.0, layout.carried_elements + 1)
+
+
+@cache
+def _offsets(layout):
+    """Where position 0 of a page keeps each value of a record, and the step to position 1."""
+    places = [
+        (layout.offsets[plane] + head * PAGE * plane.width + column, plane.width)
+        for plane in layout.planes
+        for head in range(plane.heads)
+        for column in range(plane.width)
+    ]
+    return np.array(places).T
+
+
+def _places(state, start, stop):
+    first, step = _offsets(state.pool.layout)
+    positions = np.arange(start, stop)[:, None]
+    return np.array(state.pages, int)[positions // PAGE], first + positions % PAGE * step
+
+
+def feed(state, keys, *, fail=False):
+    """One step. A failing one writes nonsense and records nothing."""
+    if not keys:
+        return state
+    layout, start, after = state.pool.layout, len(state), [*state.keys, *keys]
+    state.reserve(len(keys))
+    state.pool.array[_places(state, start, len(after))] = (
+        7 if fail else rows_of(layout, after, start)
+    )
+    change = carried_of(layout, after) - carried_of(layout, state.keys) + fail
+    for part, values in state.carried.items():
+        values += change[: part.size]
+        change = change[part.size :]
+    if not fail:
+        state.record(keys)
+    return state
+
+
+def empty(layout, pages=200):
+    return State(PagePool(layout, pages))
+
+
+def computed(layout, keys):
+    return feed(empty(layout), keys)
+
+
+def assert_valid(state):
+    """The state is, bit for bit, what a cold run over its keys gives."""
+    layout = state.pool.layout
+    held = state.pool.array[_places(state, 0, len(state))]
+    assert np.array_equal(held, rows_of(layout, state.keys))
+    slots = {**state.snapshots, len(state): state.slot} if layout.carried and state.keys else {}
+    for length, slot in slots.items():
+        assert np.array_equal(state.pool.slots.array[slot], carried_of(layout, state.keys[:length]))
+
+
+def first_rows(layout, keys):
+    """What the stand-in gives for the check of a foreign file that holds `keys`."""
+    plane = layout.planes[0]
+    rows = rows_of(layout, keys)[:, : plane.heads * plane.width]
+    return lambda _, positions: {plane: rows[positions].reshape(-1, plane.heads, plane.width)}
+
+
+def turns_at(*starts):
+    return [Turn({"role": "user", "content": f"turn at {start}"}, start) for start in starts]
+
+
+def open_conversation(path, layout, identity=IDENTITY, **options):
+    return Conversation.open(path, layout, identity, **{"context": 4096, **options})
+
+
+def write_conversation(path, layout, keys, ends):
+    """One turn up to each of `ends`."""
+    state = empty(layout)
+    with open_conversation(path, layout) as conversation:
+        for count, end in enumerate(ends):
+            feed(state, keys[len(state) : end])
+            assert conversation.save(state, turns_at(0, *ends[:count])).problem is None
+
+
+def loaded(conversation, layout):
+    state = empty(layout)
+    conversation.load(state)
+    assert_valid(state)
+    assert state.keys == conversation.keys[: len(state)]
+    return state
+
+
+def restored(store, layout, keys):
+    """What a new process gets for a prompt that goes on from `keys`."""
+    state = empty(layout)
+    store.restore(state, [*keys, 0])
+    assert_valid(state)
+    assert state.keys == keys[: len(state)]
+    return state
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def flip(path, offset, bit=0):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def start_child(job):
+    """Fork, which takes a hundredth of the time that a new interpreter does."""
+    if pid := os.fork():
+        return pid
+    try:
+        job()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def in_children(*jobs):
+    for pid in [start_child(job) for job in jobs]:
+        assert os.waitpid(pid, 0)[1] == 0

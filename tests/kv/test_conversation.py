@@ -1,0 +1,290 @@
+import json
+import os
+import stat
+import struct
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zstandard
+
+from tests.kv.support import (
+    GQA,
+    IDENTITY,
+    MLA,
+    RECURRENT,
+    assert_valid,
+    computed,
+    contents,
+    empty,
+    feed,
+    first_rows,
+    ids,
+    in_children,
+    loaded,
+    open_conversation,
+    rows_of,
+    turns_at,
+    write_conversation,
+)
+from woodstar.kv.keys import content_key, tainted_key
+from woodstar.kv.layout import Plane, StateLayout
+from woodstar.traces.errors import WoodstarError
+
+COLIBRI = Path(__file__).parents[3] / "shared" / "data" / "colibri"
+KEYS = ids(80)
+
+
+def colikv1(keys, count=None, magic=b"COLIKV1\0"):
+    """The MLA stand-in's file, made from the format's description."""
+    count = len(keys) if count is None else count
+    records = zip(keys, rows_of(MLA, keys), strict=True)
+    header = magic + struct.pack("<8i", 2, 4, 2, 3, 1, 1000, count, 0)
+    return header + b"".join(struct.pack("<i15f", key, *row) for key, row in records)
+
+
+def assert_refused(path, layout, reason, **options):
+    before = contents(path.parent)
+    with pytest.raises(WoodstarError, match=reason):
+        open_conversation(path, layout, **options)
+    assert contents(path.parent) == before
+
+
+def test_a_conversation_reopens_with_its_transcript_and_needs_no_prefill(path, layout):
+    write_conversation(path, layout, KEYS, [30, 64, 80])
+    with open_conversation(path, layout) as conversation:
+        assert (conversation.keys, conversation.turns) == (KEYS, turns_at(0, 30, 64))
+        assert (conversation.exact, conversation.notices) == (True, [])
+        state = loaded(conversation, layout)
+        assert (len(state), state.exact) == (80, True)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()} == {0o600}
+
+
+def test_a_prompt_loads_only_what_it_shares_and_keeps_a_token_to_feed(path, layout):
+    write_conversation(path, layout, KEYS, [30, 64, 80])
+    with open_conversation(path, layout) as conversation:
+        for prompt, shared, snapshot in ((KEYS, 79, 64), ([*KEYS[:50], 0, 0], 50, 30)):
+            state = computed(layout, KEYS[:7])
+            done = conversation.load(state, prompt)
+            assert len(state) == 7 + done.positions == (snapshot if layout.carried else shared)
+            assert_valid(feed(state, prompt[len(state) :]))
+        assert conversation.load(computed(layout, [0])).positions == 0
+
+
+def test_an_mla_file_is_colikv1_byte_for_byte_after_turns_and_edits(path):
+    write_conversation(path, MLA, KEYS, [30, 80])
+    assert path.read_bytes() == colikv1(KEYS)
+    edited = [*KEYS[:40], *ids(9, 1)]
+    with open_conversation(path, MLA) as conversation:
+        assert conversation.save(computed(MLA, edited), turns_at(0, 30), edit=True).positions == 9
+    assert path.read_bytes() == colikv1(edited)
+
+
+def test_an_edit_syncs_the_lower_count_then_the_data_then_the_new_count(path, monkeypatch):
+    write_conversation(path, MLA, KEYS, [80])
+    edited, synced = [*KEYS[:40], *ids(9, 1)], []
+
+    def fsync(file):
+        if not isinstance(file, int) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            synced.append(path.read_bytes())
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with open_conversation(path, MLA) as conversation:
+        conversation.save(computed(MLA, edited), [], edit=True)
+    assert synced == [colikv1(KEYS, 40), colikv1(edited, 40), colikv1(edited)]
+
+
+def test_undo_is_saved_at_once(path, layout):
+    write_conversation(path, layout, KEYS, [30, 64, 80])
+    with open_conversation(path, layout) as conversation:
+        assert conversation.rewind(conversation.turns[-1].start).problem is None
+    with open_conversation(path, layout) as conversation:
+        assert conversation.turns == turns_at(0, 30)
+        assert loaded(conversation, layout).keys == conversation.keys == KEYS[:64]
+
+
+def test_an_unrelated_prompt_never_wipes_a_conversation(path):
+    write_conversation(path, GQA, KEYS, [80])
+    before = contents(path.parent)
+    with open_conversation(path, GQA) as conversation:
+        assert "another conversation" in conversation.save(computed(GQA, ids(90, 1)), []).problem
+    assert contents(path.parent) == before
+
+
+def test_keys_without_rows_are_kept_and_rows_stop_at_taint(path):
+    fed = [*KEYS[:10], content_key(3, b"clip"), 4, tainted_key(3), 5]
+    with open_conversation(path, GQA) as conversation:
+        conversation.save(computed(GQA, fed), turns_at(0), [*fed, 6])
+    with open_conversation(path, GQA) as conversation:
+        assert (conversation.keys, conversation.notices) == ([*fed, 6], [])
+        assert len(loaded(conversation, GQA)) == 12
+
+
+def test_other_weights_of_the_same_shape_are_refused_and_can_rebuild(path, layout):
+    write_conversation(path, layout, KEYS, [30, 80])
+    tuned = replace(IDENTITY, weights="fine-tuned")
+    assert_refused(path, layout, r"other weights \(toy\); --rebuild", identity=tuned)
+    with open_conversation(path, layout, tuned, rebuild=True) as conversation:
+        assert (conversation.keys, len(loaded(conversation, layout))) == (KEYS, 0)
+        assert conversation.save(computed(layout, KEYS), conversation.turns).positions == 80
+    with open_conversation(path, layout, replace(tuned, model="moved")) as conversation:
+        assert (conversation.turns, conversation.exact) == (turns_at(0, 30), True)
+        assert len(loaded(conversation, layout)) == 80
+    assert_refused(path, layout, "other weights")
+
+
+def test_a_file_of_another_geometry_is_never_written_unless_rebuilt(path):
+    write_conversation(path, MLA, KEYS, [80])
+    assert_refused(path, GQA, "it is COLIKV1: 2 layers.* needs WOODKV1")
+    with open_conversation(path, GQA, rebuild=True) as conversation:
+        conversation.save(computed(GQA, KEYS), conversation.turns)
+    with open_conversation(path, GQA) as conversation:
+        assert len(loaded(conversation, GQA)) == 80
+
+
+def test_a_file_longer_than_the_context_is_left_untouched(path):
+    write_conversation(path, GQA, KEYS, [80])
+    assert_refused(path, GQA, "holds 80 ids and the context is 79", context=79)
+
+
+@pytest.mark.parametrize("written", [GQA, MLA])
+def test_other_arithmetic_opens_as_not_bit_exact_until_it_is_rebuilt(path, written):
+    write_conversation(path, written, KEYS[:50], [50])
+    layout, identity = replace(written, dtype="float32"), replace(IDENTITY, arithmetic="f32")
+    for end in (60, 80):
+        with open_conversation(path, layout, identity) as conversation:
+            assert "not bit-exact" in conversation.notices[0]
+            state = loaded(conversation, layout)
+            assert (len(state), state.shareable) == (len(conversation.keys), 0)
+            conversation.save(feed(state, KEYS[len(state) : end]), [])
+    with open_conversation(path, written) as conversation:
+        assert not conversation.exact
+    with open_conversation(path, layout, identity, rebuild=True) as conversation:
+        conversation.save(computed(layout, KEYS), [])
+        assert conversation.exact
+
+
+@pytest.mark.parametrize("pack", [bytes, zstandard.compress])
+def test_a_foreign_file_opens_after_the_check_stays_private_and_grows(path, pack):
+    path.write_bytes(pack(colikv1(KEYS[:70], count=50) + b"torn"))
+    assert_refused(path, MLA, "nothing says which weights")
+    assert_refused(path, MLA, "first layer is not", recompute=first_rows(MLA, ids(80, 1)))
+    with open_conversation(path, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
+        state = loaded(conversation, MLA)
+        assert (len(state), state.shareable) == (50, 0)
+        assert "another program" in conversation.notices[0]
+        assert conversation.save(feed(state, KEYS[50:]), turns_at(50)).positions == 30
+        assert_refused(path, MLA, "another process has it open")
+    with open_conversation(path, MLA) as conversation:
+        assert (loaded(conversation, MLA).keys, conversation.exact) == (KEYS, False)
+
+
+def test_a_short_foreign_file_keeps_its_whole_records(path):
+    path.write_bytes(colikv1(KEYS)[:-1])
+    with open_conversation(path, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
+        assert len(loaded(conversation, MLA)) == 79
+        assert "damaged after 79 of 80" in conversation.notices[-1]
+
+
+def test_turns_that_colibri_added_to_our_file_are_kept(path):
+    write_conversation(path, MLA, KEYS, [30, 50])
+    path.write_bytes(colikv1(KEYS))
+    with open_conversation(path, MLA) as conversation:
+        assert loaded(conversation, MLA).keys == KEYS
+        assert (conversation.turns, conversation.exact) == (turns_at(0, 30), False)
+
+
+@pytest.mark.parametrize("length", [40, 80, 100])
+def test_a_file_replaced_under_its_companion_is_not_taken_for_damage(path, length):
+    write_conversation(path, MLA, KEYS, [80])
+    path.write_bytes(colikv1([*KEYS[:20], *ids(length - 20, 1)]))
+    assert_refused(path, MLA, "other ids than its companion")
+
+
+@pytest.mark.parametrize("rebuild", [False, True])
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (colikv1(KEYS, magic=b"COLIKV2\0"), "COLIKV2, a lossy form"),
+        (colikv1(KEYS, magic=b"COLIKV3\0"), "COLIKV3, a lossy form"),
+        (b"my notes\n", "not a saved conversation"),
+        (zstandard.compress(b"my notes\n"), "not a saved conversation"),
+        (b"COLIKV1\0" + struct.pack("<8i", *[2**31 - 1] * 8), "no possible record"),
+        (b"COLIKV1\0" + struct.pack("<8i", 3, 4, 2, 0, 0, 77, 0, 0), "vocabulary"),
+    ],
+    ids=["v2", "v3", "text", "packed-text", "absurd", "other-model"],
+)
+def test_other_files_are_refused_by_name(path, data, reason, rebuild):
+    path.write_bytes(data)
+    assert_refused(path, MLA, reason, rebuild=rebuild)
+
+
+def test_a_second_process_is_refused_until_the_first_closes(path):
+    with open_conversation(path, GQA):
+        in_children(lambda: assert_refused(path, GQA, "another process has it open"))
+    in_children(lambda: open_conversation(path, GQA).close())
+    assert contents(path.parent) == {}
+
+
+def test_removing_the_file_starts_a_new_conversation(path):
+    write_conversation(path, GQA, KEYS, [80])
+    path.unlink()
+    with open_conversation(path, GQA) as conversation:
+        assert (conversation.keys, conversation.turns) == ([], [])
+
+
+@pytest.mark.parametrize("suffix", ["", ".meta", ".meta.tmp"])
+def test_a_planted_link_is_never_followed(path, suffix):
+    victim = path.with_name("victim")
+    victim.touch()
+    if suffix:
+        path.touch()
+    path.with_name(path.name + suffix).symlink_to(victim)
+    if suffix.endswith(".tmp"):
+        write_conversation(path, GQA, KEYS, [80])
+    else:
+        assert_refused(path, GQA, "is a link")
+    assert victim.read_bytes() == b""
+
+
+def test_a_folder_a_pipe_or_a_missing_folder_is_a_one_line_error(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "folder").mkdir()
+    for name in ("pipe", "folder", "missing/file"):
+        with pytest.raises(WoodstarError, match="cannot open"):
+            open_conversation(tmp_path / name, GQA)
+
+
+def test_only_the_latest_snapshots_stay_on_disk(path):
+    write_conversation(path, RECURRENT, KEYS, [10, 20, 30, 40, 50, 60])
+    assert len(list(path.parent.glob("*.snapshot"))) == 4
+    with open_conversation(path, RECURRENT) as conversation:
+        assert [conversation.lookup(KEYS[:end]) for end in (30, 31, 80)] == [0, 30, 60]
+
+
+@pytest.mark.skipif(not COLIBRI.exists(), reason="needs the shared file that Colibri wrote")
+def test_the_file_that_colibri_wrote_loads_and_is_written_back_byte_for_byte(path):
+    original = (COLIBRI / "conversation.coli_kv").read_bytes()
+    expected = json.loads((COLIBRI / "expected.json").read_text())
+    latents = [Plane(layer, "latent", 1, 64, 16) for layer in range(6)]
+    indexes = [Plane(layer, "index", 1, 40) for layer in expected["indexer_layer_ids"]]
+    layout = StateLayout((*latents, *indexes), (), "float32", 262)
+    values = np.frombuffer(original, "<f4", offset=40).reshape(103, -1)[:, 1:]
+    path.write_bytes(original)
+
+    def swapped_rotary(_, positions):
+        return {latents[0]: values[positions][:, [*range(48), *range(56, 64), *range(48, 56)]]}
+
+    assert_refused(path, layout, "first layer is not", recompute=swapped_rotary)
+    state = empty(layout)
+    with open_conversation(
+        path, layout, recompute=lambda _, positions: {latents[0]: values[positions, :64]}
+    ) as conversation:
+        conversation.load(state)
+    assert state.keys == expected["file_token_ids"]
+    last_index_key = state.pool.array[state.pages[3], layout.offsets[indexes[2]] + 6 * 40 :][:40]
+    assert np.array_equal(last_index_key, values[102, -40:])
+    with open_conversation(path.with_name("ours"), layout) as ours:
+        ours.save(state, [])
+    assert path.with_name("ours").read_bytes() == original
