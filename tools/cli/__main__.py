@@ -1,0 +1,5 @@
+import sys
+
+from woodstar.tools.cli import main
+
+sys.exit(main())

@@ -1,0 +1,61 @@
+"""The commands, and the one place where an error becomes a line and an exit status.
+
+A command's module imports what is heavy inside its functions, so that `--help` answers at once.
+"""
+
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from woodstar.tools.cli.console import NoticeHandler, notify
+from woodstar.traces.errors import WoodstarError
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def woodstar(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Run Mixture-of-Experts models that are larger than RAM."""
+    if version:
+        from importlib import metadata
+
+        print(f"woodstar {metadata.version('woodstar')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("woodstar").handlers = [NoticeHandler()]
+    try:
+        status = typer.main.get_command(app).main(
+            arguments, "woodstar", standalone_mode=False, help_option_names=["-h", "--help"]
+        )
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except typer.TyperException as error:
+        if "\n" in (message := error.format_message()) and message.startswith("Usage:"):
+            print(message)  # a group of commands, called with none
+        elif message:
+            notify(f"error: {message}")
+        return error.exit_code
+    except (WoodstarError, OSError, MemoryError) as error:
+        notify(f"error: {_cause(error)}")
+        return 1
+    return status or 0
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return "out of memory" if isinstance(error, MemoryError) else str(error)

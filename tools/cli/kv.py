@@ -1,0 +1,150 @@
+"""`woodstar kv`: look at, check, export and prune saved state. No model is loaded."""
+
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from woodstar.runtime.options import format_size, parse_size
+from woodstar.traces.errors import WoodstarError
+
+app = typer.Typer(help="Look at, check, export and prune saved state.", no_args_is_help=True)
+
+_NAMED = "A conversation's file, or an id from `woodstar kv ls`."
+_DAY = 24 * 60 * 60
+
+Name = Annotated[str, typer.Argument(metavar="FILE|ID", help=_NAMED)]
+Folder = Annotated[
+    Path | None,
+    typer.Option("--cache-dir", metavar="DIR", help="The store, if not in your cache folder."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def ls(cache_dir: Folder = None, as_json: AsJson = False) -> None:
+    """List the conversations in the automatic store, most recently used first."""
+    from woodstar.kv import catalog
+
+    folder = _store(cache_dir)
+    listed = catalog.list_store(folder)
+    if as_json:
+        print(json.dumps([asdict(each) for each in listed]))
+        return
+    if listed:
+        print(f"{'ID':<12}  {'TOKENS':>8}  {'SIZE':>10}  {'LAST USED':<16}  MODEL")
+    for each in listed:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.used))
+        size, model = format_size(each.bytes), _printable(each.model)
+        print(f"{each.id}  {each.positions:>8,}  {size:>10}  {used}  {model}")
+    total = format_size(catalog.store_bytes(folder))
+    print(f"{folder} holds {total}; shared prefixes count once", file=sys.stderr)
+
+
+@app.command()
+def inspect(name: Name, cache_dir: Folder = None, as_json: AsJson = False) -> None:
+    """Show a conversation's format, model and transcript."""
+    from woodstar.kv import catalog
+    from woodstar.kv.keys import token_of
+
+    with catalog.find(name, _store(cache_dir)) as source:
+        saved = source.companion
+    facts = {
+        "format": str(saved.header),
+        **{field: value or "unknown" for field, value in asdict(saved.identity).items()},
+        "tokens": len(saved.keys),
+        "rows": source.rows,
+        "snapshots": sorted(source.snapshots),
+    }
+    if as_json:
+        turns, ids = list(map(asdict, saved.turns)), list(map(token_of, saved.keys))
+        print(json.dumps({**facts, "turns": turns, "token_ids": ids}))
+        return
+    for field, value in facts.items():
+        if value != []:
+            print(f"{field:<11} {_printable(value)}")
+    for turn in saved.turns:
+        role, content = turn.message.get("role"), turn.message.get("content")
+        print(_printable(f"{turn.start:>10}  {role}: {content}"))
+
+
+@app.command()
+def verify(
+    name: Annotated[str | None, typer.Argument(metavar="[FILE|ID]", help=_NAMED)] = None,
+    cache_dir: Folder = None,
+) -> None:
+    """Read a conversation, or the whole store, against its checksums. Changes nothing."""
+    from woodstar.kv import catalog
+
+    folder = _store(cache_dir)
+    if name is None:
+        count, damaged = catalog.damaged_in_store(folder)
+        faults, verdict = [f"{path} is damaged" for path in damaged], f"{count:,} files are intact"
+    else:
+        with catalog.find(name, folder) as source:
+            faults, verdict = catalog.verify(source), f"{source.rows:,} positions are intact"
+        if not source.checksummed:
+            verdict = f"{source.rows:,} positions are well formed; there are no checksums for them"
+    print("\n".join(faults) or verdict)
+    if faults:
+        raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    name: Name,
+    output: Annotated[Path, typer.Argument(help="A new file, which `--kv` opens.")],
+    zstd: Annotated[bool, typer.Option("--zstd", help="Compress; a .zst name implies it.")] = False,
+    cache_dir: Folder = None,
+) -> None:
+    """Write a conversation to a file of its own: COLIKV1 for MLA models."""
+    from woodstar.kv import catalog
+
+    with catalog.find(name, _store(cache_dir)) as source:
+        rows = catalog.export(source, output, compress=zstd or output.suffix == ".zst")
+    size = format_size(output.stat().st_size)
+    print(f"{output}: {source.companion.header.magic}, {rows:,} positions, {size}")
+    if rows < source.rows:
+        print(f"{name} is damaged after {rows:,} of {source.rows:,} positions", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+@app.command()
+def prune(
+    to: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Drop the least recently used down to this.")
+    ] = None,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", min=0, help="Drop what was unused this long.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Empty the store.")] = False,
+    cache_dir: Folder = None,
+) -> None:
+    """Remove state from the automatic store. Named conversations are never touched."""
+    from woodstar.kv import catalog
+
+    if to is None and older_than is None and not everything:
+        raise WoodstarError("say what to remove: --to SIZE, --older-than DAYS or --all")
+    limit = 0 if everything else sys.maxsize if to is None else parse_size(to)
+    before = 0 if older_than is None else max(0, time.time() - older_than * _DAY)
+    was, left = catalog.prune(_store(cache_dir), limit, before)
+    print(f"removed {format_size(max(was - left, 0))}; {format_size(left)} left")
+
+
+def _store(cache_dir: Path | None) -> Path:
+    from woodstar.kv.shelf import default_folder
+
+    if cache_dir is None:
+        return default_folder()
+    if not (folder := cache_dir.expanduser()).is_dir():
+        raise WoodstarError(f"{cache_dir} is not a folder")
+    return folder
+
+
+def _printable(value: object) -> str:
+    """Saved text stays on one line and cannot drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))

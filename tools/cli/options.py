@@ -1,0 +1,193 @@
+"""Options that several commands share, each declared once.
+
+A group of options is a function from flags to a value. `@shared(options=model_options)` gives a
+command those flags in place of its parameter `options`, which then receives the value.
+"""
+
+import json
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
+
+from typer import Argument, Option
+
+from woodstar.runtime.options import Options
+from woodstar.traces.errors import WoodstarError
+
+if TYPE_CHECKING:
+    from woodstar.runtime.sampling import Sampling
+
+Command: TypeAlias = Callable[..., None]
+Switch: TypeAlias = Literal["on", "off"]
+Model: TypeAlias = Annotated[
+    str, Argument(metavar="[MODEL]", help="A folder, a .gguf file, a Hub id or Hub id:QUANT.")
+]
+Json: TypeAlias = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Kv: TypeAlias = Annotated[
+    Path | None, Option(metavar="FILE", help="Keep the conversation in this .coli_kv file.")
+]
+Rebuild: TypeAlias = Annotated[
+    bool, Option("--rebuild", help="Prefill --kv's transcript again, after a change of weights.")
+]
+
+
+def shared(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    flags = {name: signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def expanded(**given: Any) -> None:
+            for name, group in groups.items():
+                given[name] = group(**{flag: given.pop(flag) for flag in flags[name]})
+            command(**given)
+
+        own = [each for each in signature(command).parameters.values() if each.name not in groups]
+        added = [flag for group in flags.values() for flag in group.values()]
+        parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in own + added]
+        expanded.__dict__["__signature__"] = Signature(parameters)
+        expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+        return expanded
+
+    return decorate
+
+
+def _size(help: str) -> Any:
+    return Option(metavar="SIZE", help=help)
+
+
+def count(help: str, *names: str, least: int = 1) -> Any:
+    return Option(*names, metavar="N", min=least, help=help)
+
+
+def _number(help: str) -> Any:
+    return Option(metavar="X", help=help)
+
+
+def whole_numbers(text: str, name: str) -> list[int]:
+    """The numbers in `1,2,3`, `1 2 3` or `[1, 2, 3]`."""
+    items = text.strip(" \n[]").replace(",", " ").split()
+    if not items or not all(item.isdecimal() and len(item) < 10 for item in items):
+        raise WoodstarError(f"{name} takes whole numbers such as 1,2,3, not {text[:40]!r}")
+    return [int(item) for item in items]
+
+
+def model_options(
+    ram: Annotated[
+        str | None, _size("The most memory for the whole process, as 6GiB. Default: what is free.")
+    ] = None,
+    threads: Annotated[int | None, count("Compute threads. Default: one a core.")] = None,
+    context: Annotated[
+        int | None, count("The most tokens in a sequence. Default: what fits.", least=2)
+    ] = None,
+    precision: Annotated[
+        Literal["fast", "f32"], Option(help="f32 keeps activations and KV in float32.")
+    ] = "fast",
+    backend: Annotated[Literal["cpu", "torch"], Option(help="What computes.")] = "cpu",
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja template, in place of the model's.")
+    ] = None,
+    cache_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the automatic KV store here.")
+    ] = None,
+    cache_size: Annotated[str, _size("The most disk for that store.")] = "20GiB",
+    no_persist: Annotated[bool, Option("--no-persist", help="Keep no automatic store.")] = False,
+    reader: Annotated[
+        Literal["auto", "mmap", "direct"], Option(help="auto is mmap if the model fits.")
+    ] = "auto",
+    policy: Annotated[
+        str | None, Option(metavar="NAME", help="Eviction policy: a name, or file.py:Class.")
+    ] = None,
+    prefetch: Annotated[Switch, Option(help="Read the next layer's likely experts early.")] = "on",
+    io_threads: Annotated[int | None, count("Reads in flight at once.")] = None,
+    chunk: Annotated[int | None, count("The most tokens in a step. Default: what fits.")] = None,
+    read_limit: Annotated[
+        str | None, Option(metavar="RATE", help="Act as a slower disk, as 1GB/s.")
+    ] = None,
+    expert_cache: Annotated[str | None, _size("Cap the expert cache, within --ram.")] = None,
+    kv_cache: Annotated[str | None, _size("Cap the KV in memory, within --ram.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Record every read here.")] = None,
+    trace_ids: Annotated[bool, Option("--trace-ids", help="Record token ids too.")] = False,
+) -> Options:
+    """`persist` stays None unless it is refused, so that a command can choose its default."""
+    return Options(
+        ram=ram,
+        threads=threads,
+        context=context,
+        precision=precision,
+        backend=backend,
+        chat_template=chat_template,
+        cache_dir=cache_dir,
+        cache_size=cache_size,
+        persist=False if no_persist else None,
+        reader=reader,
+        policy=policy,
+        prefetch=prefetch == "on",
+        io_threads=io_threads,
+        chunk=chunk,
+        read_limit=read_limit,
+        expert_cache=expert_cache,
+        kv_cache=kv_cache,
+        trace=trace,
+        trace_tokens=trace_ids,
+    )
+
+
+def sampling_options(
+    max_tokens: Annotated[
+        int | None, count("The longest answer. Default: until the context is full.", least=0)
+    ] = None,
+    temperature: Annotated[float | None, _number("0 is greedy. Default: the model's.")] = None,
+    top_k: Annotated[int | None, count("Keep the N likeliest tokens.", least=0)] = None,
+    top_p: Annotated[float | None, _number("Keep this much of the probability.")] = None,
+    min_p: Annotated[float | None, _number("Drop tokens below this share of the best.")] = None,
+    repetition_penalty: Annotated[float | None, _number("Above 1, shuns tokens seen.")] = None,
+    presence_penalty: Annotated[float, _number("Taken off a token once it is used.")] = 0.0,
+    frequency_penalty: Annotated[float, _number("Taken off a token for each use.")] = 0.0,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")
+    ] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past a stop token.")] = False,
+) -> "Sampling":
+    from woodstar.runtime.sampling import Sampling
+
+    return Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+    )
+
+
+class Framing(TypedDict):
+    """What goes around the user's words. These are `Chat.open`'s arguments."""
+
+    system: str | None
+    think: bool | None
+    template_kwargs: dict[str, Any] | None
+
+
+def framing_options(
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    think: Annotated[Switch | None, Option(help="Reason first, if the model can.")] = None,
+    template_kwargs: Annotated[
+        str | None, Option(metavar="JSON", help="Variables for the chat template.")
+    ] = None,
+) -> Framing:
+    try:
+        variables = None if template_kwargs is None else json.loads(template_kwargs)
+    except (ValueError, RecursionError) as error:
+        raise WoodstarError(f"--template-kwargs is not valid JSON: {error}") from None
+    if not isinstance(variables, dict | None):
+        raise WoodstarError('--template-kwargs takes a JSON object, such as {"name": "value"}')
+    thinks = None if think is None else think == "on"
+    return Framing(system=system, think=thinks, template_kwargs=variables)

@@ -1,0 +1,86 @@
+"""Running an engine from a command.
+
+Invariant: a signal never raises in the middle of the engine's work. It cancels, so that every
+block is left in order and what was computed is saved. Only a third one ends the process at once.
+"""
+
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from woodstar.runtime.options import Options
+from woodstar.tools.cli.console import Meter, notify
+from woodstar.tools.synth.label import weights_label
+
+if TYPE_CHECKING:
+    from woodstar.runtime.engine import Engine
+
+T = TypeVar("T")
+
+_interrupt_actions: list[Callable[[], object]] = []
+
+
+@contextmanager
+def on_interrupt(action: Callable[[], object]) -> Iterator[None]:
+    """Within this block the first Ctrl-C calls `action`, and does not cancel the command."""
+    _interrupt_actions.append(action)
+    try:
+        yield
+    finally:
+        if action in _interrupt_actions:
+            _interrupt_actions.remove(action)
+
+
+def run_async(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+    """Like `anyio.run`. After a signal it unwinds `work` and raises KeyboardInterrupt."""
+    import anyio
+
+    outcome: list[T] = []
+
+    async def supervise() -> None:
+        async def watch() -> None:
+            async for number in signals:
+                if number == signal.SIGINT and _interrupt_actions:
+                    _interrupt_actions.pop()()
+                elif scope.cancel_called:
+                    os._exit(128 + number)
+                else:
+                    scope.cancel()
+
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with anyio.create_task_group() as group:
+                group.start_soon(watch)
+                with anyio.CancelScope() as scope:
+                    try:
+                        outcome.append(await work(*arguments))
+                    except Exception:
+                        if not scope.cancel_called:  # else it is a child that the signal hit too
+                            raise
+                group.cancel_scope.cancel()
+
+    try:
+        anyio.run(supervise)
+    except BaseExceptionGroup as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
+    if not outcome:
+        raise KeyboardInterrupt
+    return outcome[0]
+
+
+@asynccontextmanager
+async def open_engine(model: str, options: Options) -> AsyncIterator["Engine"]:
+    """`Engine.open`, with progress on stderr and a notice if the weights are synthetic."""
+    from woodstar.runtime.engine import Engine
+
+    with ExitStack() as opening:
+        async with Engine.open(model, options, progress=opening.enter_context(Meter())) as engine:
+            opening.close()
+            if label := weights_label(engine.checkpoint):
+                engine.hooks.settings["weights"] = label
+                notify(f"note: {label}")
+            yield engine

@@ -1,0 +1,1 @@
+"""Synthetic models, for profiling a disk before downloading a real one."""
