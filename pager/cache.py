@@ -13,14 +13,15 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.policies import Policy
+from woodstar.pager.policies import Ints, Policy
 from woodstar.traces.errors import WoodstarError
 
 MAX_POOLS = 4
 NEGLIGIBLE_WASTE = 0.01
 # How far reads may run ahead of compute at the cost of cached experts: the larger of these two,
 # but only a part of the pool, so that a prefill streams past the hot experts.
-WINDOW_EXPERTS, WINDOW_BYTES, WINDOW_SHARE = 16, 64 << 20, 1 / 6
+WINDOW_EXPERTS, WINDOW_BYTES = 16, 64 << 20
+WINDOW_SHARE, WINDOW_SHARE_ONE_ROW = 1 / 6, 1 / 24
 EMPTY = -1
 
 
@@ -64,11 +65,6 @@ class Pool:
     free: list[int] = field(default_factory=list)
     incoming: set[int] = field(default_factory=set)  # admitted, and not yet released
 
-    @property
-    def window(self) -> int:
-        wanted = max(WINDOW_EXPERTS, WINDOW_BYTES // self.slot_size)
-        return max(2, min(wanted, int(self.quota * WINDOW_SHARE)))
-
 
 class Cache:
     def __init__(
@@ -79,6 +75,8 @@ class Cache:
         self.slots: dict[int, int] = {}  # by key
         self.held: set[int] = set()
         self.fits = False
+        self.reads_ahead = True  # if not, each eviction waits for the last moment
+        self.rows = 0  # in the current layer
         self._evicted = evicted
         self._smallest = geometry.smallest_capacity
         sizes = geometry.slot_sizes()
@@ -122,12 +120,27 @@ class Cache:
         self.fits = all(pool.quota == len(pool.keys) for pool in self.pools)
         return moves
 
+    def observe(self, layer: int, routes: Ints) -> None:
+        self.rows = len(routes)
+        if not self.fits:
+            self.policy.observe(layer, routes)
+
+    def window(self, pool: Pool) -> int:
+        """The most incoming experts for which others are evicted."""
+        if not self.reads_ahead:
+            return 1
+        share = WINDOW_SHARE if self.rows > 1 else WINDOW_SHARE_ONE_ROW
+        wanted = max(WINDOW_EXPERTS, WINDOW_BYTES // pool.slot_size)
+        return max(2, min(wanted, int(pool.quota * share)))
+
     def admit(self, waiting: deque[int]) -> list[int]:
         """Give slots to as many of one layer's waiting keys as may have one now, and hold them."""
         if not waiting:
             return []
         pool = self.pool_of[waiting[0] // self.experts]
-        self._evict(pool, min(len(waiting), pool.window - len(pool.incoming)) - len(pool.free))
+        self._evict(
+            pool, min(len(waiting), self.window(pool) - len(pool.incoming)) - len(pool.free)
+        )
         admitted = [waiting.popleft() for _ in range(min(len(waiting), len(pool.free)))]
         for key in admitted:
             self._place(pool, key)

@@ -6,7 +6,7 @@ and all take from one queue, so mirrors add their bandwidth in proportion to the
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from threading import Condition, Lock, Thread
 from time import perf_counter, sleep
@@ -16,7 +16,9 @@ from woodstar.pager.readers import Piece, Reader
 from woodstar.traces.events import Cause, Read, Span
 from woodstar.traces.hooks import Hooks
 
-UNSURE_IN_FLIGHT = 2  # for each drive
+LARGEST_PIECE = 8 << 20
+# An unsure guess goes in pieces that take the drive about this long, two for each drive at a time.
+UNSURE_PIECE_S, SMALLEST_PIECE, UNSURE_IN_FLIGHT = 0.0004, 128 << 10, 2
 
 
 @dataclass(slots=True, eq=False)
@@ -29,8 +31,7 @@ class Load:
     owner: Span
     cause: Cause
     sure: bool
-    pieces: Iterator[Piece]
-    length: int
+    pieces: list[Piece]  # not yet handed to a thread
     issued: int = 0  # bytes handed to a thread
     flying: int = 0
     cancelled: bool = False
@@ -39,18 +40,36 @@ class Load:
 
     @property
     def finished(self) -> bool:
-        # Threads raise `flying` before `issued`, so this order is safe without the lock.
-        return (self.issued == self.length or self.cancelled) and not self.flying
+        # Threads raise `flying` before they take a piece, so this order is safe without the lock.
+        return (not self.pieces or self.cancelled) and not self.flying
 
     @property
     def arrived(self) -> bool:
-        return self.issued == self.length and not self.flying and self.error is None
+        return not self.pieces and not self.flying and self.error is None
+
+    def take(self, most: int) -> Piece:
+        self.flying += 1
+        piece = self.pieces[0]
+        if piece.length > most:
+            self.pieces[0] = piece._replace(
+                offset=piece.offset + most, length=piece.length - most, start=piece.start + most
+            )
+            piece = piece._replace(length=most)
+        else:
+            del self.pieces[0]
+        self.issued += piece.length
+        return piece
 
 
 @dataclass(slots=True)
 class _Drive:
     reader: Reader
+    rate: float = 1e9  # bytes a second, as lately seen
     busy_until: float = 0.0  # under a rate limit
+
+    @property
+    def unsure_piece(self) -> int:
+        return system.round_up(min(max(SMALLEST_PIECE, int(self.rate * UNSURE_PIECE_S)), 4 << 20))
 
 
 class Disk:
@@ -129,10 +148,9 @@ class Disk:
                 load = self._next_load()
                 if load is None:
                     return
-                piece = next(load.pieces)
-                load.flying += 1
-                load.issued += piece.length
-                if load.issued == load.length:
+                unsure = load.cause == "prefetch" and not load.sure
+                piece = load.take(drive.unsure_piece if unsure else LARGEST_PIECE)
+                if not load.pieces:
                     del (self._needed or self._guessed)[load]
                 self._flying += 1
                 depth = self._flying
@@ -141,7 +159,7 @@ class Disk:
                     drive.busy_until = begin + piece.length / self._read_limit
                 not_before = drive.busy_until
             try:
-                self._read(drive.reader, load, piece, depth, not_before)
+                self._read(drive, load, piece, depth, not_before)
             except Exception as error:  # whoever needs the expert raises it
                 load.error = error
                 self.cancel(load)
@@ -151,13 +169,15 @@ class Disk:
                 if load.finished:
                     self._progress.notify_all()
 
-    def _read(self, reader: Reader, load: Load, piece: Piece, depth: int, end: float) -> None:
+    def _read(self, drive: _Drive, load: Load, piece: Piece, depth: int, end: float) -> None:
         origin = load.step, load.owner.request, load.owner.phase, load.layer, load.expert
         cause, submitted, started = load.cause, load.submitted, perf_counter()
         before = system.thread_device_bytes()
-        length = reader.read(piece)
+        length = drive.reader.read(piece)
         physical = system.thread_device_bytes() - before
         if (early := end - perf_counter()) > 0:
             sleep(early)
-        place = reader.files[piece.path].name, piece.offset, length
+        if cause == "demand":
+            drive.rate += 0.1 * (length * depth / (perf_counter() - started) - drive.rate)
+        place = drive.reader.files[piece.path].name, piece.offset, length
         self._hooks.emit(Read(*origin, cause, *place, physical, submitted, started, depth))

@@ -26,7 +26,7 @@ from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Cause, Evict, Prefetch, Resize, Route, Span, Stall
 from woodstar.traces.hooks import Hooks
 
-IO_THREADS = 4
+IO_THREADS = 6
 
 
 class Pager:
@@ -70,7 +70,6 @@ class Pager:
         self._coming: deque[int] = deque()
         self._waiting: deque[int] = deque()
         self._owners: dict[int, Span] = {}
-        self._rows = 0
         # The layer being predicted, likewise.
         self._predicted: int | None = None
         self._guessed: list[int] = []
@@ -142,10 +141,8 @@ class Pager:
         cache, steps, ready = self._cache, self._steps, self._ready[layer]
         chosen: list[int] = routes.ravel().tolist()
         needed = dict.fromkeys(chosen)
-        self._rows = len(routes)
-        if not cache.fits:
-            cache.policy.observe(layer, routes)
-        elif len(steps.spans) == 1 and self._predicted is None and needed.keys() <= ready.keys():
+        cache.observe(layer, routes)
+        if cache.fits and len(steps.spans) == 1 and needed.keys() <= ready.keys():
             hits = list(needed)
             self.hooks.emit(Route(*steps.origin(), layer, routes.shape[1], chosen, hits, ()))
             return iter(([ready[expert] for expert in hits],) if hits else ())
@@ -159,7 +156,7 @@ class Pager:
             self._prefetch
             and not self._cache.fits
             and layer in self._ready
-            and self._lookahead.wanted(self._steps.number, self._rows)
+            and self._lookahead.wanted(self._steps.number, self._cache.rows)
         )
 
     def lookahead(self, layer: int, predicted: Ints) -> None:
@@ -271,7 +268,8 @@ class Pager:
             raise load.error or WoodstarError("The pager was closed during a step")
         # While reads wait for slots, a small wave gives its slots back sooner.
         starved = self._waiting or self._guesses_waiting
-        most = max(1, self._cache.pool_of[load.layer].window // 4) if starved else len(self._coming)
+        window = self._cache.window(self._cache.pool_of[load.layer])
+        most = max(1, window // 4) if starved else len(self._coming)
         wave: list[Resident] = []
         while self._coming and len(wave) < most and self._loads[self._coming[0]].arrived:
             self._wave.append(self._coming.popleft())
@@ -297,8 +295,8 @@ class Pager:
                 owner, sure = self._steps.spans[0], self._lookahead.is_sure(expert)
             else:
                 owner, sure = NOBODY, False
-            work = self._slots.pieces(key), self._slots.length(key)
-            self._loads[key] = Load(layer, expert, self._steps.number, owner, cause, sure, *work)
+            pieces = self._slots.pieces(key)
+            self._loads[key] = Load(layer, expert, self._steps.number, owner, cause, sure, pieces)
         if keys:
             self._disk.submit([self._loads[key] for key in keys])
         return keys

@@ -72,13 +72,15 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
         else find_policy(policy)(geometry.layers, geometry.experts)
     )
     cache = Cache(geometry, ranking)
+    cache.reads_ahead = policy != BOUND
     changes = deque(sorted(capacity.items()) if isinstance(capacity, Mapping) else [(0, capacity)])
     cache.resize(changes.popleft()[1])
     previous_step = None
     for step, layer, routes, decode_rows in routing.visits:
         while changes and changes[0][0] <= step:
             cache.resize(changes.popleft()[1])
-        if not cache.fits or policy == BOUND:
+        cache.observe(layer, routes)
+        if cache.fits and policy == BOUND:  # it must keep its place in the recording
             ranking.observe(layer, routes)
         hits, misses = _visit(cache, layer, routes)
         outcome.hits += hits

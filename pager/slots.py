@@ -5,7 +5,7 @@ is what both direct reads and mappings need. A pool's slots are packed from the 
 region, so its resident size is at most its quota of slots.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -18,7 +18,6 @@ from woodstar.pager.system import PAGE, Region, round_up, total_memory
 from woodstar.pager.tensors import Extent
 
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
-PIECE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,18 +58,25 @@ class Slots:
             pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in cache.pools
         }
 
-    def length(self, key: int) -> int:
-        """The sum of the lengths of the expert's pieces."""
-        return sum(_widened(extent) for extent, _, _ in self._parts(key))
-
-    def pieces(self, key: int) -> Iterator[Piece]:
-        return (piece for part in self._parts(key) for piece in _split(*part))
+    def pieces(self, key: int) -> list[Piece]:
+        """Where each of the expert's extents goes."""
+        layer, expert = divmod(key, self._cache.experts)
+        pool = self._cache.pool_of[layer]
+        start, pieces = self._cache.slots[key] * pool.slot_size, []
+        for extent in self._extents[layer][expert]:
+            offset, length = extent.offset // PAGE * PAGE, _widened(extent)
+            pieces.append(Piece(extent.path, offset, length, self._regions[pool], start))
+            start += round_up(length)
+        return pieces
 
     def resident(self, key: int) -> Resident:
-        parts = self._parts(key)
-        addresses = tuple(region.address + at + part.offset % PAGE for part, region, at in parts)
-        extents = [extent for extent, _, _ in parts]
-        return Resident(key % self._cache.experts, addresses, extents, parts[0][1])
+        layer, expert = divmod(key, self._cache.experts)
+        extents, pieces = self._extents[layer][expert], self.pieces(key)
+        addresses = tuple(
+            piece.region.address + piece.start + extent.offset - piece.offset
+            for piece, extent in zip(pieces, extents, strict=True)
+        )
+        return Resident(expert, addresses, extents, pieces[0].region)
 
     def move(self, key: int, former_slot: int, reader: Reader) -> None:
         pool = self._cache.pool_of[key // self._cache.experts]
@@ -87,21 +93,3 @@ class Slots:
     def close(self) -> None:
         for region in self._regions.values():
             region.release(0, len(region.array))
-
-    def _parts(self, key: int) -> list[tuple[Extent, Region, int]]:
-        layer, expert = divmod(key, self._cache.experts)
-        pool = self._cache.pool_of[layer]
-        start, parts = self._cache.slots[key] * pool.slot_size, []
-        for extent in self._extents[layer][expert]:
-            parts.append((extent, self._regions[pool], start))
-            start += round_up(_widened(extent))
-        return parts
-
-
-def _split(extent: Extent, region: Region, start: int) -> Iterator[Piece]:
-    """Pieces of equal size, none above PIECE_BYTES."""
-    length, offset = _widened(extent), extent.offset // PAGE * PAGE
-    count = round_up(length, PIECE_BYTES) // PIECE_BYTES
-    size = round_up(length, count * PAGE) // count
-    for done in range(0, length, size):
-        yield Piece(extent.path, offset + done, min(size, length - done), region, start + done)
