@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -63,15 +63,45 @@ def list_store(folder: Path) -> list[Listed]:
     return sorted(listed, key=lambda each: each.used, reverse=True)
 
 
+def store_bytes(folder: Path) -> int:
+    return sum(entry.bytes for entry in Shelf(folder).entries())
+
+
 def damaged_in_store(folder: Path) -> tuple[int, list[Path]]:
     """Read every file. Returns how many there are, and those that fail their checksums."""
-    shelf = Shelf(folder)
-    paths = [Path(entry.path) for space in shelf.spaces() for entry in shelf.entries(space)]
+    paths = [Path(entry.path) for entry in Shelf(folder).entries()]
     paths = [path for path in paths if path.suffix != files.TEMPORARY]
     return len(paths), [path for path in paths if not _intact(path) and path.exists()]
 
 
-def from_file(file: NamedFile) -> Source:
+def prune(folder: Path, limit: int, before: float = 0) -> tuple[int, int]:
+    """Remove what was last used before a time, then go down to `limit`. Returns both sizes."""
+    shelf, size = Shelf(folder), store_bytes(folder)
+    if not size:
+        return 0, 0
+    try:
+        with shelf.locked():
+            return size, shelf.shrink(limit, limit, before_ns=int(before * 1e9))
+    except OSError as error:
+        raise WoodstarError(f"cannot prune {folder}: {files.cause(error)}") from None
+
+
+@contextmanager
+def find(name: str, folder: Path) -> Iterator[Source]:
+    """The conversation in the file of that name, or else the one with that id in the store."""
+    try:
+        if os.path.lexists(name):
+            with closing(NamedFile(Path(name), write=False)) as file:
+                yield _from_file(file)
+        else:
+            yield _from_store(folder, name)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WoodstarError(f"cannot read {name}: {files.cause(error)}") from None
+
+
+def _from_file(file: NamedFile) -> Source:
     found, saved = file.found, file.found.companion
     if saved is None:
         raise WoodstarError(f"{file.path} is empty")
@@ -84,7 +114,7 @@ def from_file(file: NamedFile) -> Source:
     )
 
 
-def from_store(folder: Path, name: str) -> Source:
+def _from_store(folder: Path, name: str) -> Source:
     """The sequence whose id starts with `name`."""
     named = [path for space in Shelf(folder).spaces() for path in _runs_in(space).values()]
     named = [path for path in named if digest_of(path).startswith(name)]

@@ -34,9 +34,7 @@ Recompute: TypeAlias = Callable[
 ]
 
 _CHECKED_POSITIONS = 8
-_CHECK_TOLERANCE = (
-    0.3  # relative: 4-bit rounding of the weights stays below; unrelated ones give 1.4
-)
+_CHECK_TOLERANCE = 0.3  # relative; it must pass 4-bit weights, and unrelated ones give 1.4
 
 
 class Conversation:
@@ -112,7 +110,7 @@ class Conversation:
     def load(
         self, state: State, keys: Sequence[int] | None = None, request: int = NO_REQUEST
     ) -> Transfer:
-        """Extend the state as far as the file goes, or towards a prompt with a position to spare."""
+        """Extend the state as far as the file goes, or to the last but one of a prompt's keys."""
         began, saved, start, length = perf_counter(), self._saved, len(state), self.lookup(keys)
         if length <= start or common_prefix(state.keys, saved.keys) < start:
             return Transfer()

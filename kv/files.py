@@ -1,4 +1,4 @@
-"""How this folder touches files: private, never through a link, and replaced whole or not at all."""
+"""How this folder touches files: privately, never through a link, and whole or not at all."""
 
 import errno
 import json

@@ -121,8 +121,8 @@ class PrefixCache:
         return freed
 
     def clear(self) -> None:
-        for entry in [*self._root.children, *self._root.snapshots.values()]:
-            self._drop(entry)
+        while self._by_age:
+            self._drop(next(iter(self._by_age)))
 
     def check(self, live: Iterable[State] = ()) -> None:
         """Raise unless the tree and `live`, which is every other state, account for the pool."""
@@ -184,7 +184,8 @@ class PrefixCache:
         return child
 
     def _touch(self, path: list[_Node], snapshots: list[_Snapshot]) -> None:
-        for entry in (*snapshots, *reversed(path)):
+        oldest_first: list[_Node | _Snapshot] = [*snapshots, *reversed(path)]
+        for entry in oldest_first:
             self._by_age[entry] = None
             self._by_age.move_to_end(entry)
 

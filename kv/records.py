@@ -83,7 +83,8 @@ class RecordFile:
 
 
 def checksums(batch: Batch) -> list[int]:
-    return [xxh3_64_intdigest(row) for row in batch.view(np.uint8).reshape(-1, batch.itemsize)]
+    data, size = batch.view(np.uint8).data, batch.itemsize
+    return [xxh3_64_intdigest(data[start : start + size]) for start in range(0, len(data), size)]
 
 
 def gather(state: State, start: int, stop: int, header: Header) -> Iterator[Batch]:

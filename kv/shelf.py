@@ -52,7 +52,12 @@ class Shelf:
         found = sorted(self.folder.glob("*"))
         return [p for p in found if _SPACE.fullmatch(p.name) and p.is_dir() and not p.is_symlink()]
 
-    def entries(self, space: Path) -> Iterator[Entry]:
+    def entries(self) -> Iterator[Entry]:
+        for space in self.spaces():
+            yield from self._entries(space)
+
+    @staticmethod
+    def _entries(space: Path) -> Iterator[Entry]:
         with suppress(FileNotFoundError), os.scandir(space) as listing:
             for item in listing:
                 if name := NAME.fullmatch(item.name):
@@ -85,8 +90,7 @@ class Shelf:
         self, limit: int, target: int, *, before_ns: int = 0, keep: Collection[Path] = ()
     ) -> int:
         """Remove what was last used before a time and, if past `limit`, go down to `target`."""
-        spaces, kept = self.spaces(), set(map(str, keep))
-        entries = sorted(entry for space in spaces for entry in self.entries(space))
+        entries, kept = sorted(self.entries()), set(map(str, keep))
         used = sum(entry.bytes for entry in entries)
         target = target if used > limit else used
         for entry in entries:
@@ -94,7 +98,7 @@ class Shelf:
             if abandoned or (used > target and entry.path not in kept):
                 Path(entry.path).unlink(missing_ok=True)
                 used -= entry.bytes
-        for space in spaces:
+        for space in self.spaces():
             if all(path.name == MANIFEST for path in space.iterdir()):
                 (space / MANIFEST).unlink(missing_ok=True)
                 space.rmdir()

@@ -63,7 +63,7 @@ class Slab:
         heapq.heappush(self._freed, block)
 
     def _make_huge(self, huge: int, new_block: int) -> None:
-        """A fault gives a huge page only where no small one ever was; collapsing needs one there."""
+        """A fault gives a huge page only where no small one ever was, and collapsing needs one."""
         self._advise(_USE_HUGE, huge * HUGE, HUGE)
         self._mapping[self._base + max(huge * HUGE, new_block * self._block_bytes)] = 0
         self._advise(_MAKE_HUGE_NOW, huge * HUGE, HUGE)

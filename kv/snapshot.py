@@ -42,7 +42,7 @@ class Snapshot:
             return False
 
     def read_into(self, values: NDArray[np.float32]) -> bool:
-        """False, with `values` untouched, if the file is damaged. After an OSError they are void."""
+        """False, with `values` untouched, if the file is damaged. An OSError leaves them void."""
         with open_plain(self.path) as file:
             if size_of(file) != self.file_bytes(values) or not self._verify(file):
                 return False

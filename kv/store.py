@@ -133,7 +133,7 @@ class Store:
                     start += self._write_run(state, names, start, visit)
 
     def _write_run(self, state: State, names: Names, start: int, visit: _Pass) -> int:
-        # A run is a small part of the capacity, so that a small store keeps the start of a long one.
+        # Short beside the capacity, so that a small store keeps the start of a long sequence.
         longest = max(self._capacity // 8 // self._header.record.itemsize, 1)
         stop = min(len(names), start + longest, start - start % LONGEST + LONGEST)
         path, size = names.run(start), Run.file_bytes(self._header, stop - start)

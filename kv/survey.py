@@ -96,7 +96,7 @@ def _adopt(records: RecordFile, saved: Companion, count: int) -> Survey:
     for batch in records.read(known, min(count, records.whole_records())):
         tokens = batch["token"]
         sane = (tokens >= 0) & (tokens < records.header.vocabulary)
-        sane &= np.isfinite(batch["values"]).all(axis=1)
+        sane &= (np.abs(batch["values"]) <= np.finfo(np.float16).max).all(axis=1)
         good = [*sane.tolist(), False].index(False)
         keys += tokens[:good].tolist()
         sums += checksums(batch[:good])

@@ -4,7 +4,7 @@ import json
 import shutil
 import struct
 import tempfile
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -28,7 +28,6 @@ from tests.kv.support import (
     write_conversation,
 )
 from woodstar.kv import catalog, files
-from woodstar.kv.named import NamedFile
 from woodstar.kv.store import Store
 from woodstar.traces.errors import WoodstarError
 
@@ -51,8 +50,8 @@ def originals(tmp_path_factory):
     write_conversation(folder / "mla", MLA, KEYS, [3, 6])
     write_conversation(folder / "recurrent", RECURRENT, KEYS, [3, 6])
     shutil.copy(folder / "mla", folder / "foreign")
-    with closing(NamedFile(folder / "mla", write=False)) as file:
-        catalog.export(catalog.from_file(file), folder / "packed", compress=True)
+    with catalog.find(str(folder / "mla"), folder) as source:
+        catalog.export(source, folder / "packed", compress=True)
     Store(folder / "store", GQA, IDENTITY, 10**6).save(computed(GQA, KEYS))
     return folder
 
@@ -76,8 +75,8 @@ def use(path, layout, load):
     try:
         with open_conversation(path, layout, recompute=first_rows(layout, ids(4096))) as opened:
             load(opened, layout)
-        with closing(NamedFile(path, write=False)) as file:
-            catalog.verify(catalog.from_file(file))
+        with catalog.find(str(path), path.parent) as source:
+            catalog.verify(source)
     except WoodstarError as error:
         assert "\n" not in str(error)
     assert contents(path.parent) == before
@@ -127,8 +126,8 @@ def test_mangled_store_files(originals, pattern, edits):
         mangle(next(folder.glob(pattern)), edits)
         catalog.damaged_in_store(folder)
         for listed in catalog.list_store(folder):
-            with suppress(WoodstarError):
-                catalog.verify(catalog.from_store(folder, listed.id))
+            with suppress(WoodstarError), catalog.find(listed.id, folder) as source:
+                catalog.verify(source)
         store = Store(folder, GQA, IDENTITY, 10**6)
         restored(store, GQA, KEYS)
         assert store.save(computed(GQA, KEYS)).problem is None

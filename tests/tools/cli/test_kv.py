@@ -1,0 +1,147 @@
+import io
+import json
+import os
+import time
+
+import pytest
+import zstandard
+from typer.testing import CliRunner
+
+from tests.kv.support import (
+    GQA,
+    IDENTITY,
+    LAYOUTS,
+    MLA,
+    computed,
+    contents,
+    feed,
+    flip,
+    ids,
+    loaded,
+    open_conversation,
+    turns_at,
+    write_conversation,
+)
+from woodstar.kv.companion import Turn
+from woodstar.kv.keys import content_key
+from woodstar.kv.store import Store
+from woodstar.tools.cli.kv import app
+from woodstar.traces.errors import WoodstarError
+
+KEYS = ids(300)
+
+
+@pytest.fixture
+def kv(tmp_path, monkeypatch):
+    (tmp_path / "store").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0):
+        result = CliRunner().invoke(app, [*words, "--cache-dir", "store"], catch_exceptions=False)
+        assert result.exit_code == status
+        return json.loads(result.stdout) if "--json" in words else result.stdout
+
+    return run
+
+
+def save(layout, *sequences):
+    store = Store("store", layout, IDENTITY, 1 << 30)
+    for keys in sequences:
+        store.save(computed(layout, keys))
+    return store
+
+
+def test_ls_shows_each_branch_once_with_the_latest_first(kv):
+    assert kv("ls") == ""
+    save(GQA, KEYS[:100], KEYS, [*KEYS[:50], 0], ids(7, 1))
+    listed = kv("ls", "--json")
+    assert [(each["positions"], each["model"]) for each in listed] == [
+        (n, "toy") for n in (7, 51, 300)
+    ]
+    assert [line.split()[0] for line in kv("ls").splitlines()[1:]] == [
+        each["id"] for each in listed
+    ]
+    assert kv("inspect", listed[1]["id"][:8], "--json")["token_ids"] == [*KEYS[:50], 0]
+
+
+@pytest.mark.parametrize("output", ["out.coli_kv", "out.coli_kv.zst"])
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_an_export_from_the_store_opens_exact_and_takes_more_turns(kv, layout, output):
+    keys = [*KEYS[:100], content_key(3, b"clip"), *KEYS[100:]]
+    save(layout, KEYS, keys)
+    assert "301 positions" in kv("export", kv("ls", "--json")[0]["id"], output)
+    for _ in range(2):
+        with open_conversation(output, layout) as conversation:
+            state = loaded(conversation, layout)
+            assert (state.keys, conversation.exact) == (keys, True)
+            assert conversation.save(feed(state, [5]), turns_at(0)).positions == 1
+        keys.append(5)
+    assert kv("verify", output) == "303 positions are intact\n"
+
+
+def test_a_compressed_export_holds_the_transcript_and_unpacks_to_colikv1(kv, tmp_path):
+    write_conversation("chat", MLA, KEYS, [30, 300])
+    kv("export", "chat", "packed", "--zstd")
+    packed = io.BytesIO((tmp_path / "packed").read_bytes())
+    plain = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True).read()
+    assert plain == (tmp_path / "chat").read_bytes()
+    assert kv("inspect", "packed", "--json") == kv("inspect", "chat", "--json")
+    before = contents(tmp_path)
+    with pytest.raises(WoodstarError, match="never overwrites"):
+        kv("export", "packed", "chat")
+    assert contents(tmp_path) == before
+
+
+def test_inspect_works_while_a_chat_is_open_and_prints_no_control_codes(kv):
+    with open_conversation("chat", MLA) as conversation:
+        turn = Turn({"role": "user", "content": "café\x1b[2J\n\ud800"}, 0)
+        conversation.save(computed(MLA, KEYS), [turn])
+        shown = kv("inspect", "chat")
+    assert "COLIKV1: 2 layers, latent 4, rotary 2" in shown
+    assert shown.endswith("user: café\\x1b[2J\\n\\ud800\n")
+
+
+def test_verify_names_the_damage_and_export_rescues_what_precedes_it(kv, tmp_path):
+    write_conversation("chat", MLA, KEYS, [300])
+    save(GQA, KEYS)
+    assert kv("verify") == "2 files are intact\n"
+    (run,) = tmp_path.glob("store/*/256-*")
+    flip(run, -1)
+    flip(tmp_path / "chat", 40 + 64 * 200 + 9)
+    assert run.name in kv("verify", status=1)
+    assert "damaged after 200 of 300" in kv("verify", "chat", status=1)
+    assert "200 positions" in kv("export", "chat", "rescued", status=1)
+    assert kv("inspect", "rescued", "--json")["token_ids"] == KEYS
+
+
+def test_verify_does_not_vouch_for_a_file_without_checksums(kv, tmp_path):
+    write_conversation("chat", MLA, KEYS, [300])
+    (tmp_path / "chat.meta").unlink()
+    assert "no checksums" in kv("verify", "chat")
+
+
+def test_prune_by_age_by_size_and_altogether(kv, tmp_path):
+    save(GQA, ids(100, 1))
+    for run in tmp_path.glob("store/*/*.run"):
+        os.utime(run, (0, time.time() - 3 * 86400))
+    store = save(GQA, ids(100, 2), ids(100, 3))
+    write_conversation("store/named", GQA, KEYS, [30])
+    for words, kept in ((["--older-than", "2"], [0, 99, 99]), (["--to", "13 KiB"], [0, 0, 99])):
+        kv("prune", *words)
+        assert [store.lookup(ids(100, seed)) for seed in (1, 2, 3)] == kept
+    kv("prune", "--all")
+    assert {path.name for path in tmp_path.glob("store/*")} - {"lock"} == {
+        "used",
+        "named",
+        "named.meta",
+    }
+    assert store.save(computed(GQA, KEYS)).positions == 300
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [(["prune"], "say what to remove"), (["inspect", "nothing"], "no file, and no conversation")],
+)
+def test_mistakes_get_one_line(kv, words, reason):
+    with pytest.raises(WoodstarError, match=reason):
+        kv(*words)
