@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from woodstar.runtime.chat import Chat as Chat
+    from woodstar.runtime.engine import ContextFull as ContextFull
     from woodstar.runtime.engine import Engine as Engine
     from woodstar.runtime.events import Choice as Choice
     from woodstar.runtime.events import Event as Event
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from woodstar.runtime.events import Started as Started
     from woodstar.runtime.events import Token as Token
     from woodstar.runtime.generation import Generation as Generation
+    from woodstar.runtime.generation import Prefix as Prefix
     from woodstar.runtime.options import Options as Options
     from woodstar.runtime.plan import Plan as Plan
     from woodstar.runtime.plan import plan_model as plan_model
@@ -22,9 +24,9 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "chat": ("Chat",),
-    "engine": ("Engine",),
+    "engine": ("ContextFull", "Engine"),
     "events": ("Choice", "Event", "Finished", "Prefilled", "Result", "Started", "Token"),
-    "generation": ("Generation",),
+    "generation": ("Generation", "Prefix"),
     "options": ("Options",),
     "plan": ("Plan", "plan_model"),
     "sampling": ("Constraint", "Sampling"),

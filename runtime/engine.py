@@ -1,19 +1,45 @@
-"""The engine: one model, one memory budget, any number of requests."""
+"""The engine: one model, one memory budget, any number of requests.
 
+One task reacts to callers and has the compute thread run the scheduler, a step at a time. Callers
+take their events between steps, so the event loop is idle, and off the GIL, while a step runs.
+Call an engine from its event loop only.
+"""
+
+import asyncio
+import sys
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import fields, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from time import perf_counter
+from typing import Any, TypeAlias, cast
 
+import anyio
+import numpy as np
+from anyio.lowlevel import checkpoint
+from anyio.to_thread import run_sync
+
+from woodstar.kv.conversation import Conversation
+from woodstar.kv.keys import tainted_key
 from woodstar.runtime.backends.base import Floats
-from woodstar.runtime.generation import Generation
+from woodstar.runtime.events import Progress
+from woodstar.runtime.generation import Generation, Prefix
+from woodstar.runtime.loading import Parts, identity_of, load
 from woodstar.runtime.options import DEFAULT_MODEL, Options
-from woodstar.runtime.plan import Plan
+from woodstar.runtime.request import Branch, Request, Sample
 from woodstar.runtime.sampling import Constraint, Sampling
+from woodstar.runtime.worker import Worker
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.hooks import Hooks
 
 # Text with no template, token ids, or chat messages.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+# A step takes the GIL back after each kernel, and waits this long for a thread busy in Python.
+SWITCH_INTERVAL_S = 0.0002
 
 
 class ContextFull(WoodstarError):
@@ -21,36 +47,96 @@ class ContextFull(WoodstarError):
 
 
 class Engine:
-    name: str
-    options: Options
-    plan: Plan
-    load_s: float
-    hooks: Any  # traces.Hooks
-    pager: Any
-    architecture: Any
-    checkpoint: Any
-    tokenizer: Any
-    chat_format: Any
-    queued: int  # requests waiting
-    running: int
-    kv_bytes: int  # in RAM now
+    def __init__(self, parts: Parts, options: Options, worker: Worker, load_s: float) -> None:
+        self.name, self.options, self.plan = parts.checkpoint.name, options, parts.plan
+        self.checkpoint, self.architecture = parts.checkpoint, parts.architecture
+        self.chat_format, self.tokenizer = parts.chat_format, parts.chat_format.tokenizer
+        self.pager, self.hooks, self.load_s = parts.pager, parts.pager.hooks, load_s
+        self._parts, self._worker, self._inbox = parts, worker, parts.scheduler.inbox
+        self._loop = asyncio.get_running_loop()
+        self._numbers = count()
+        self._live: list[Request] = []
+        self._woken, self._stepped = anyio.Event(), anyio.Event()
+        self._closing = False
 
     @classmethod
-    def open(
+    @asynccontextmanager
+    async def open(
         cls,
         model: str | Path = DEFAULT_MODEL,
         options: Options | None = None,
         *,
-        hooks: Any = None,
-        progress: Any = None,  # the same callable that open_checkpoint takes
-        **settings: Any,  # fields of Options
-    ) -> AbstractAsyncContextManager["Engine"]:
-        """Leaving the block cancels what still runs and flushes the store and the trace."""
-        raise NotImplementedError
+        hooks: Hooks | None = None,
+        progress: Progress | None = None,
+        **settings: Any,
+    ) -> AsyncIterator["Engine"]:
+        """`settings` are fields of `Options`. `progress` is called from another thread.
+
+        Leaving the block cancels what still runs, and flushes the store and the trace.
+        """
+        if unknown := settings.keys() - {field.name for field in fields(Options)}:
+            raise WoodstarError(f"there is no option named {min(unknown)!r}")
+        began, options = perf_counter(), replace(options or Options(), **settings)
+        worker, stack, abandoned = Worker(), ExitStack(), False
+
+        def report(stage: str, done: int, total: int) -> None:
+            if abandoned:
+                raise WoodstarError("opening was cancelled")
+            if progress:
+                progress(stage, done, total)
+
+        if hooks is None:
+            hooks = Hooks()
+            stack.callback(hooks.close)
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
+        failure: BaseException | None = None
+        try:
+            parts = await worker.run(partial(load, model, options, hooks, report, stack))
+            engine = cls(parts, options, worker, perf_counter() - began)
+            async with anyio.create_task_group() as group:
+                group.start_soon(engine._serve)
+                try:
+                    yield engine
+                except BaseException as error:  # raised below, so that it is not put in a group
+                    failure = error
+                engine._close()
+        finally:
+            abandoned = True
+            closed = worker.run(stack.close)
+            worker.shutdown(wait=False)
+            with anyio.CancelScope(shield=True):
+                await asyncio.shield(closed)
+        if failure:
+            raise failure
+
+    @property
+    def queued(self) -> int:
+        """How many requests have not started."""
+        return sum(not (r.started or r.cancelled or r.done) for r in self._live)
+
+    @property
+    def running(self) -> int:
+        return sum(bool(request.started) and not request.done for request in self._live)
+
+    @property
+    def kv_bytes(self) -> int:
+        """State in RAM, running or idle."""
+        return self._parts.reuse.pool.resident_bytes
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Checked ids. For tools or thinking, pass ids from `chat_format.encode`."""
-        raise NotImplementedError
+        """Checked ids. For tools or thinking, use `chat_format.encode`. Safe in any thread."""
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode_prompt(prompt)
+        elif len(prompt) and isinstance(prompt[0], Mapping):
+            ids = self.chat_format.encode(cast(Sequence[Mapping[str, Any]], prompt))
+        else:
+            ids = list(cast(Sequence[int], prompt))
+        size = self.architecture.vocabulary
+        for token in ids:
+            if not (isinstance(token, int | np.integer) and 0 <= token < size):
+                raise WoodstarError(f"token id {token!r:.40} is outside the vocabulary of {size}")
+        return list(map(int, ids))
 
     def generate(
         self,
@@ -58,11 +144,154 @@ class Engine:
         sampling: Sampling | None = None,
         *,
         embeddings: Mapping[int, Floats] | None = None,
-        constraint: Callable[[], Constraint] | None = None,  # called once for each sample
+        constraint: Callable[[], Constraint] | None = None,
+        after: Prefix | None = None,
     ) -> Generation:
-        """Bad input is refused by this call itself, before anything is queued."""
-        raise NotImplementedError
+        """Queue a request, or refuse it at once.
 
-    def logits(self, prompt: Prompt) -> AsyncIterator[Floats]:
+        `embeddings` stand in for the prompt's tokens at their positions. `constraint` is called
+        once for each sample. With `after`, the prompt goes on from a fork of that prefix.
+        """
+        request = self.request(prompt, sampling, embeddings, after)
+        request.constraint = constraint
+        return self.submit(request)
+
+    async def prefill(
+        self,
+        prompt: Prompt,
+        *,
+        embeddings: Mapping[int, Floats] | None = None,
+        after: Prefix | None = None,
+    ) -> Prefix:
+        """Compute a prompt's state, to fork from."""
+        request = self.request(prompt, Sampling(max_tokens=0), embeddings, after)
+        prefix = Prefix(self, request, request.keys)
+        request.target = prefix.branch
+        await self.submit(request).result()
+        return prefix
+
+    async def logits(self, prompt: Prompt) -> AsyncIterator[Floats]:
         """Teacher-forced logits of every position, as blocks of [rows, vocabulary]."""
-        raise NotImplementedError
+        request = self.request(prompt, Sampling(max_tokens=0))
+        blocks = request.logits = deque()
+        async with self.submit(request) as generation:
+            while blocks or not request.done:
+                if blocks:
+                    yield blocks[0]
+                    blocks.popleft()
+                    self.wake()
+                else:
+                    await self.stepped()
+            await generation.result()
+            if request.cancelled:
+                raise WoodstarError("the engine was closed")
+
+    async def flush(self) -> None:
+        """Wait until the saves that have begun are on disk."""
+        await run_sync(await self._worker.run(self._parts.reuse.flusher))
+
+    # The rest serves `Generation`, `Prefix` and `Chat`.
+
+    def request(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        embeddings: Mapping[int, Floats] | None = None,
+        after: Prefix | None = None,
+    ) -> Request:
+        """A checked request, not yet submitted."""
+        if after is not None and isinstance(prompt, str):  # no second beginning-of-text token
+            prompt = self.tokenizer.encode(prompt, special=True)
+        keys, vectors = self.encode(prompt), {}
+        hidden, context = self.architecture.hidden, self.plan.context
+        start = 0 if after is None else len(after)
+        for position, given in (embeddings or {}).items():
+            vector = vectors[start + position] = np.array(given, np.float32)
+            if not 0 <= position < len(keys):
+                raise WoodstarError(f"an embedding at {position} is outside the prompt")
+            if vector.shape != (hidden,) or not np.isfinite(vector).all():
+                raise WoodstarError(f"the embedding at {position} must be {hidden} finite numbers")
+            keys[position] = tainted_key(keys[position])
+        if after is not None:
+            keys, vectors = after.keys + keys, {**after.embeddings, **vectors}
+        if not keys:
+            raise WoodstarError("the prompt is empty")
+
+        sampling = (sampling or Sampling()).with_defaults(self.checkpoint.generation)
+        self.encode(list(sampling.logit_bias))
+        if (room := context - len(keys)) < (sampling.max_tokens != 0):
+            raise ContextFull(
+                f"the prompt has {len(keys)} tokens, which leaves no room in a context of {context}"
+            )
+        return Request(
+            id=next(self._numbers),
+            keys=keys,
+            sampling=sampling,
+            max_tokens=room if sampling.max_tokens is None else min(sampling.max_tokens, room),
+            embeddings=vectors,
+            source=None if after is None else after.branch,
+        )
+
+    def submit(self, request: Request) -> Generation:
+        if self._closing:
+            raise WoodstarError("the engine is closed")
+        request.samples = [Sample(request, i, self.tokenizer) for i in range(request.sampling.n)]
+        self._live.append(request)
+        self._post(partial(self._parts.scheduler.add, request))
+        return Generation(self, request)
+
+    def keep(self, sample: Sample, branch: Branch) -> None:
+        self._post(partial(self._parts.scheduler.keep, sample, branch))
+
+    def forget(self, branch: Branch) -> None:
+        self._post(partial(self._parts.reuse.keep, branch, None))
+
+    async def open_conversation(self, path: Path | str, *, rebuild: bool) -> Conversation:
+        parts = self._parts
+        return await self._worker.run(
+            lambda: Conversation.open(
+                Path(path).expanduser(),
+                parts.model.layout,
+                identity_of(parts.checkpoint, parts.backend),
+                context=self.plan.context,
+                recompute=parts.model.first_rows,
+                rebuild=rebuild,
+                hooks=self.hooks,
+            )
+        )
+
+    def wake(self) -> None:
+        """Tell the scheduler that a caller has acted. Safe in any thread, as finalisers need."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(lambda: self._woken.set())
+
+    async def stepped(self) -> None:
+        """Wait for the end of the next step."""
+        await self._stepped.wait()
+
+    def _post(self, work: Callable[[], None]) -> None:
+        self._inbox.append(work)
+        self.wake()
+
+    def _close(self) -> None:
+        self._closing = True
+        for request in self._live:
+            request.cancelled = True
+        self.wake()
+
+    async def _serve(self) -> None:
+        try:
+            with anyio.CancelScope(shield=True):  # it ends by `_close`, once all have let go
+                while self._live or not self._closing:
+                    if self._woken.is_set():
+                        self._woken = anyio.Event()
+                    busy = await self._worker.run(self._parts.scheduler.step)
+                    self._live = [request for request in self._live if not request.done]
+                    self._stepped.set()
+                    self._stepped = anyio.Event()
+                    await (checkpoint() if busy else self._woken.wait())
+        finally:
+            self._close()
+            for request in self._live:  # none, unless the scheduler itself failed
+                request.error, request.done = WoodstarError("the engine has stopped"), True
+            self._stepped.set()

@@ -2,6 +2,7 @@
 sample, and last the Result. A failure is raised from the iterator.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -118,3 +119,6 @@ class Result:
 
 
 Event: TypeAlias = Started | Prefilled | Token | Finished | Result
+
+# Hears (stage, done, total) while an engine opens. The stages: download, compile, load.
+Progress: TypeAlias = Callable[[str, int, int], None]

@@ -1,6 +1,7 @@
 """How an engine is set up. Only `backend` and `precision` can change an answer."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -46,6 +47,9 @@ class Options:
     prefetch: bool = True
     io_threads: int | None = None
     read_limit: int | str | None = None  # bytes a second
+    mirrors: Sequence[Path | str] = ()  # folders on other drives with copies of the weights
+    expert_cache: int | str | None = None  # this and the next are caps within `ram`, for profiling
+    kv_cache: int | str | None = None
 
     reuse: bool = True  # False computes every prompt from its start
     persist: bool | None = None  # whether to keep the automatic store; None: if `cache_dir` is set
@@ -68,7 +72,7 @@ class Options:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise WoodstarError(f"{name} must be a whole number from {least} up, not {value!r}")
-        for name in ("ram", "read_limit", "cache_size"):
+        for name in ("ram", "read_limit", "expert_cache", "kv_cache", "cache_size"):
             if (value := getattr(self, name)) is not None and parse_size(value) == 0:
                 raise WoodstarError(f"{name} must be more than 0 bytes")
 

@@ -1,9 +1,41 @@
-"""The memory plan: how one budget is divided, worked out from a checkpoint's headers."""
+"""The memory plan: how one budget is divided, worked out from a checkpoint's headers.
 
+The interpreter, kernels and dense weights take a fixed part. The rest is shared: experts have all
+of it that KV and the running step's scratch are not using.
+"""
+
+import os
+import sys
+from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 
-from woodstar.runtime.options import DEFAULT_MODEL, Options
+import psutil
+
+from woodstar.kv.layout import PAGE, pages_for
+from woodstar.pager import system
+from woodstar.pager.slots import geometry_of
+from woodstar.runtime import backends
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.models import Architecture, describe
+from woodstar.runtime.options import DEFAULT_MODEL, MIB, Options, format_size, parse_size
+from woodstar.traces.errors import WoodstarError
+
+# Allowances, each above what was measured, so that the plan is the same from run to run.
+PROCESS_BYTES = 104 * MIB  # Python and the libraries of any of our commands
+LIBRARY_BYTES = {"cpu": ("numba", 144 * MIB), "torch": ("torch", 384 * MIB)}
+TOKENIZER_BYTES = 900  # for each token of the vocabulary, at the peak of loading
+SLACK_BYTES = 24 * MIB  # requests, the buffers of saves, code that is first run later
+
+LEAST_CONTEXT = 4096  # that a budget must allow, unless a context is given
+LEAST_SLOTS = 4  # experts of each size, so that reads overlap compute
+LEAST_BATCH, MOST_BATCH = 16, 64
+LEAST_CHUNK = 64
+# While experts are paged, each chunk reads them all again. While they all fit, a longer chunk
+# gains nothing, and delays progress reports and new requests.
+MOST_CHUNK = {"paged": 8192, "resident": 1024}
+CHUNK_BESIDE_STREAMS = {"paged": 512, "resident": 128}
+STREAM_RATE, MOST_STREAM_RATE = 15e9, 60e9  # assumed bytes a second from RAM: a thread, and all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,13 +48,19 @@ class Plan:
     smallest_budget: int
     runtime_bytes: int  # interpreter, kernels, tokenizer, fixed scratch and slack
     dense_bytes: int  # weights that stay resident
-    shared_bytes: int  # experts have all of this that KV and a step's scratch are not using
+    shared_bytes: int
     expert_bytes: int  # all routed experts
-    cache_share: float  # the share of them that is cached while there is little KV
+    least_expert_cache: int
+    most_expert_cache: int
+    cache_share: float  # the share of experts that is cached while there is little KV
     position_bytes: int  # KV for one token
+    kv_pages: int  # the most, for all requests together
+    idle_kv_pages: int  # how many of them finished requests may keep from experts
     context: int
     model_context: int
-    chunk: int
+    batch: int  # the most sequences in one step
+    chunk: int  # the most prompt rows in one step
+    chunk_beside_streams: int  # the same, while other requests are decoding
     threads: int
     reader: str  # "mmap" or "direct"
     token_bytes: int  # expert weights that one token uses
@@ -30,9 +68,133 @@ class Plan:
 
     def tokens_per_second(self, disk_rate: float) -> float:
         """The decode speed to expect from a disk that reads `disk_rate` bytes a second."""
-        raise NotImplementedError
+        stream_rate = min(STREAM_RATE * self.threads, MOST_STREAM_RATE)
+        compute_s = (self.dense_bytes + self.token_bytes) / stream_rate
+        return 1 / (compute_s + self.token_read_bytes / disk_rate)
 
 
 def plan_model(model: str | Path = DEFAULT_MODEL, options: Options | None = None) -> Plan:
     """Plan without reading or downloading weights. Refuses a budget that is too small."""
-    raise NotImplementedError
+    checkpoint = open_checkpoint(model, weights=False)
+    return make_plan(checkpoint.name, describe(checkpoint), options or Options())
+
+
+def scratch_bytes(architecture: Architecture, rows: int, wanted: int) -> int:
+    """What a step takes from the heap, with the gaps that its temporaries leave between them."""
+    return architecture.step_bytes(rows, wanted) * 5 // 4
+
+
+def default_budget() -> int:
+    """Most of what the machine and its container have free, leaving room for the OS and others."""
+    free = system.available_memory() + system.resident_bytes()
+    return free * 4 // 5 // (64 * MIB) * (64 * MIB)
+
+
+def default_threads() -> int:
+    """Physical cores that this process may run on."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    affinity = getattr(psutil.Process(), "cpu_affinity", None)
+    return min(cores, len(affinity())) if affinity else cores
+
+
+def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
+    if options.context and options.context > architecture.context:
+        raise WoodstarError(
+            f"a context of {options.context} is longer than {name} allows: {architecture.context}"
+        )
+    threads = options.threads or default_threads()
+    layout = architecture.state_layout(options.precision)
+    geometry = geometry_of(architecture.expert_extents)
+    most_cache = _capped(geometry.full_capacity, options.expert_cache)
+    least_cache = min(most_cache, LEAST_SLOTS * geometry.smallest_capacity)
+    if most_cache < geometry.smallest_capacity:
+        raise WoodstarError(f"expert_cache must be at least {geometry.smallest_capacity} bytes")
+    # Beside its own pages, a sequence may copy its last one, and has carried state and snapshots.
+    extra_pages = 1 + 4 * layout.carried_pages
+    least_context = options.context or min(LEAST_CONTEXT, architecture.context)
+    least_kv = _capped(
+        (pages_for(least_context) + extra_pages) * layout.page_bytes, options.kv_cache
+    )
+    least_shared = least_cache + least_kv + scratch_bytes(architecture, LEAST_CHUNK, LEAST_BATCH)
+
+    resident = system.resident_bytes()
+    beside_process = _runtime_bytes(architecture, options.backend, threads)
+    runtime = max(PROCESS_BYTES, resident) + beside_process
+    fixed = runtime + architecture.resident_bytes
+    # A host program above the allowance differs a little each run: name a budget that allows it.
+    next_time = max(PROCESS_BYTES, system.round_up(resident + 8 * MIB, 8 * MIB)) + beside_process
+    smallest = system.round_up(next_time + architecture.resident_bytes + least_shared, MIB)
+    budget = default_budget() if options.ram is None else parse_size(options.ram)
+    if budget < fixed + least_shared:
+        given = "the free memory allows" if options.ram is None else "not"
+        raise WoodstarError(
+            f"{name} needs a budget of at least {smallest // MIB}MiB with a context of "
+            f"{least_context}, {'and ' * (options.ram is None)}{given} {format_size(budget)}: "
+            "raise --ram or lower --context"
+        )
+
+    shared = budget - fixed
+    roomy = shared - least_shared >= 8 * scratch_bytes(architecture, LEAST_CHUNK, MOST_BATCH)
+    batch = MOST_BATCH if roomy else LEAST_BATCH
+    spare = shared - least_cache - scratch_bytes(architecture, LEAST_CHUNK, batch)
+    most_kv = _capped(min(spare, system.total_memory()), options.kv_cache)
+    kv_pages = most_kv // layout.page_bytes
+    context = min(options.context or architecture.context, (kv_pages - extra_pages) * PAGE)
+    if context < (options.context or PAGE):
+        raise WoodstarError(f"kv_cache leaves a context of only {max(context, 0)}")
+    kv_pages = min(kv_pages, 2 * MOST_BATCH * (pages_for(architecture.context) + extra_pages))
+
+    share = min(most_cache, least_cache + spare) / max(geometry.full_capacity, 1)
+    regime = "resident" if share == 1 or not geometry.sizes else "paged"
+    fitting = bisect_right(
+        range(1, MOST_CHUNK[regime] + 1),
+        (shared - least_cache) * 3 // 4,
+        key=lambda rows: scratch_bytes(architecture, rows, batch),
+    )
+    chunk = min(options.chunk or max(fitting, LEAST_CHUNK), context)
+    sizes = [
+        [sum(part.length for part in expert) for expert in layer]
+        for layer in architecture.expert_extents.values()
+    ]
+    token_bytes = sum(architecture.top_k * sum(layer) // len(layer) for layer in sizes)
+    automatic = "mmap" if regime == "resident" else "direct"
+    return Plan(
+        model=name,
+        family=architecture.family,
+        budget=budget,
+        smallest_budget=smallest,
+        runtime_bytes=runtime,
+        dense_bytes=architecture.resident_bytes,
+        shared_bytes=shared,
+        expert_bytes=sum(map(sum, sizes)),
+        least_expert_cache=least_cache,
+        most_expert_cache=most_cache,
+        cache_share=share,
+        position_bytes=layout.position_bytes,
+        kv_pages=kv_pages,
+        idle_kv_pages=max(spare // 4, (spare - most_cache) * 3 // 4) // layout.page_bytes,
+        context=context,
+        model_context=architecture.context,
+        batch=batch,
+        chunk=chunk,
+        chunk_beside_streams=min(chunk, CHUNK_BESIDE_STREAMS[regime]),
+        threads=threads,
+        reader=automatic if options.reader == "auto" else options.reader,
+        token_bytes=token_bytes,
+        token_read_bytes=round(token_bytes * (1 - share)),
+    )
+
+
+def _runtime_bytes(architecture: Architecture, backend: str, threads: int) -> int:
+    """What opening an engine adds to the process, weights and state apart."""
+    module, library = LIBRARY_BYTES[backend]
+    return (
+        (0 if module in sys.modules else library)
+        + backends.scratch_bytes(backend, threads)
+        + TOKENIZER_BYTES * architecture.vocabulary
+        + SLACK_BYTES
+    )
+
+
+def _capped(size: int, cap: int | str | None) -> int:
+    return size if cap is None else min(size, parse_size(cap))

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.traces.errors import WoodstarError
 
-MAX_SAMPLES = 1024
+MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20
 
 # name: whole number?, least, greatest
@@ -76,3 +76,13 @@ class Sampling:
         if not all(isinstance(text, str) and text for text in stop):
             raise WoodstarError("a stop string must be text that is not empty")
         object.__setattr__(self, "stop", stop)
+
+    def with_defaults(self, generation: Mapping[str, Any]) -> Self:
+        """Fill in what was left open from a checkpoint's generation settings."""
+        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        defaults = {name: generation[name] for name in names if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            defaults["temperature"] = 0
+        if defaults.get("top_k") == -1:  # some write this for "all"
+            defaults["top_k"] = 0
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})

@@ -1,0 +1,127 @@
+"""Opens everything that an engine runs on. Whatever can be refused is refused before long work."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from woodstar.kv.layout import Identity
+from woodstar.kv.pool import PagePool
+from woodstar.kv.store import Store
+from woodstar.pager import system
+from woodstar.pager.pager import Pager
+from woodstar.runtime import backends, models
+from woodstar.runtime.backends.base import Backend
+from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
+from woodstar.runtime.events import Progress
+from woodstar.runtime.memory import Memory
+from woodstar.runtime.options import Options, format_size, parse_size
+from woodstar.runtime.plan import Plan, make_plan
+from woodstar.runtime.reuse import Reuse
+from woodstar.runtime.scheduler import Scheduler
+from woodstar.runtime.text import ChatFormat, Tokenizer
+from woodstar.traces.file import TraceWriter
+from woodstar.traces.hooks import Hooks
+
+log = logging.getLogger("woodstar")
+
+
+@dataclass(frozen=True)
+class Parts:
+    checkpoint: Checkpoint
+    architecture: models.Architecture
+    plan: Plan
+    chat_format: ChatFormat
+    backend: Backend
+    pager: Pager
+    model: models.Model
+    reuse: Reuse
+    scheduler: Scheduler
+
+
+def default_cache_dir() -> Path:
+    return platformdirs.user_cache_path("woodstar") / "kv"
+
+
+def identity_of(checkpoint: Checkpoint, backend: Backend) -> Identity:
+    """What saved state is keyed on."""
+    arithmetic = f"{backend.arithmetic} {version('woodstar')} {_models_digest()}"
+    return Identity(checkpoint.identity(), arithmetic, checkpoint.name)
+
+
+@cache
+def _models_digest() -> str:
+    sources = sorted(Path(models.__file__).parent.rglob("*.py"))
+    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sources)))
+
+
+def load(
+    name: str | Path, options: Options, hooks: Hooks, progress: Progress, stack: ExitStack
+) -> Parts:
+    """Runs on the compute thread, which later closes `stack`."""
+    system.tune_heap()
+    checkpoint = open_checkpoint(name, weights=False)
+    architecture = models.describe(checkpoint)
+    plan = make_plan(checkpoint.name, architecture, options)
+    if not checkpoint.downloaded:
+        checkpoint = open_checkpoint(name, progress=progress)
+        architecture = models.describe(checkpoint)
+    _warn_if_overcommitted(plan)
+
+    pager = Pager(
+        architecture.expert_extents,
+        plan.least_expert_cache,
+        reader=plan.reader,
+        policy=options.policy or "default",
+        prefetch=options.prefetch,
+        io_threads=options.io_threads,
+        read_limit=None if options.read_limit is None else parse_size(options.read_limit),
+        mirrors=[Path(folder).expanduser() for folder in options.mirrors],
+        hooks=hooks,
+    )
+    hooks.settings |= asdict(plan) | {"backend": options.backend, "precision": options.precision}
+    with ExitStack() as paging:  # the trace closes after the pager, to hold its last reads
+        paging.enter_context(pager)
+        if options.trace is not None:
+            stack.enter_context(TraceWriter(Path(options.trace), hooks, ids=options.trace_tokens))
+        stack.push(paging.pop_all())
+
+    chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
+    system.trim_heap()
+    backend = backends.open_backend(
+        options.backend, options.precision, plan.threads, architecture.formats, progress
+    )
+    stack.callback(backend.close)
+    model = architecture.load(backend, pager, progress)
+
+    store = None
+    if options.persists:
+        folder = Path(options.cache_dir or default_cache_dir()).expanduser()
+        identity, size = identity_of(checkpoint, backend), parse_size(options.cache_size)
+        store = Store(folder, model.layout, identity, size, hooks)
+    pool = PagePool(model.layout, plan.kv_pages)
+    reuse = Reuse(pool, store, options.reuse, plan.idle_kv_pages)
+    stack.callback(reuse.close)
+
+    system.trim_heap()
+    untouched = backends.scratch_bytes(options.backend, plan.threads)
+    memory = Memory(plan, architecture, pager, pool, untouched)
+    scheduler = Scheduler(model, chat_format.tokenizer, plan, memory, reuse)
+    return Parts(
+        checkpoint, architecture, plan, chat_format, backend, pager, model, reuse, scheduler
+    )
+
+
+def _warn_if_overcommitted(plan: Plan) -> None:
+    free = system.available_memory() + system.resident_bytes()
+    if min(plan.budget, plan.runtime_bytes + plan.dense_bytes + plan.expert_bytes) > free:
+        log.warning(
+            "the budget is %s, but only %s is free: the system may swap or end this process",
+            format_size(plan.budget),
+            format_size(free),
+        )

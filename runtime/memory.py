@@ -1,0 +1,75 @@
+"""Holds the process to its budget while it runs.
+
+The expert cache is the part that gives: it shrinks before KV or a step's scratch grows, and takes
+back what they leave. What the rest of the process uses is measured, not assumed.
+"""
+
+from bisect import bisect_right
+from time import perf_counter
+
+from woodstar.kv.pool import PagePool
+from woodstar.kv.state import State
+from woodstar.pager import system
+from woodstar.pager.pager import Pager
+from woodstar.runtime.models import Architecture
+from woodstar.runtime.plan import LEAST_CHUNK, SLACK_BYTES, Plan, scratch_bytes
+
+MEASURE_INTERVAL_S = 0.5
+
+
+class Memory:
+    def __init__(
+        self, plan: Plan, architecture: Architecture, pager: Pager, pool: PagePool, untouched: int
+    ) -> None:
+        """Call once all is loaded. `untouched` is allocated by now, but may not be resident yet."""
+        self.pager = pager
+        self._plan, self._architecture, self._pool = plan, architecture, pool
+        self._scratch = self._least_scratch = scratch_bytes(architecture, LEAST_CHUNK, plan.batch)
+        self._fixed = self._least_fixed = self._measure() + untouched
+        self._balance()
+
+    def most_rows(self, limit: int, scoring: bool) -> int:
+        """The longest step, up to `limit`, for which the expert cache can make room."""
+        room = max(self._shared() - self._plan.least_expert_cache, self._least_scratch)
+        return bisect_right(range(1, limit + 1), room, key=lambda n: self._needs(n, scoring))
+
+    def prepare(self, rows: int, scoring: bool = False) -> None:
+        """Make room for a step of `rows`, and take back what the last one no longer needs."""
+        scratch = self._least_scratch
+        if rows > self._plan.batch or scoring:
+            scratch = max(scratch, self._needs(rows, scoring))
+        due = perf_counter() > self._measured_at + MEASURE_INTERVAL_S
+        if scratch == self._scratch and not due and self._pool.resident_bytes == self._kv:
+            return
+        if scratch < self._scratch:
+            system.trim_heap()
+        # Between long steps the heap still holds their scratch, which would count twice.
+        if due and (scratch < self._scratch or self._scratch == self._least_scratch):
+            self._fixed = max(self._least_fixed, self._measure())
+        self._scratch = scratch
+        self._balance()
+
+    def reserve(self, state: State, count: int) -> None:
+        """`state.reserve(count)`, after experts have left the memory that it takes."""
+        if pages := state.pages_needed(count):
+            self._balance(pages * self._pool.layout.page_bytes)
+        state.reserve(count)
+
+    def _needs(self, rows: int, scoring: bool) -> int:
+        # A caller who takes every row's logits holds one block while the next is computed.
+        wanted = 2 * rows if scoring else min(rows, self._plan.batch)
+        return scratch_bytes(self._architecture, rows, wanted)
+
+    def _shared(self) -> int:
+        """What there is for experts and scratch."""
+        return self._plan.budget - SLACK_BYTES - self._fixed - self._pool.resident_bytes
+
+    def _balance(self, coming_kv: int = 0) -> None:
+        plan, self._kv = self._plan, self._pool.resident_bytes
+        capacity = self._shared() - self._scratch - coming_kv
+        self.pager.resize(min(max(capacity, plan.least_expert_cache), plan.most_expert_cache))
+
+    def _measure(self) -> int:
+        """The resident size without experts and KV. It is low while they have unwritten memory."""
+        self._measured_at = perf_counter()
+        return system.resident_bytes() - self.pager.resident_bytes - self._pool.resident_bytes

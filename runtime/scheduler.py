@@ -1,0 +1,280 @@
+"""Forms each step from all live samples, and runs it: admit, schedule, feed, sample.
+
+Everything here runs on the compute thread; other threads only add to `inbox`. The oldest sample
+always has room, since younger ones give theirs up, so pressure delays requests and fails none.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+from woodstar.kv.keys import common_prefix, token_of
+from woodstar.kv.layout import PAGE
+from woodstar.kv.state import State
+from woodstar.runtime.backends.base import Floats
+from woodstar.runtime.events import Prefilled, Started
+from woodstar.runtime.feeding import Feed, feed
+from woodstar.runtime.memory import Memory
+from woodstar.runtime.models import Model
+from woodstar.runtime.plan import Plan
+from woodstar.runtime.request import Branch, Request, Sample
+from woodstar.runtime.reuse import Reuse
+from woodstar.runtime.text import Tokenizer
+from woodstar.traces.events import KvReuse, Phase, RequestEnd, RequestStart
+
+SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried state
+
+
+class _Abandoned(Exception):
+    """Most of the running step is for requests that were cancelled."""
+
+
+class Scheduler:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        plan: Plan,
+        memory: Memory,
+        reuse: Reuse,
+    ) -> None:
+        self._model, self._tokenizer, self._plan = model, tokenizer, plan
+        self._memory, self._reuse, self._emit = memory, reuse, memory.pager.hooks.emit
+        self._carried = bool(reuse.pool.layout.carried)
+        self._requests: list[Request] = []
+        self._waiting: list[Sample] = []
+        self.running: dict[Sample, State] = {}
+        self.inbox: deque[Callable[[], None]] = deque()
+
+    def add(self, request: Request) -> None:
+        """Only the first sample is prefilled. The others are forked from it."""
+        self._requests.append(request)
+        self._waiting.append(request.samples[0])
+        self._emit(RequestStart(request.id, len(request.keys), list(map(token_of, request.keys))))
+
+    def keep(self, sample: Sample, branch: Branch) -> None:
+        """Give the branch a fork of the sample's state, if it is running."""
+        if state := self.running.get(sample):
+            self._reuse.keep(branch, state.fork())
+
+    def step(self) -> bool:
+        """Do the next piece of work. Returns False if there is none until a caller acts."""
+        while self.inbox:
+            self.inbox.popleft()()
+        cancelled = [request for request in self._requests if request.cancelled]
+        for request in cancelled:
+            self._end(request)
+        if self._admit() or cancelled:
+            return True  # so that callers hear of it before a long step
+        if not (ready := self._reserve()):
+            self._memory.prepare(rows=0)
+            return any(not sample.request.paused for sample in self._waiting)
+        feeds = self._schedule(ready)
+        try:
+            logits = self._feed(feeds)
+        except _Abandoned:
+            return True
+        except Exception as error:
+            for request in {sample.request for sample in feeds}:
+                self._end(request, error)
+            return True
+        row = 0
+        for sample, fed in feeds.items():
+            try:
+                self._advance(sample, fed, logits[row : (row := row + fed.wanted)])
+            except Exception as error:
+                self._end(sample.request, error)
+        return True
+
+    def _admit(self) -> bool:
+        """Give state to waiting samples, oldest first, for as long as there is room."""
+        changed = False
+        for sample in sorted(self._waiting, key=_age):
+            if sample.request.paused or sample.request.done or self._follows(sample):
+                continue
+            if sum(not other.request.paused for other in self.running) >= self._plan.batch:
+                break
+            try:
+                if not self._start(sample):
+                    break
+            except Exception as error:
+                self._end(sample.request, error)
+            changed = True
+        return changed
+
+    def _follows(self, sample: Sample) -> bool:
+        """Whether a running prefill will compute a page of this prompt that is not cached yet."""
+        keys, cache = sample.request.keys, self._reuse.cache
+        if not self._reuse.enabled or sample.request.logits is not None:
+            return False
+        leaders = {
+            other: common_prefix(other.request.keys, keys[:-1])
+            for other, state in self.running.items()
+            if not other.tokens and not other.request.paused and state.exact
+        }
+        for other, shared in leaders.items():
+            if shared > len(self.running[other]) and shared >= cache.lookup(keys) + PAGE:
+                other.marks.add(shared)
+                return True
+        return False
+
+    def _start(self, sample: Sample) -> bool:
+        """Find the longest known prefix and reserve the rest, unless others hold the room."""
+        began, request, keys = perf_counter(), sample.request, sample.keys()
+        state = self._reuse.match(request, keys)
+        in_memory = len(state)
+        paused = [other for other in self.running if other.request.paused]
+        if not self._make_room(state, len(keys) - in_memory, paused) and self.running:
+            state.release()
+            return False
+        self._waiting.remove(sample)
+        self.running[sample] = state
+        self._memory.reserve(state, len(keys) - in_memory)
+        self._reuse.load(request, state, keys)
+        if request.started is None:
+            request.started_at = began
+            divergence = self._reuse.divergence(keys, len(state), self._tokenizer)
+            request.started = Started(len(keys), len(state), len(state) - in_memory, divergence)
+            request.events.append(request.started)
+            self._emit(KvReuse(request.id, len(state)))
+            # The same prompt again resumes from the first; another on this branch, the second.
+            sample.marks |= {len(keys) - 1, divergence.position if divergence else 0}
+        return True
+
+    def _reserve(self) -> list[Sample]:
+        """The samples that can run, each with room for all that it has yet to feed."""
+        ready: list[Sample] = []
+        rest = sorted(self.running, key=lambda sample: (sample.request.paused, _age(sample)))
+        while rest and len(ready) < self._plan.batch and not rest[0].request.paused:
+            sample = rest.pop(0)
+            if (state := self.running.get(sample)) is None:
+                continue
+            count = sample.length - len(state)
+            if not self._make_room(state, count, rest) and ready:
+                self._preempt(sample)
+                break
+            try:
+                self._memory.reserve(state, count)
+                ready.append(sample)
+            except Exception as error:
+                self._end(sample.request, error)
+        return [sample for sample in ready if sample in self.running]
+
+    def _make_room(self, state: State, count: int, victims: list[Sample]) -> bool:
+        """Free the pages for `count` more positions, preempting `victims` from the last."""
+        while not self._reuse.free(state.pages_needed(count)):
+            if self._reuse.pool.free_pages >= state.pages_needed(count):
+                break  # whoever shared its last page has let go, so no copy is needed
+            if not victims:
+                return False
+            self._preempt(victims.pop())
+        return True
+
+    def _preempt(self, sample: Sample) -> None:
+        self._reuse.retire(sample.request, self.running.pop(sample))
+        self._waiting.append(sample)
+
+    def _schedule(self, ready: list[Sample]) -> dict[Sample, Feed]:
+        """A row for each stream, then a chunk of prompts, shortest first."""
+        unfed = {sample: sample.length - len(self.running[sample]) for sample in ready}
+        streams = [sample for sample in ready if sample.tokens and unfed[sample] == 1]
+        counts = dict.fromkeys(streams, 1)
+        prompts = sorted(
+            (sample for sample in ready if sample not in counts), key=unfed.__getitem__
+        )
+        scoring = any(sample.request.logits is not None for sample in prompts)
+        if prompts:
+            chunk = self._plan.chunk_beside_streams if streams else self._plan.chunk
+            room = max(self._memory.most_rows(len(streams) + chunk, scoring) - len(streams), 1)
+            for sample in prompts:
+                if count := min(room, self._until_snapshot(sample, unfed[sample])):
+                    counts[sample] = count
+                    room -= count
+        self._memory.prepare(sum(counts.values()), scoring)
+        return {sample: self._next_feed(sample, count) for sample, count in counts.items()}
+
+    def _until_snapshot(self, sample: Sample, count: int) -> int:
+        if not self._carried:
+            return count
+        start = len(self.running[sample])
+        marks = (mark - start for mark in sample.marks if mark > start)
+        return min(count, SNAPSHOT_INTERVAL - start % SNAPSHOT_INTERVAL, *marks)
+
+    def _next_feed(self, sample: Sample, count: int) -> Feed:
+        request, state = sample.request, self.running[sample]
+        end = len(state) + count
+        if request.logits is not None:
+            wanted = min(max(end - request.scored, 0), count)
+        else:
+            wanted = int(end == sample.length and request.max_tokens > 0)
+        phase: Phase = "decode" if sample.tokens and count == wanted else "prefill"
+        keys = sample.keys(len(state), end)
+        return Feed(request.id, phase, state, keys, wanted, request.embeddings)
+
+    def _feed(self, feeds: dict[Sample, Feed]) -> Floats:
+        rows = [(sample.request, len(fed.keys)) for sample, fed in feeds.items()]
+        half = sum(count for _, count in rows) / 2
+
+        def checkpoint() -> None:
+            # The others then run again, which costs them less than waiting would.
+            if sum(count for request, count in rows if request.cancelled) > half:
+                raise _Abandoned
+
+        return feed(self._model, self._memory.pager, list(feeds.values()), checkpoint)
+
+    def _advance(self, sample: Sample, fed: Feed, logits: Floats) -> None:
+        """Take a sample past what it has just fed."""
+        request, state = sample.request, fed.state
+        if request.done:
+            return
+        prefilling = not sample.tokens
+        if prefilling or (self._carried and len(state) % SNAPSHOT_INTERVAL == 0):
+            self._reuse.publish(state)
+        if request.logits is not None and len(logits):
+            request.logits.append(logits)
+            request.scored += len(logits)
+        elif prefilling:
+            request.events.append(Prefilled(len(state), sample.length))
+        if len(state) < sample.length:
+            return
+        samples = request.samples if prefilling else [sample]
+        if prefilling:
+            request.prefilled_at = perf_counter()
+            self.running |= {other: state.fork() for other in samples[1:]}
+        for each in samples:
+            if request.max_tokens:
+                each.advance(logits[0])
+            else:
+                each.finish("length")
+            if each.choice:
+                self._retire(each)
+        if sample.choice and all(each.choice for each in request.samples):
+            self._end(request)
+
+    def _retire(self, sample: Sample) -> None:
+        request = sample.request
+        if (state := self.running.pop(sample, None)) is not None:
+            self._reuse.retire(request, state, request.target if sample.index == 0 else None)
+        elif sample in self._waiting:
+            self._waiting.remove(sample)
+
+    def _end(self, request: Request, error: Exception | None = None) -> None:
+        """Let go of a request that is finished, cancelled or failed. What it computed is kept."""
+        request.ended_at, request.error = perf_counter(), error
+        for sample in request.samples:
+            self._retire(sample)
+            if sample.choice is None and error is None:
+                sample.finish("cancelled")
+        if error is None:
+            self._reuse.commit(request)
+        while self._reuse.problems:
+            request.warnings.append(self._reuse.problems.pop())
+        self._requests.remove(request)
+        first, count = request.samples[0], sum(len(sample.tokens) for sample in request.samples)
+        reason = first.choice.finish_reason if first.choice and not error else "error"
+        self._emit(RequestEnd(request.id, count, reason, first.tokens))
+        request.done = True
+
+
+def _age(sample: Sample) -> tuple[int, int]:
+    return sample.request.id, sample.index
