@@ -1,9 +1,9 @@
 """What a checkpoint's headers say about its model: enough to plan memory, and to refuse it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from woodstar.kv.layout import StateLayout
+from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.models.config import GGUF_KEYS, Config
@@ -12,9 +12,6 @@ from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.model import Model
 from woodstar.runtime.models.weights import Weights
 from woodstar.traces.errors import WoodstarError
-
-if TYPE_CHECKING:
-    from woodstar.pager.pager import Pager
 
 
 class Architecture:
@@ -50,7 +47,7 @@ class Architecture:
     def load(
         self,
         backend: Backend,
-        pager: "Pager",
+        pager: Pager,
         progress: Callable[[str, int, int], None] | None = None,
     ) -> Model:
         """Read the resident weights. Embedding rows are read later, as they are fed."""

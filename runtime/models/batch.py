@@ -52,6 +52,7 @@ class Batch:
         )
         _require(tables.ndim == 2 and _within(sequences, len(tables)), "a row has no page table")
         _require(_within(positions, PAGE * tables.shape[1]), "a position lies past its page table")
+        _require(not layout.carried or len(self.carried) == len(tables), "carried state is missing")
         same = sequences[1:] == sequences[:-1]
         lasts = [*np.flatnonzero(~same).tolist(), rows - 1]
         _require(

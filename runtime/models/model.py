@@ -1,23 +1,19 @@
 """A loaded model: the one loop that every family runs."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from woodstar.kv.layout import Plane
+from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Backend, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch, check_ids
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.step import Step, Tile
 
-if TYPE_CHECKING:
-    from woodstar.pager.pager import Pager
-
 
 class Model:
     """It holds no sequence's state: that is all in the batch."""
 
-    def __init__(self, decoder: Decoder, backend: Backend, pager: "Pager") -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, pager: Pager) -> None:
         self._decoder = decoder
         self._backend = backend
         self._pager = pager

@@ -4,18 +4,17 @@ Only routed experts see all rows at once, so that each is read once a step. Ever
 over tiles, which bounds its activations however long the chunk is.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from woodstar.kv.layout import StateLayout
-from woodstar.runtime.backends.base import Array, Backend, Cache, Ints, Placement
+from woodstar.kv.layout import Carried, StateLayout
+from woodstar.pager.pager import Pager
+from woodstar.runtime.backends.base import Array, Backend, Cache, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch
 from woodstar.runtime.models.layers.rope import Rope
-
-if TYPE_CHECKING:
-    from woodstar.pager.pager import Pager
 
 TILE = 256
 
@@ -29,6 +28,7 @@ class Tile:
     placement: Placement
     rows: slice
     cache: Cache = None
+    carried: Sequence[Mapping[Carried, Floats]] = ()  # indexed by `placement.sequences`
     selected: Array | None = None  # the positions that the latest indexer chose
     _turns: dict[Rope, Array] = field(default_factory=dict)
     _scratch: dict[Any, Array] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Tile:
 
 class Step:
     def __init__(
-        self, backend: Backend, pager: "Pager", layout: StateLayout, batch: Batch, x: Array
+        self, backend: Backend, pager: Pager, layout: StateLayout, batch: Batch, x: Array
     ) -> None:
         self.backend = backend
         self.pager = pager
@@ -66,7 +66,8 @@ class Step:
             placement, positions=placement.positions[chosen], sequences=placement.sequences[chosen]
         )
         cache = self.backend.cache(self._layout, self.batch.pages, placement)
-        return Tile(self.backend, self.x[rows], placement, rows, cache, _scratch=self._scratch)
+        x, carried = self.x[rows], self.batch.carried
+        return Tile(self.backend, x, placement, rows, cache, carried, _scratch=self._scratch)
 
     @property
     def has_unwanted(self) -> bool:

@@ -178,19 +178,19 @@ class Weights:
         quantised = BLOCKS[tensor.format][0] > 1
         format = "F32" if quantised else tensor.format
         size = BLOCKS[format][1]
-        first_bytes = heads * first * inputs * size
-        self._reserve(first_bytes, 2 * tensor.extent.length + first_bytes)
+        self._reserve(heads * first * inputs * size, tensor.extent.length + 4 * first * inputs)
         self._reserve(tensor.extent.length * second // (first + second))
         if self._backend is None:
             return None, None
         rows = self._read(tensor).data.reshape(heads, first + second, -1)
-        left = rows[:, :first].flatten()
-        if quantised:
-            left = self._backend.dequantise(Stored(tensor.format, (heads * first, inputs), left))
-        turned = left.view(f"u{size}").reshape(heads, first, inputs).swapaxes(1, 2).flatten()
+        turned = np.empty((heads, inputs, first), f"u{size}")
+        for head in range(heads):
+            left = Stored(tensor.format, (first, inputs), rows[head, :first].reshape(-1))
+            values = self._backend.dequantise(left) if quantised else left.data
+            turned[head] = values.view(turned.dtype).reshape(first, inputs).T
         right = rows[:, first:].flatten()
         return (
-            self._backend.matrix(Stored(format, (heads, inputs, first), turned.view(np.uint8))),
+            self._backend.matrix(Stored(format, turned.shape, turned.reshape(-1).view(np.uint8))),
             self._backend.matrix(Stored(tensor.format, (heads, second, inputs), right)),
         )
 

@@ -51,7 +51,7 @@ class Cache:
         """A view [pages, PAGE, heads, width]."""
         start = self.layout.offsets[plane]
         columns = self.pages[:, start : start + plane.heads * PAGE * plane.width]
-        return columns.unflatten(1, (plane.heads, PAGE, plane.width)).transpose(1, 2)
+        return columns.view(-1, plane.heads, PAGE, plane.width).transpose(1, 2)
 
     def history(self, plane: Plane, rows: Tensor) -> Tensor:
         """All that the last of one sequence's rows can see: [positions, heads, width]."""
@@ -61,7 +61,7 @@ class Cache:
 
     def runs(self, heads: int) -> Iterator[tuple[Tensor, Tensor]]:
         """A few rows of one sequence at a time, and which positions [rows, positions] they see."""
-        for sequence in self.sequences.unique().tolist():
+        for sequence in set(self.sequences.tolist()):
             own = (self.sequences == sequence).nonzero()[:, 0]
             scores_a_row = heads * (int(self.positions[own[-1]]) + 1)
             for rows in torch.split(own, max(_WORKING_FLOATS // scores_a_row, 1)):
@@ -178,7 +178,7 @@ class TorchBackend:
                 chosen = torch.zeros(len(rows), visible.shape[1] + 1, dtype=torch.bool)
                 chosen[torch.arange(len(rows))[:, None], selected[rows]] = True
                 visible &= chosen[:, :-1]
-            grouped = queries[rows].unflatten(1, (keys.heads, -1))
+            grouped = torch.unflatten(queries[rows], 1, (keys.heads, -1))
             scores = torch.einsum("rghw,pgw->rghp", grouped, cache.history(keys, rows)) * scale
             shares = scores.masked_fill(~visible[:, None, None], -inf).softmax(dim=-1)
             stored = cache.history(values, rows)[..., :value_width]
@@ -200,7 +200,7 @@ class TorchBackend:
         logits = self.linear(x, router.matrix)
         scores = logits.softmax(dim=-1) if router.scoring == "softmax" else logits.sigmoid()
         merit = scores if router.bias is None else scores + router.bias
-        grouped = merit.unflatten(1, (router.groups, -1))
+        grouped = torch.unflatten(merit, 1, (router.groups, -1))
         group_merit = grouped.topk(router.group_score_terms).values.sum(dim=-1)
         barred = torch.ones_like(group_merit, dtype=torch.bool)
         barred.scatter_(1, _best(group_merit, router.top_groups), False)

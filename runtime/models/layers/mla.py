@@ -57,7 +57,7 @@ class LatentAttention(Attention):
         else:
             query = weights.part("attn_q", heads * key, hidden)
         self.down, self.down_stored = weights.stack(*stored, query), weights.stack(*stored)
-        if "attn_k_b.weight" in weights:
+        if "attn_k_b.weight" in weights or "attn_v_b.weight" in weights:
             self.into_latent = weights.matrix("attn_k_b", heads, rank, plain)
             self.out_of_latent = weights.matrix("attn_v_b", heads, value, rank)
             weights.ignore("attn_kv_b")

@@ -41,7 +41,7 @@ class Rope:
         """[rows, width]: cosines, then sines. Angles round to float32, as they did in training."""
         angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
         turns = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
-        return (turns * self.amplitude).astype(np.float32)
+        return np.asarray(turns * self.amplitude, np.float32)
 
 
 def read_rope(config: Config, key: str, default: int | None = None) -> Rope:
@@ -52,6 +52,7 @@ def read_rope(config: Config, key: str, default: int | None = None) -> Rope:
     if config.gguf:
         rope = replace(config, aliases=_GGUF_KEYS)
         config.choice("attention.temperature_scale", (None,))
+        config.choice("rope.scaling.attn_factor", (1.0,))
     else:
         rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
         for unknown in sorted(rope.values.keys() - _KNOWN):
@@ -63,6 +64,8 @@ def read_rope(config: Config, key: str, default: int | None = None) -> Rope:
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", ("default", "none", "yarn"))
     if kind == "yarn":
         return _yarn(rope, frequencies, theta, config.count("max_position_embeddings"))
+    if kind == "default":
+        rope.choice("factor", (1.0,))  # GGUF takes a factor with no type to mean linear scaling
     return Rope(frequencies.astype(np.float32))
 
 

@@ -1,0 +1,94 @@
+"""However a checkpoint is laid out, it gives the logits of its weights."""
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.bare import Bare, prompt, reference_logits, reference_model
+from tests.support.tiny_gguf import write_gguf
+
+IDS = prompt(70)
+
+
+def assert_matches(path, reference, backend="torch"):
+    logits = Bare(path, backend).logits(IDS)
+    np.testing.assert_allclose(logits, reference_logits(reference, IDS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("format", ["F16", "BF16"])
+def test_half_precision_safetensors(family, format, backend):
+    folder = tiny.safetensors(family, format=format)
+    assert_matches(folder, folder, backend)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_fused_shards_as_transformers_saves_them(family, tmp_path):
+    folder = tiny.safetensors(family)
+    model = reference_model(folder)
+    model.save_pretrained(tmp_path, save_original_format=False, max_shard_size="400KB")
+    assert "experts.gate_up_proj" in (tmp_path / "model.safetensors.index.json").read_text()
+    assert_matches(tmp_path, folder)
+
+
+def test_kimi_k2_is_deepseek_v3(tmp_path):
+    config = tiny.config("deepseek_v3", model_type="kimi_k2")
+    tensors = tiny.weights(config)
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
+    assert_matches(
+        tiny.write_safetensors(tmp_path, config, tensors), tiny.safetensors("deepseek_v3")
+    )
+
+
+def test_layers_for_multi_token_prediction_are_ignored(tmp_path):
+    longer = tiny.config("deepseek_v3", num_hidden_layers=4)
+    tensors, plain = tiny.weights(longer), tiny.safetensors("deepseek_v3")
+    config = tiny.config("deepseek_v3", num_nextn_predict_layers=1)
+    assert_matches(tiny.write_safetensors(tmp_path / "model", config, tensors), plain)
+    extra = {"nextn_predict_layers": 1}
+    assert_matches(write_gguf(tmp_path / "m.gguf", longer, tensors, "F32", metadata=extra), plain)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gguf(family, backend):
+    assert_matches(tiny.gguf(family, format="F32"), tiny.safetensors(family), backend)
+
+
+def test_gguf_reorders_the_biases_of_queries_and_keys_too():
+    options = {"attention_bias": True}
+    assert_matches(tiny.gguf(format="F32", **options), tiny.safetensors(**options))
+
+
+def test_early_gguf_of_glm_5_2_gets_its_schedule_of_indexers(tmp_path):
+    options = {"max_position_embeddings": 2**20, "indexer_types": ["full"] * 3 + ["shared"]}
+    config, unlisted = tiny.config("glm_moe_dsa", **options), {"attention.indexer.types": None}
+    path = write_gguf(tmp_path / "m.gguf", config, tiny.weights(config), "F32", metadata=unlisted)
+    assert_matches(path, tiny.safetensors("glm_moe_dsa", **options))
+
+
+@pytest.mark.parametrize("split", [True, False], ids=["split", "unsplit"])
+def test_quantised_gguf_gives_the_logits_of_its_dequantised_weights(split, tmp_path, backend):
+    config = tiny.config("deepseek_v3")
+    path = write_gguf(tmp_path / "mixed.gguf", config, tiny.weights(config), "mixed", split=split)
+    reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(tmp_path / "f32.gguf", "deepseek2")
+    for key, field in reader.fields.items():
+        if key.startswith("deepseek2."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    mixed = Bare(path, backend)
+    assert mixed.architecture.formats == {"F32", "Q8_0", "Q5_0", "Q4_0"}
+    expected = Bare(tmp_path / "f32.gguf").logits(IDS)
+    np.testing.assert_allclose(mixed.logits(IDS), expected, atol=2e-4, rtol=0)
+
+
+def test_older_gguf_with_unsplit_keys_and_values(tmp_path):
+    config = tiny.config("deepseek_v2")
+    path = write_gguf(tmp_path / "m.gguf", config, tiny.weights(config), "F32", split=False)
+    assert_matches(path, tiny.safetensors("deepseek_v2"))
