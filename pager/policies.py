@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.pager.forecast import Forecast
 from woodstar.traces.errors import WoodstarError
 
 Keys: TypeAlias = NDArray[np.int64]  # layer * experts + expert
@@ -52,7 +53,7 @@ class LFU:
         return self._uses.take(keys)
 
 
-POLICIES: dict[str, PolicyFactory] = {"default": LFU, "lru": LRU, "lfu": LFU}
+POLICIES: dict[str, PolicyFactory] = {"default": Forecast, "lru": LRU, "lfu": LFU}
 
 
 def find_policy(name: str) -> PolicyFactory:

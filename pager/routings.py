@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Routing:
     visits: list[Visit]
     capacities: dict[int, int] = field(default_factory=dict)  # as recorded, from each step on
     busy_s: dict[int, float] = field(default_factory=dict)  # each step's time, less disk waits
+    settings: dict[str, Any] = field(default_factory=dict)
     truncated: bool = False
 
 
@@ -74,7 +75,8 @@ def _from_trace(path: Path, max_visits: int | None) -> Routing:
             if max_visits is not None and len(visits) > max_visits:
                 break
         if visits:
-            pager = (trace.settings or {})["pager"]
+            routing.settings = trace.settings
+            pager = trace.settings["pager"]
             by_layer = {int(layer): int(size) for layer, size in pager["expert_bytes"].items()}
             routing.geometry = Geometry(int(pager["experts"]), by_layer)
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):

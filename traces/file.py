@@ -7,7 +7,7 @@ a reader needs memory for one frame only. A frame holds a line of JSON, then its
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from time import perf_counter
@@ -112,7 +112,7 @@ class Trace:
     path: Path
     date: str = ""
     origin: float = 0.0  # when recording began, on the events' clock
-    settings: dict[str, Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
     complete: bool = False  # False after a kill or damage: the batches before it are good
     dropped: int = 0  # events that the writer was too slow for
 

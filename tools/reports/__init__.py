@@ -1,0 +1,1 @@
+"""What people read from a trace: its summary, what-if replays, a page and exports."""

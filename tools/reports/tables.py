@@ -1,0 +1,99 @@
+"""The tables that the terminal and the page both show: rows of text, the heading first."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from woodstar.runtime.options import format_size
+from woodstar.tools.reports.summary import Summary, bottleneck
+from woodstar.traces.totals import Counts
+
+Rows = list[Sequence[str]]
+_SIZE_SETTINGS = ("ram", "capacity", "read_limit", "expert_cache", "kv_cache", "cache_size")
+
+
+def _time(name: str) -> Callable[[Counts], str]:
+    def spell(counts: Counts) -> str:
+        seconds = getattr(counts, name)
+        return f"{seconds:.2f} s ({seconds / counts.seconds:.0%})" if counts.seconds else "-"
+
+    return spell
+
+
+def _hit_rate(counts: Counts) -> str:
+    return f"{counts.hit_rate:.1%}" if counts.expert_hits or counts.expert_misses else "-"
+
+
+def _speed(counts: Counts) -> str:
+    return f"{counts.tokens / counts.seconds:,.1f}" if counts.seconds else "-"
+
+
+_LINES: dict[str, Callable[[Counts], str]] = {
+    "Tokens": lambda c: f"{c.tokens:,}",
+    "Tokens a second": _speed,
+    "Computing": _time("compute_s"),
+    "Waiting for disk": _time("disk_wait_s"),
+    "Between steps": _time("rest_s"),
+    "Bottleneck": lambda c: bottleneck(c) or "-",
+    "Hit rate": _hit_rate,
+    "Experts missed": lambda c: f"{c.expert_misses:,}",
+    "Bytes requested": lambda c: format_size(c.expert_bytes_read),
+    "  for each token": lambda c: format_size(c.expert_bytes_read / c.tokens) if c.tokens else "-",
+    "Bytes from the device": lambda c: format_size(c.physical_bytes_read),
+    "Prefetched and used": lambda c: format_size(c.prefetch_used_bytes),
+    "Prefetched and wasted": lambda c: format_size(c.prefetch_wasted_bytes),
+    "KV tokens reused": lambda c: f"{c.kv_tokens_reused:,}",
+    "KV read": lambda c: format_size(c.kv_bytes_read),
+    "KV written": lambda c: format_size(c.kv_bytes_written),
+}
+
+
+def phase_rows(summary: Summary) -> Rows:
+    columns = summary.phases | {"all": summary.totals.overall()}
+    heading = ["", *("background" if name == "idle" else name for name in columns)]
+    return [heading, *([label, *map(spell, columns.values())] for label, spell in _LINES.items())]
+
+
+def request_rows(summary: Summary, last: int) -> Rows:
+    rows: Rows = [
+        ["Request", "Prompt", "Reused", "Prefill s", "Decoded", "Tokens/s", "Hit rate", "Read"]
+    ]
+    for request in summary.requests[-last:]:
+        prefill = summary.totals.request(request, "prefill")
+        decode = summary.totals.request(request, "decode")
+        whole = summary.totals.request(request)
+        rows.append(
+            [
+                str(request),
+                f"{summary.prompt_tokens.get(request, prefill.tokens):,}",
+                f"{whole.kv_tokens_reused:,}",
+                f"{prefill.seconds:.2f}",
+                f"{decode.tokens:,}",
+                _speed(decode),
+                _hit_rate(whole),
+                format_size(whole.expert_bytes_read),
+            ]
+        )
+    return rows
+
+
+def disk_line(summary: Summary) -> str:
+    median, slow = summary.latency(0.5), summary.latency(0.99)
+    if summary.disk_rate is None or median is None or slow is None:
+        return "No expert was read."
+    return (
+        f"The disk was busy for {summary.disk_busy_s:.2f} s at {summary.disk_rate / 1e9:.2f} GB/s, "
+        f"with {summary.mean_depth:.1f} reads in flight. "
+        f"A read took {median * 1e3:.2f} ms at the median and {slow * 1e3:.2f} ms at p99."
+    )
+
+
+def setting_rows(settings: dict[str, Any]) -> Rows:
+    """The settings that were set, leaving out lists and tables."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= value if isinstance(value, dict) else {name: value}
+    return [
+        [name, format_size(value) if name in _SIZE_SETTINGS and type(value) is int else str(value)]
+        for name, value in flat.items()
+        if isinstance(value, str | int | float)
+    ]
