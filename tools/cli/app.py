@@ -11,10 +11,13 @@ from typing import Annotated
 
 import typer
 
+from woodstar.tools.cli import kv, trace
 from woodstar.tools.cli.console import NoticeHandler, notify
 from woodstar.traces.errors import WoodstarError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
+app.add_typer(kv.app, name="kv")
+app.add_typer(trace.app, name="trace")
 
 
 @app.callback(invoke_without_command=True)
