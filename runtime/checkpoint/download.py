@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from woodstar.traces.errors import WoodstarError
@@ -20,7 +20,7 @@ from woodstar.traces.errors import WoodstarError
 
 def download(repo: str, revision: str, files: Sequence[str], report: Callable[[int], None]) -> None:
     """Into the Hub's cache. `report` hears the bytes done, and may raise to stop the download."""
-    command = [sys.executable, "-P", "-m", __name__, repo, revision, *files]
+    command = [sys.executable, "-P", "-m", __name__, constants.HF_HUB_CACHE, repo, revision, *files]
     cause, done = "it was stopped", 0
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
@@ -61,8 +61,8 @@ class _Bar(tqdm):
             self._report(self.n)
 
 
-def _main(repo: str, revision: str, *files: str) -> None:
-    finished = 0
+def _main(cache: str, repo: str, revision: str, *files: str) -> None:
+    constants.HF_HUB_CACHE, finished = cache, 0
 
     def report(file_bytes: int) -> None:
         print(finished + file_bytes, flush=True)

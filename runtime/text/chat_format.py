@@ -5,6 +5,7 @@ typed into a message stays text. Only the template can open or close a turn.
 """
 
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +28,7 @@ KEEP_REASONING = {
     "preserve_thinking": True,
     "truncate_history_thinking": False,
 }
-_PROBE = "woodstar7probe7text"
+_PROBE = f"probe{uuid.uuid4().hex}"  # text that no message holds
 
 
 class ChatFormat:
@@ -96,8 +97,7 @@ class ChatFormat:
             raise WoodstarError("a conversation can only go on after an answer")
         calls = transcript[-1].get("tool_calls")
         answer = {"role": "assistant", "content": _PROBE, "tool_calls": calls}
-        earlier = map_text(transcript[:-1], lambda text: text.replace(_PROBE, ""))
-        text = self._render([*earlier, answer, *new], tools, think, template_kwargs)
+        text = self._render([*transcript[:-1], answer, *new], tools, think, template_kwargs)
         _, found, rest = text.partition(_PROBE)
         if not found:
             raise WoodstarError(f"{self._template(tools).origin} leaves out the model's answers")
@@ -129,35 +129,33 @@ class ChatFormat:
             raise WoodstarError("a chat needs at least one message")
         if taken := {"messages", "tools"} & set(extra):
             raise WoodstarError(f"template arguments cannot replace {taken.pop()!r}")
+        settings = {**self._defaults, **_thinking_switches(template.source, think)}
+        chat = self._normalise(messages)
+
+        def attempt() -> str:
+            given = map_text({**extra, "tools": tools or None}, self.tokenizer.shield)
+            return template.render({**settings, **given, "messages": list(map(self._shield, chat))})
+
         try:
-            variables = {
-                **self._defaults,
-                **_thinking_switches(template.source, think),
-                **map_text(extra, self.tokenizer.shield),
-                "tools": map_text(tools or None, self.tokenizer.shield),
-            }
-            chat = self._prepare(messages)
-        except RecursionError:
-            raise WoodstarError("the messages or tools are nested too deeply") from None
-        try:
-            return template.render({**variables, "messages": chat})
+            return attempt()
         except WoodstarError:
             if not (calling := [message for message in chat if "tool_calls" in message]):
                 raise
         for message in calling:  # DeepSeek's own templates take arguments only as JSON text
             message["tool_calls"] = map_arguments(message["tool_calls"], _as_json)
-        return template.render({**variables, "messages": chat})
+        return attempt()
 
-    def _prepare(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+    def _normalise(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         chat = [normalise(message, audio="audio" in self.source) for message in messages]
         systems = [index for index, message in enumerate(chat) if message["role"] == "system"]
         if systems and not (self._takes_later_system if systems[-1] else self._takes_first_system):
             chat = fold_system(chat, first=self._takes_first_system)
-        # The model's own words and the system prompt may hold tags such as <think> or <tool_call>.
-        shield, framing = self.tokenizer.shield, self.tokenizer.shield_framing
-        return [
-            map_text(m, framing if m["role"] in ("system", "assistant") else shield) for m in chat
-        ]
+        return chat
+
+    def _shield(self, message: Message) -> Any:
+        """The model's own words and the system prompt may use tags like <think> and <tool_call>."""
+        own = message["role"] in ("system", "assistant")
+        return map_text(message, self.tokenizer.shield_framing if own else self.tokenizer.shield)
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:

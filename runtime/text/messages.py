@@ -10,6 +10,7 @@ from woodstar.traces.errors import WoodstarError
 Message: TypeAlias = Mapping[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_DEPTH = 100
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -65,14 +66,18 @@ def fold_system(messages: Sequence[dict[str, Any]], *, first: bool) -> list[dict
     return folded
 
 
-def map_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
     """A copy of JSON-like data, with every string changed, keys included."""
+    if depth > MAX_DEPTH:
+        raise WoodstarError(f"messages and tools cannot be nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
         return str.__str__(value) if isinstance(value, Verbatim) else change(value)
     if isinstance(value, Mapping):
-        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+        return {
+            map_text(key, change): map_text(item, change, depth + 1) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [map_text(item, change) for item in value]
+        return [map_text(item, change, depth + 1) for item in value]
     if value is None or isinstance(value, int | float):
         return value
     raise WoodstarError(f"messages and tools must be JSON data, not {type(value).__name__}")

@@ -1,6 +1,7 @@
 """What a checkpoint says about its text beside the vocabulary: named tokens, stops, templates."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from woodstar.runtime.checkpoint import Checkpoint
@@ -61,7 +62,11 @@ def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
         found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
     elif not isinstance(found, dict):
         found = {"default": found}
-    return {name: source for name, source in found.items() if source and isinstance(source, str)}
+    templates = {name: text for name, text in found.items() if text and isinstance(text, str)}
+    family = checkpoint.config.get("model_type") or checkpoint.config.get("general.architecture")
+    if not templates and family in ("deepseek_v4", "deepseek4"):  # which publishes none
+        return {"default": read_text(Path(__file__).with_name("deepseek_v4.jinja"))}
+    return templates
 
 
 def _tokenizer_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 # Its first digit occurs once, so no two copies overlap and a typed copy can be shielded as well.
 SHIELD = "94817260531370286451"
 
-_MARKUP = re.compile(r"<\S.*>|\[\S+\]")
+_MARKUP = re.compile(r"<\S.*>|\[\S+\]|\uff5c\w+\uff5c")
 _FRAMING = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
@@ -31,6 +31,7 @@ class Shield:
         # Grouped by their first two characters, a thousand reserved tokens cost little to search.
         endings: dict[str, list[str]] = {}
         for token in (SHIELD, *tokens):
+            token = token[1:-1] if is_framing(token) else token  # a template may add the < and >
             if len(token) > 1:
                 endings.setdefault(token[:2], []).append(re.escape(token[2:]))
         self._first_character = re.compile(

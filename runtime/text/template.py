@@ -1,11 +1,11 @@
 """A Jinja chat template, run in a sandbox with the settings and helpers that transformers gives.
 
-A template comes with a download, so it is untrusted: it sees plain data only, can change none of
-it, and whatever it raises becomes one line.
+A template comes with a download, so it is untrusted: it sees only its own copy of plain data, and
+whatever it raises becomes one line. Unlike in transformers it may append to a list, as Kimi's do.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,10 +14,13 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment
 
 from woodstar.runtime.text.tokenizer import MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
+
+_TOO_LONG = f"the prompt is longer than the limit of {MAX_CHARACTERS:,} characters"
 
 
 class Template:
@@ -26,7 +29,7 @@ class Template:
 
     @cached_property
     def compiled(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -45,7 +48,7 @@ class Template:
             for piece in compiled.generate(variables):
                 pieces.append(piece)
                 if (length := length + len(piece)) > MAX_CHARACTERS:
-                    _raise(f"the prompt is longer than the limit of {MAX_CHARACTERS:,} characters")
+                    _raise(_TOO_LONG)
         except Exception as error:  # a template can raise anything
             raise self._fault("failed on these messages", error) from None
         return "".join(pieces)
@@ -53,6 +56,20 @@ class Template:
     def _fault(self, what: str, error: Exception) -> WoodstarError:
         cause = " ".join(str(getattr(error, "message", error)).split())[:300]
         return WoodstarError(f"{self.origin} {what}: {cause or type(error).__name__}")
+
+
+class _Sandbox(SandboxedEnvironment):
+    """Also bounds the two operators that can fill the memory in one step."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**" and max(abs(left), abs(right)) > 1024:
+            _raise("a power is too large")
+        for items, times in ((left, right), (right, left)):
+            if isinstance(items, Sized) and len(items) * times > MAX_CHARACTERS:
+                _raise(_TOO_LONG)
+        return super().call_binop(context, operator, left, right)
 
 
 class _GenerationTag(Extension):

@@ -108,7 +108,10 @@ class Tokenizer:
 
     def _encode_piece(self, text: str) -> list[int]:
         if self._vocabulary is None:
-            raise WoodstarError(f"{self.name} has no tokenizer: give the prompt as ids (--ids)")
+            raise WoodstarError(
+                f"{self.name} has no tokenizer (tokenizer.json, tiktoken.model or a GGUF's own): "
+                "give the prompt with --ids"
+            )
         text = _SURROGATE.sub("\ufffd", text)  # JSON and command lines can carry half a character
         encoding: Any = self._vocabulary.encoder.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding[0].ids)

@@ -4,9 +4,17 @@ import json
 
 import gguf
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from woodstar.runtime.checkpoint.files import LocalFile
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """An empty folder for the files derived from checkpoints."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path / "cache")
+    return tmp_path / "cache"
 
 
 def random_tensors(count=6, seed=0, shape=(4, 32)):

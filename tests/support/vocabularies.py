@@ -77,7 +77,7 @@ def write_tokenizer(folder, tokenizer, config=None, **settings):
     return folder
 
 
-def write_vocabulary(path, tokenizer, pre, metadata=()):
+def write_vocabulary(path, tokenizer, pre, metadata=(), other=()):
     """A GGUF with no tensors. Added tokens are typed as llama.cpp's converter types them."""
     added = tokenizer.get_added_tokens_decoder()
     ids = range(tokenizer.get_vocab_size())
@@ -89,4 +89,7 @@ def write_vocabulary(path, tokenizer, pre, metadata=()):
         "merges": [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]],
         **dict(metadata),
     }
-    return write_gguf(path, {}, {f"tokenizer.ggml.{key}": v for key, v in values.items()})[0]
+    keys = {
+        f"tokenizer.ggml.{key}": value for key, value in values.items() if value not in ("", [])
+    }
+    return write_gguf(path, {}, {**keys, **dict(other)})[0]

@@ -17,12 +17,6 @@ TENSORS = random_tensors()
 INDEX = "model.safetensors.index.json"
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 @pytest.fixture(params=["safetensors", "gguf"])
 def shards(request, tmp_path):
     folder = tmp_path / "mon modèle"

@@ -1,0 +1,1 @@
+from tests.support.containers import cache  # noqa: F401  (a fixture)
