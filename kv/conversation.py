@@ -220,7 +220,8 @@ class Conversation:
             return f"it holds {len(self.keys)} ids and the context is {context}; raise --context"
         if max(map(token_of, self.keys), default=0) >= self._layout.vocabulary:
             return "it holds ids that are not in this model's vocabulary"
-        if saved.identity.weights == UNKNOWN and (self.keys or self._file.found.counted):
+        found = self._file.found
+        if (found.adopted or saved.identity.weights == UNKNOWN) and (self.keys or found.counted):
             if recompute is None or not self.rows:
                 return f"nothing says which weights it was saved with{remedy}"
             if not self._first_layer_agrees(recompute):

@@ -4,12 +4,13 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import cache
 from io import FileIO
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from xxhash import xxh3_64_hexdigest
 
@@ -87,13 +88,11 @@ def seal(value: object) -> bytes:
 
 
 def unseal(data: bytes, kind: type[T]) -> T | None:
-    from pydantic import TypeAdapter
-
     for line in (data.partition(b"\n")[0], data[len(data) // 2 : -1]):
         checksum, _, text = line.partition(b" ")
         if checksum == xxh3_64_hexdigest(text).encode():
             try:
-                return TypeAdapter(kind).validate_python(json.loads(text))
+                return cast(T, _validator(kind)(json.loads(text)))
             except (ValueError, RecursionError):
                 return None
     return None
@@ -101,6 +100,13 @@ def unseal(data: bytes, kind: type[T]) -> T | None:
 
 def cause(error: OSError) -> str:
     return error.strerror or str(error)
+
+
+@cache
+def _validator(kind: Any) -> Callable[[object], object]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind).validate_python
 
 
 def _as_object(value: Any) -> dict[str, Any]:

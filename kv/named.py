@@ -97,13 +97,13 @@ class NamedFile:
             checksums = new.checksums + records.write(kept, batches)
             os.fsync(records.file)
             written = records.offset(len(checksums)) - records.offset(kept)
-            snapshots = dict(new.snapshots)
-            for length in sorted(carried.keys() - snapshots.keys())[-KEPT_SNAPSHOTS:]:
+            lengths = sorted({*carried, *new.snapshots})[-KEPT_SNAPSHOTS:]
+            snapshots = {at: new.snapshots[at] for at in lengths if at in new.snapshots}
+            for length in lengths - snapshots.keys():
                 snapshots[length] = xxh3_64_intdigest(carried[length].data)
                 self.snapshot(snapshots[length]).write(carried[length], durable=True)
                 written += Snapshot.file_bytes(carried[length])
-            latest = dict(sorted(snapshots.items())[-KEPT_SNAPSHOTS:])
-            new = replace(new, checksums=checksums, snapshots=latest)
+            new = replace(new, checksums=checksums, snapshots=snapshots)
         except OSError as error:
             failure = error
             records.file.truncate(records.offset(kept))

@@ -160,7 +160,15 @@ def contents(folder):
 def flip(path, offset, bit=0):
     data = bytearray(path.read_bytes())
     data[offset] ^= 1 << bit
-    path.write_bytes(data)
+    overwrite(path, data)
+
+
+def overwrite(path, data):
+    """ext4 flushes a file that is emptied and written again, which is slow on a busy disk."""
+    path.touch()
+    with path.open("r+b") as file:
+        file.write(data)
+        file.truncate()
 
 
 def start_child(job):

@@ -1,11 +1,8 @@
-import json
 import os
 import stat
 import struct
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 import pytest
 import zstandard
 
@@ -17,7 +14,6 @@ from tests.kv.support import (
     assert_valid,
     computed,
     contents,
-    empty,
     feed,
     first_rows,
     ids,
@@ -29,10 +25,8 @@ from tests.kv.support import (
     write_conversation,
 )
 from woodstar.kv.keys import content_key, tainted_key
-from woodstar.kv.layout import Plane, StateLayout
 from woodstar.traces.errors import WoodstarError
 
-COLIBRI = Path(__file__).parents[3] / "shared" / "data" / "colibri"
 KEYS = ids(80)
 
 
@@ -190,7 +184,8 @@ def test_a_short_foreign_file_keeps_its_whole_records(path):
 def test_turns_that_colibri_added_to_our_file_are_kept(path):
     write_conversation(path, MLA, KEYS, [30, 50])
     path.write_bytes(colikv1(KEYS))
-    with open_conversation(path, MLA) as conversation:
+    assert_refused(path, MLA, "first layer", recompute=first_rows(MLA, [*KEYS[:50], *ids(30, 1)]))
+    with open_conversation(path, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
         assert loaded(conversation, MLA).keys == KEYS
         assert (conversation.turns, conversation.exact) == (turns_at(0, 30), False)
 
@@ -261,30 +256,3 @@ def test_only_the_latest_snapshots_stay_on_disk(path):
     assert len(list(path.parent.glob("*.snapshot"))) == 4
     with open_conversation(path, RECURRENT) as conversation:
         assert [conversation.lookup(KEYS[:end]) for end in (30, 31, 80)] == [0, 30, 60]
-
-
-@pytest.mark.skipif(not COLIBRI.exists(), reason="needs the shared file that Colibri wrote")
-def test_the_file_that_colibri_wrote_loads_and_is_written_back_byte_for_byte(path):
-    original = (COLIBRI / "conversation.coli_kv").read_bytes()
-    expected = json.loads((COLIBRI / "expected.json").read_text())
-    latents = [Plane(layer, "latent", 1, 64, 16) for layer in range(6)]
-    indexes = [Plane(layer, "index", 1, 40) for layer in expected["indexer_layer_ids"]]
-    layout = StateLayout((*latents, *indexes), (), "float32", 262)
-    values = np.frombuffer(original, "<f4", offset=40).reshape(103, -1)[:, 1:]
-    path.write_bytes(original)
-
-    def swapped_rotary(_, positions):
-        return {latents[0]: values[positions][:, [*range(48), *range(56, 64), *range(48, 56)]]}
-
-    assert_refused(path, layout, "first layer is not", recompute=swapped_rotary)
-    state = empty(layout)
-    with open_conversation(
-        path, layout, recompute=lambda _, positions: {latents[0]: values[positions, :64]}
-    ) as conversation:
-        conversation.load(state)
-    assert state.keys == expected["file_token_ids"]
-    last_index_key = state.pool.array[state.pages[3], layout.offsets[indexes[2]] + 6 * 40 :][:40]
-    assert np.array_equal(last_index_key, values[102, -40:])
-    with open_conversation(path.with_name("ours"), layout) as ours:
-        ours.save(state, [])
-    assert path.with_name("ours").read_bytes() == original

@@ -28,6 +28,7 @@ from tests.kv.support import (
     in_children,
     loaded,
     open_conversation,
+    overwrite,
     restored,
     rows_of,
     start_child,
@@ -117,12 +118,12 @@ def damages(path, step=1):
     """Flip a bit in each byte, and cut at each length. Yields where the damage begins."""
     data = path.read_bytes()
     for offset in range(0, len(data), step):
-        path.write_bytes(data)
+        overwrite(path, data)
         flip(path, offset, offset % 8)
         yield offset
-        path.write_bytes(data[:offset])
+        overwrite(path, data[:offset])
         yield offset
-    path.write_bytes(data)
+    overwrite(path, data)
 
 
 def test_damage_anywhere_in_a_named_file_keeps_the_transcript_and_the_good_prefix(path, layout):
@@ -200,7 +201,7 @@ def test_damage_anywhere_in_the_store_is_seen_never_loaded_and_mended(tmp_path, 
             for each in contents(tmp_path).keys() - clean.keys():
                 each.unlink()
             for each, data in clean.items():
-                each.write_bytes(data)
+                overwrite(each, data)
 
 
 def test_a_run_keeps_its_records_before_the_damage_and_is_refused_under_another_name(tmp_path):

@@ -78,8 +78,13 @@ class Machine(RuleBasedStateMachine):
         length = len(loaded(self.conversation, self.layout))
         assert length == shared(self.named, self.named) or self.layout.carried
 
-    @rule(earlier=index, cut=index, more=text)
-    def prompt(self, earlier, cut, more):
+    @rule(
+        earlier=st.integers(0, 4),
+        cut=st.sampled_from([0, 1, 33]) | index,
+        more=text,
+        keep=st.integers(0, 3),
+    )
+    def prompt(self, earlier, cut, more, keep):
         keys = self.said[-1 - earlier % len(self.said)]
         prompt = keys[: len(keys) - cut] + more
         state, expected = self.cache.match(prompt), self.reusable(self.in_memory, prompt)
@@ -89,6 +94,10 @@ class Machine(RuleBasedStateMachine):
         assert len(state) == expected
         self.states.append(feed(state, prompt[len(state) :]))
         self.said.append(prompt)
+        if keep & 1:
+            self.insert(-1)
+        if keep & 2:
+            self.save(-1)
 
     @has_states
     @rule(number=index, more=text, fail=st.booleans())
@@ -161,7 +170,7 @@ def test_any_history_reuses_exactly_what_it_should(layout):
     run_state_machine_as_test(
         lambda: Machine(layout),
         settings=settings(
-            max_examples=25,
+            max_examples=60,
             stateful_step_count=50,
             derandomize=True,
             deadline=None,

@@ -10,6 +10,8 @@ from typing import Annotated
 import typer
 
 from woodstar.runtime.options import format_size, parse_size
+from woodstar.tools.cli.console import notify, show, table
+from woodstar.tools.cli.options import Json
 from woodstar.traces.errors import WoodstarError
 
 app = typer.Typer(help="Look at, check, export and prune saved state.", no_args_is_help=True)
@@ -22,11 +24,10 @@ Folder = Annotated[
     Path | None,
     typer.Option("--cache-dir", metavar="DIR", help="The store, if not in your cache folder."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
-def ls(cache_dir: Folder = None, as_json: AsJson = False) -> None:
+def ls(cache_dir: Folder = None, as_json: Json = False) -> None:
     """List the conversations in the automatic store, most recently used first."""
     from woodstar.kv import catalog
 
@@ -35,18 +36,17 @@ def ls(cache_dir: Folder = None, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps([asdict(each) for each in listed]))
         return
-    if listed:
-        print(f"{'ID':<12}  {'TOKENS':>8}  {'SIZE':>10}  {'LAST USED':<16}  MODEL")
-    for each in listed:
-        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.used))
-        size, model = format_size(each.bytes), _printable(each.model)
-        print(f"{each.id}  {each.positions:>8,}  {size:>10}  {used}  {model}")
-    total = format_size(catalog.store_bytes(folder))
-    print(f"{folder} holds {total}; shared prefixes count once", file=sys.stderr)
+    rows = [
+        (each.id, each.model, _when(each.used), f"{each.positions:,}", format_size(each.bytes))
+        for each in listed
+    ]
+    if rows:
+        show(table([("id", "model", "last used", "tokens", "size"), *rows], labels=3))
+    notify(f"{folder} holds {format_size(catalog.store_bytes(folder))}; prefixes count once")
 
 
 @app.command()
-def inspect(name: Name, cache_dir: Folder = None, as_json: AsJson = False) -> None:
+def inspect(name: Name, cache_dir: Folder = None, as_json: Json = False) -> None:
     """Show a conversation's format, model and transcript."""
     from woodstar.kv import catalog
     from woodstar.kv.keys import token_of
@@ -64,12 +64,9 @@ def inspect(name: Name, cache_dir: Folder = None, as_json: AsJson = False) -> No
         turns, ids = list(map(asdict, saved.turns)), list(map(token_of, saved.keys))
         print(json.dumps({**facts, "turns": turns, "token_ids": ids}))
         return
-    for field, value in facts.items():
-        if value != []:
-            print(f"{field:<11} {_printable(value)}")
+    show(table([(field, value) for field, value in facts.items() if value != []], labels=2))
     for turn in saved.turns:
-        role, content = turn.message.get("role"), turn.message.get("content")
-        print(_printable(f"{turn.start:>10}  {role}: {content}"))
+        show(f"\n[{turn.start}] {turn.message.get('role')}: {turn.message.get('content')}")
 
 
 @app.command()
@@ -89,7 +86,7 @@ def verify(
             faults, verdict = catalog.verify(source), f"{source.rows:,} positions are intact"
         if not source.checksummed:
             verdict = f"{source.rows:,} positions are well formed; there are no checksums for them"
-    print("\n".join(faults) or verdict)
+    show("\n".join(faults) or verdict)
     if faults:
         raise typer.Exit(1)
 
@@ -107,9 +104,9 @@ def export(
     with catalog.find(name, _store(cache_dir)) as source:
         rows = catalog.export(source, output, compress=zstd or output.suffix == ".zst")
     size = format_size(output.stat().st_size)
-    print(f"{output}: {source.companion.header.magic}, {rows:,} positions, {size}")
+    show(f"{output}: {source.companion.header.magic}, {rows:,} positions, {size}")
     if rows < source.rows:
-        print(f"{name} is damaged after {rows:,} of {source.rows:,} positions", file=sys.stderr)
+        notify(f"{name} is damaged after {rows:,} of {source.rows:,} positions")
         raise typer.Exit(1)
 
 
@@ -132,7 +129,7 @@ def prune(
     limit = 0 if everything else sys.maxsize if to is None else parse_size(to)
     before = 0 if older_than is None else max(0, time.time() - older_than * _DAY)
     was, left = catalog.prune(_store(cache_dir), limit, before)
-    print(f"removed {format_size(max(was - left, 0))}; {format_size(left)} left")
+    show(f"removed {format_size(max(was - left, 0))}; {format_size(left)} left")
 
 
 def _store(cache_dir: Path | None) -> Path:
@@ -145,6 +142,5 @@ def _store(cache_dir: Path | None) -> Path:
     return folder
 
 
-def _printable(value: object) -> str:
-    """Saved text stays on one line and cannot drive the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

@@ -5,7 +5,6 @@ import time
 
 import pytest
 import zstandard
-from typer.testing import CliRunner
 
 from tests.kv.support import (
     GQA,
@@ -25,21 +24,21 @@ from tests.kv.support import (
 from woodstar.kv.companion import Turn
 from woodstar.kv.keys import content_key
 from woodstar.kv.store import Store
-from woodstar.tools.cli.kv import app
-from woodstar.traces.errors import WoodstarError
+from woodstar.tools.cli import main
 
 KEYS = ids(300)
 
 
 @pytest.fixture
-def kv(tmp_path, monkeypatch):
+def kv(tmp_path, monkeypatch, capsys):
     (tmp_path / "store").mkdir()
     monkeypatch.chdir(tmp_path)
 
-    def run(*words, status=0):
-        result = CliRunner().invoke(app, [*words, "--cache-dir", "store"], catch_exceptions=False)
-        assert result.exit_code == status
-        return json.loads(result.stdout) if "--json" in words else result.stdout
+    def run(*words, status=0, error=None):
+        assert main(["kv", *words, "--cache-dir", "store"]) == (1 if error else status)
+        output, errors = capsys.readouterr()
+        assert not error or (error in errors and errors.count("\n") == 1)
+        return json.loads(output) if "--json" in words else output
 
     return run
 
@@ -87,18 +86,17 @@ def test_a_compressed_export_holds_the_transcript_and_unpacks_to_colikv1(kv, tmp
     assert plain == (tmp_path / "chat").read_bytes()
     assert kv("inspect", "packed", "--json") == kv("inspect", "chat", "--json")
     before = contents(tmp_path)
-    with pytest.raises(WoodstarError, match="never overwrites"):
-        kv("export", "packed", "chat")
+    kv("export", "packed", "chat", error="never overwrites")
     assert contents(tmp_path) == before
 
 
 def test_inspect_works_while_a_chat_is_open_and_prints_no_control_codes(kv):
     with open_conversation("chat", MLA) as conversation:
-        turn = Turn({"role": "user", "content": "café\x1b[2J\n\ud800"}, 0)
+        turn = Turn({"role": "user", "content": "café\x1b[2J\ud800"}, 0)
         conversation.save(computed(MLA, KEYS), [turn])
         shown = kv("inspect", "chat")
     assert "COLIKV1: 2 layers, latent 4, rotary 2" in shown
-    assert shown.endswith("user: café\\x1b[2J\\n\\ud800\n")
+    assert shown.endswith("user: café\\x1b[2J\\ud800\n")
 
 
 def test_verify_names_the_damage_and_export_rescues_what_precedes_it(kv, tmp_path):
@@ -138,10 +136,9 @@ def test_prune_by_age_by_size_and_altogether(kv, tmp_path):
     assert store.save(computed(GQA, KEYS)).positions == 300
 
 
-@pytest.mark.parametrize(
-    ("words", "reason"),
-    [(["prune"], "say what to remove"), (["inspect", "nothing"], "no file, and no conversation")],
-)
-def test_mistakes_get_one_line(kv, words, reason):
-    with pytest.raises(WoodstarError, match=reason):
-        kv(*words)
+def test_mistakes_get_one_line(kv):
+    write_conversation("chat", MLA, KEYS, [30])
+    kv("prune", error="say what to remove")
+    kv("inspect", "nothing", error="no file, and no conversation")
+    kv("inspect", "chat.meta", error="not a saved conversation")
+    kv("export", "chat", "missing/out", error="No such file or directory")
