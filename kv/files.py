@@ -92,7 +92,7 @@ def unseal(data: bytes, kind: type[T]) -> T | None:
         checksum, _, text = line.partition(b" ")
         if checksum == xxh3_64_hexdigest(text).encode():
             try:
-                return cast(T, _validator(kind)(json.loads(text)))
+                return cast(T, _validator(cast(Any, kind))(json.loads(text)))
             except (ValueError, RecursionError):
                 return None
     return None
