@@ -175,7 +175,7 @@ class Engine:
         request = self.request(prompt, Sampling(max_tokens=0))
         blocks = request.logits = deque()
         async with self.submit(request) as generation:
-            while blocks or not request.done:
+            while not request.done or blocks:
                 if blocks:
                     yield blocks[0]
                     blocks.popleft()

@@ -111,6 +111,7 @@ def load(
     system.trim_heap()
     untouched = backends.scratch_bytes(options.backend, plan.threads)
     memory = Memory(plan, architecture, pager, pool, untouched)
+    pager.warm()
     scheduler = Scheduler(model, chat_format.tokenizer, plan, memory, reuse)
     return Parts(
         checkpoint, architecture, plan, chat_format, backend, pager, model, reuse, scheduler

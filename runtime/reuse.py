@@ -51,11 +51,10 @@ class Reuse:
 
     def load(self, request: Request, state: State, keys: list[int]) -> None:
         """Extend a state, which has reserved room for `keys`, with what the disk holds of them."""
-        loads = [request.conversation.load] if request.conversation else []
-        loads += [self._store.restore] if self._store and request.logits is None else []
-        for load in loads:
-            if problem := load(state, keys, request.id).problem:
-                request.warnings.append(problem)
+        loads = [request.conversation.load(state, keys, request.id)] if request.conversation else []
+        if self._store and request.logits is None:
+            loads.append(self._store.restore(state, keys, request.id))
+        request.warnings += [done.problem for done in loads if done.problem]
 
     def divergence(self, keys: list[int], cached: int, tokenizer: Tokenizer) -> Divergence | None:
         found = self.cache.divergence(keys)

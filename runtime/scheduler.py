@@ -103,19 +103,18 @@ class Scheduler:
         return changed
 
     def _follows(self, sample: Sample) -> bool:
-        """Whether a running prefill will compute a page of this prompt that is not cached yet."""
+        """Whether a running prefill is on its way through a page or more of this prompt."""
         keys, cache = sample.request.keys, self._reuse.cache
         if not self._reuse.enabled or sample.request.logits is not None:
             return False
-        leaders = {
-            other: common_prefix(other.request.keys, keys[:-1])
-            for other, state in self.running.items()
-            if not other.tokens and not other.request.paused and state.exact
-        }
-        for other, shared in leaders.items():
-            if shared > len(self.running[other]) and shared >= cache.lookup(keys) + PAGE:
-                other.marks.add(shared)
-                return True
+        for other, state in self.running.items():
+            leader = other.request
+            if leader.started and not other.tokens and not leader.paused and state.exact:
+                shared = common_prefix(leader.keys, keys[:-1])
+                worthwhile = shared >= leader.started.cached_tokens + PAGE
+                if worthwhile and shared > max(len(state), cache.lookup(keys)):
+                    other.marks.add(shared)
+                    return True
         return False
 
     def _start(self, sample: Sample) -> bool:
@@ -230,7 +229,7 @@ class Scheduler:
         prefilling = not sample.tokens
         if prefilling or (self._carried and len(state) % SNAPSHOT_INTERVAL == 0):
             self._reuse.publish(state)
-        if request.logits is not None and len(logits):
+        if request.logits is not None:
             request.logits.append(logits)
             request.scored += len(logits)
         elif prefilling:

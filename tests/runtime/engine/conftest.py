@@ -1,0 +1,26 @@
+import pytest
+
+from tests.runtime.engine import support
+from woodstar.runtime.request import Sample
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def _samples_keep_their_logits(monkeypatch):
+    advance = Sample.advance
+
+    def keeping(sample, logits):
+        vars(sample).setdefault("logits", []).append(logits.copy())
+        advance(sample, logits)
+
+    monkeypatch.setattr(Sample, "advance", keeping)
+
+
+@pytest.fixture
+def carried(monkeypatch):
+    """Gives every model carried state."""
+    support.add_carried_state(monkeypatch)

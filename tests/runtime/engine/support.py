@@ -1,0 +1,136 @@
+"""Engines on tiny models, and a cold run with no engine, pager or pool to hold them against."""
+
+import functools
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from tests.support import tiny
+from tests.support.bare import Bare
+from woodstar.kv.layout import Carried
+from woodstar.runtime import Engine, Sampling
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.models import Model, describe
+from woodstar.runtime.models.decoder import Decoder
+
+RUNNING_SUM = Carried(0, "sum", 1)
+
+
+def sampling(max_tokens=6, **settings):
+    return Sampling(max_tokens=max_tokens, **{"seed": 0, "ignore_eos": True} | settings)
+
+
+def kv_cache(pages, model=None):
+    """The `kv_cache` option for a pool of that many pages."""
+    architecture = describe(open_checkpoint(model or tiny.safetensors()))
+    return pages * architecture.state_layout("fast").page_bytes
+
+
+@asynccontextmanager
+async def opened(model=None, **settings):
+    """An engine that must hold no page when it has closed."""
+    async with Engine.open(model or tiny.safetensors(), **{"threads": 1} | settings) as engine:
+        engine.path = model or tiny.safetensors()
+        yield engine
+    assert pool(engine).used_pages == 0
+
+
+def pool(engine):
+    return engine._parts.reuse.pool
+
+
+async def between_steps(engine, work):
+    return await engine._worker.run(work)
+
+
+async def check_pages(engine):
+    """Every page is accounted for, by the cache, a running sample or a caller's branch."""
+    reuse, scheduler = engine._parts.reuse, engine._parts.scheduler
+
+    def check():
+        reuse.flusher()()
+        reuse.cache.check([*scheduler.running.values(), *(b.state for b in reuse.branches)])
+
+    await between_steps(engine, check)
+
+
+def watch(engine, before=lambda batch: batch):
+    """The list of batches that the model is given from now on."""
+    batches, model = [], engine._parts.model
+
+    def forward(batch):
+        batches.append(batch)
+        return type(model).forward(model, before(batch) or batch)
+
+    model.forward = forward
+    return batches
+
+
+def rows(batches):
+    return sum(len(batch.ids) for batch in batches)
+
+
+def at_layer(layer, action):
+    """For `watch`: run `action` before that layer of each step."""
+
+    def before(batch):
+        reached = iter(range(1000))
+
+        def checkpoint():
+            if next(reached) == layer:
+                action(batch)
+            batch.checkpoint()
+
+        return replace(batch, checkpoint=checkpoint)
+
+    return before
+
+
+@functools.lru_cache(4)
+def _bare(path, precision, forward):
+    return Bare(path, "cpu", precision, length=4096)
+
+
+def cold_logits(path, ids, precision="fast", embeddings=None):
+    bare = _bare(path, precision, Model.forward)
+    carried = [{RUNNING_SUM: np.zeros(1, np.float32)}]
+    return bare.step([(0, 0, ids)], embeddings=embeddings or {}, carried=carried)
+
+
+async def checked(engine, generation, ids, embeddings=None):
+    """The result, once the logits behind each of its tokens have the bits of a cold run's."""
+    result = await generation.result()
+    for sample, choice in zip(generation._request.samples, result.choices, strict=True):
+        if choice.token_ids:
+            fed = [*ids, *choice.token_ids[:-1]]
+            cold = functools.partial(
+                cold_logits, engine.path, fed, engine.options.precision, embeddings
+            )
+            expected = (await between_steps(engine, cold))[len(ids) - 1 :]
+            assert np.stack(sample.logits).tobytes() == expected.tobytes()
+    return result
+
+
+async def run(engine, ids, settings=None, **extras):
+    generation = engine.generate(ids, settings or sampling(), **extras)
+    return await checked(engine, generation, ids, extras.get("embeddings"))
+
+
+def add_carried_state(monkeypatch):
+    """A decaying sum of the ids, updated in place before the layers run, tilts the logits."""
+    layout, forward = Decoder.state_layout, Model.forward
+
+    def with_running_sum(model, batch):
+        sums = np.empty(len(batch.ids), np.float32)
+        for row, sequence in enumerate(batch.placement.sequences):
+            total = batch.carried[sequence][RUNNING_SUM]
+            total[0] = sums[row] = total[0] * np.float32(0.99) + np.float32(batch.ids[row] / 999)
+        logits = forward(model, batch)
+        logits[:, 0] += np.sin(sums[batch.wanted])
+        return logits
+
+    monkeypatch.setattr(Model, "forward", with_running_sum)
+    monkeypatch.setattr(
+        Decoder, "state_layout", lambda *args: replace(layout(*args), carried=(RUNNING_SUM,))
+    )

@@ -1,0 +1,192 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.runtime.engine.support import checked, opened, rows, run, sampling, watch
+from tests.support import tiny, tiny_tokenizer
+from tests.support.bare import prompt
+from woodstar.runtime import Chat, ContextFull, Token
+from woodstar.traces.errors import WoodstarError
+
+pytestmark = pytest.mark.anyio
+
+COLIBRI = Path(__file__).parents[4] / "shared" / "data" / "colibri"
+needs_colibri = pytest.mark.skipif(not COLIBRI.exists(), reason="no file written by Colibri here")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "my chat.coli_kv"
+
+
+async def say(engine, generation):
+    return await checked(engine, generation, generation._request.keys)
+
+
+async def talk(path, *texts, model=None, options=None, **settings):
+    """One process's worth of turns."""
+    async with (
+        opened(model, **options or {}) as engine,
+        Chat.open(engine, path, **settings) as chat,
+    ):
+        return chat, [await say(engine, chat.send(text, sampling())) for text in texts]
+
+
+def said(chat):
+    return [message["content"] for message in chat.messages if message["role"] != "assistant"]
+
+
+async def test_a_chat_feeds_each_position_once_whatever_its_template_would_do(tmp_path):
+    template = tmp_path / "counts turns.jinja"
+    template.write_text("{{ messages | length }}" + tiny_tokenizer.CHAT_TEMPLATE)
+    async with opened(chat_template=template) as engine, Chat.open(engine) as chat:
+        batches = watch(engine)
+        for text in ("one", "two", "three"):
+            await say(engine, chat.send(text, sampling()))
+    assert rows(batches) == len(chat.ids) - 1
+    assert (said(chat), chat.turns) == (["one", "two", "three"], 3)
+
+
+async def test_a_named_chat_resumes_with_no_prefill_on_any_later_day(path, tmp_path):
+    for day in ("Monday", "Friday"):
+        (tmp_path / day).write_text(day + tiny_tokenizer.CHAT_TEMPLATE)
+    monday, friday = ({"chat_template": tmp_path / day} for day in ("Monday", "Friday"))
+    unbroken, _ = await talk(None, "one", "two", options=monday, system="be brief")
+    first, (saved,) = await talk(path, "one", options=monday, system="be brief")
+    second, (resumed,) = await talk(path, "two", options=friday, system="be long")
+    assert (first.notices, second.ids) == ([], unbroken.ids)
+    assert resumed.usage.cached_tokens == len(first.ids) - 1
+    assert saved.io.kv_bytes_written > resumed.io.kv_bytes_written > 0
+    assert "resumed" in second.notices[0] and "system prompt" in second.notices[1]
+    assert second.messages == unbroken.messages
+
+
+async def test_a_new_chat_is_new(tmp_path):
+    await talk(None, "one", options={"cache_dir": tmp_path})
+    chat, _ = await talk(None, "two", options={"cache_dir": tmp_path})
+    assert said(chat) == ["two"]
+
+
+async def test_undo_retry_and_edit_pay_only_for_what_changed(path):
+    async with opened() as engine, Chat.open(engine, path, system="be brief") as chat:
+        await say(engine, chat.send("one", sampling()))
+        after_one = list(chat.ids)
+        first = await say(engine, chat.send("two", sampling()))
+        again = await say(engine, chat.retry(sampling(seed=1)))
+        assert again.usage.cached_tokens == first.usage.prompt_tokens - 1
+        assert again.text != first.text and chat.messages[-1]["content"] == again.text
+        edited = await say(engine, chat.retry(sampling(), text="2"))
+        assert edited.usage.cached_tokens == len(after_one) + 2  # the end of a turn, and the role
+        assert said(chat) == ["be brief", "one", "2"]
+        await chat.undo()
+        assert chat.ids == after_one
+    async with opened() as engine, Chat.open(engine, path) as chat:
+        assert (chat.ids, said(chat)) == (after_one, ["be brief", "one"])
+        await chat.undo()
+        with pytest.raises(WoodstarError, match="no turn"):
+            await chat.undo()
+        await say(engine, chat.send("anew", sampling()))
+        assert said(chat) == ["be brief", "anew"]
+
+
+async def test_a_cancelled_answer_is_kept_and_a_cancelled_question_is_not(path):
+    async with opened() as engine, Chat.open(engine, path) as chat:
+        async with chat.send("one", sampling(None)) as answer:
+            while not isinstance(await anext(answer), Token):
+                pass
+            with pytest.raises(WoodstarError, match="still running"):
+                chat.send("too soon")
+        kept = list(chat.ids)
+        await chat.retry(sampling(), text="never mind").aclose()
+    resumed, _ = await talk(path)
+    assert (said(resumed), resumed.ids) == (["one"], kept)
+
+
+async def test_a_full_context_changes_nothing_until_old_turns_are_dropped(path):
+    async with opened(context=64) as engine, Chat.open(engine, path, system="sys") as chat:
+        for text in ("1" * 20, "2" * 5):
+            await say(engine, chat.send(text, sampling()))
+        with pytest.raises(ContextFull):
+            chat.send("3" * 15)
+        kept = chat.messages[-1]
+        await chat.drop_oldest(1)
+        await say(engine, chat.send("3" * 15, sampling()))
+    resumed, _ = await talk(path)
+    assert (said(resumed), resumed.messages[2]) == (["sys", "2" * 5, "3" * 15], kept)
+    assert resumed.ids == chat.ids
+
+
+async def test_other_weights_leave_the_file_untouched_until_it_is_rebuilt(path):
+    first, _ = await talk(path, "one")
+    before, tuned = path.read_bytes(), tiny.safetensors(seed=1)
+    with pytest.raises(WoodstarError, match="other weights"):
+        await talk(path, "two", model=tuned)
+    with pytest.raises(WoodstarError, match="context is 8"):
+        await talk(path, "two", options={"context": 8})
+    assert path.read_bytes() == before
+    rebuilt, (result,) = await talk(path, "two", model=tuned, rebuild=True)
+    assert (result.usage.cached_tokens, rebuilt.ids[: len(first.ids)]) == (0, first.ids)
+    _, (result,) = await talk(path, "three", model=tuned)
+    assert result.usage.cached_tokens == len(rebuilt.ids) - 1
+
+
+async def test_raw_ids_go_on_from_a_file_and_an_unrelated_prompt_never_wipes_it(path):
+    async def send(ids):
+        async with opened() as engine, Chat.open(engine, path) as chat:
+            result = await say(engine, chat.send_raw(ids, sampling(4)))
+        return chat.ids, result.usage.cached_tokens
+
+    first, _ = await send(prompt(40))
+    whole, reused = await send([*first, 1, 2])
+    assert (whole[:-4], reused) == ([*first, 1, 2], 43)
+    unrelated, reused = await send([9, 9, 9])
+    assert (unrelated[:-4], reused) == ([*whole, 9, 9, 9], 49)
+
+
+async def test_a_save_that_fails_is_reported_and_the_turn_stands(path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    async with opened() as engine, Chat.open(engine, path) as chat:
+        with monkeypatch.context() as patch:
+            patch.setattr("os.fsync", full)
+            result = await say(engine, chat.send("one", sampling()))
+        assert "No space left" in result.warnings[0]
+        assert not (await say(engine, chat.send("two", sampling()))).warnings
+    resumed, _ = await talk(path)
+    assert said(resumed) == ["one", "two"]
+
+
+@needs_colibri
+async def test_colibris_file_resumes_to_its_tokens_and_is_offered_to_nobody_else(path, tmp_path):
+    expected = json.loads((COLIBRI / "expected.json").read_text())
+    held, feed = expected["file_token_ids"], expected["feed_token_ids"]
+    shutil.copyfile(COLIBRI / "conversation.coli_kv", path)
+    async with opened(COLIBRI / "model", precision="f32", cache_dir=tmp_path / "store") as engine:
+        async with Chat.open(engine, path) as chat:
+            result = await chat.send_raw(feed, sampling(16, temperature=0)).result()
+        assert result.choices[0].token_ids == expected["next_greedy_token_ids"]
+        assert result.usage.cached_tokens == len(held)
+        assert any("not bit-exact" in notice for notice in chat.notices)
+        await engine.flush()
+        assert (await run(engine, held + feed)).usage.cached_tokens == 0
+
+
+@needs_colibri
+async def test_our_file_for_the_same_ids_matches_colibris(path):
+    held = json.loads((COLIBRI / "expected.json").read_text())["file_token_ids"]
+    async with (
+        opened(COLIBRI / "model", precision="f32") as engine,
+        Chat.open(engine, path) as chat,
+    ):
+        await chat.send_raw(held, sampling(1)).result()
+    ours, theirs = path.read_bytes(), (COLIBRI / "conversation.coli_kv").read_bytes()
+    assert (ours[:40], len(ours)) == (theirs[:40], len(theirs))
+    mine, other = (
+        np.frombuffer(data[40:], "<f4").reshape(len(held), -1) for data in (ours, theirs)
+    )
+    assert mine[:, 0].tobytes() == other[:, 0].tobytes()
+    np.testing.assert_allclose(mine[:, 1:], other[:, 1:], atol=1e-3)

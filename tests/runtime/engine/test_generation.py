@@ -1,0 +1,252 @@
+import asyncio
+import json
+import shutil
+import threading
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from tests.runtime.engine.support import (
+    at_layer,
+    check_pages,
+    checked,
+    cold_logits,
+    opened,
+    rows,
+    run,
+    sampling,
+    watch,
+)
+from tests.support import tiny, tiny_tokenizer
+from tests.support.bare import prompt
+from woodstar.runtime import (
+    ContextFull,
+    Engine,
+    Finished,
+    Prefilled,
+    Result,
+    Sampling,
+    Started,
+    Token,
+)
+from woodstar.runtime.request import BACKLOG
+from woodstar.traces import events
+from woodstar.traces.errors import WoodstarError
+
+pytestmark = pytest.mark.anyio
+
+
+class Script:
+    """A constraint that spells out its ids."""
+
+    def __init__(self, *ids):
+        self.ids = list(ids)
+
+    def mask(self):
+        return np.arange(self.ids[0] + 1) == self.ids[0]
+
+    def advance(self, token):
+        assert token == self.ids.pop(0)
+
+
+def saying(text, *more):
+    return lambda: Script(*text.encode(), *more)
+
+
+async def test_events_come_in_order_and_add_up_to_the_result():
+    async with opened(chunk=16) as engine:
+        seen = [event async for event in engine.generate(prompt(40), sampling(5))]
+    assert list(map(type, seen)) == [Started, *[Prefilled] * 3, *[Token] * 5, Finished, Result]
+    assert [event.done for event in seen[1:4]] == [16, 32, 40]
+    (choice,) = seen[-1].choices
+    assert choice.token_ids == [token.id for token in seen[4:9]]
+    assert choice.text == "".join(token.text for token in seen[4:9])
+    assert choice.text == engine.tokenizer.decode(choice.token_ids)
+    usage = {"prompt_tokens": 40, "cached_tokens": 0, "completion_tokens": 5}
+    assert json.loads(json.dumps(asdict(seen[-1])))["usage"] == usage
+
+
+async def test_an_answer_ends_at_a_stop_token_or_string_and_characters_stay_whole():
+    eos = tiny_tokenizer.EOS_ID
+    async with opened() as engine:
+
+        async def answer(constraint, **settings):
+            generation = engine.generate("hi", Sampling(**settings), constraint=constraint)
+            pieces = [event.text async for event in generation if isinstance(event, Token)]
+            (choice,) = (await generation.result()).choices
+            return pieces, choice.finish_reason, choice.stop
+
+        assert await answer(saying("é!", eos)) == (["", "é", "!", ""], "stop", None)
+        assert await answer(saying("a<b<c"), stop="<c") == (["a", "", "<b", "", ""], "stop", "<c")
+        assert await answer(saying("a<"), stop="<c", max_tokens=2) == (["a", "<"], "length", None)
+        past_eos = await answer(saying("", eos, 65), ignore_eos=True, max_tokens=2)
+        assert past_eos == (["<|end|>", "A"], "length", None)
+
+
+async def test_the_checkpoints_sampling_defaults_apply_unless_overridden(tmp_path):
+    model = shutil.copytree(tiny.safetensors(), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
+    async with opened(model) as engine:
+        default, greedy, free = [
+            (await run(engine, prompt(9), sampling(12, **settings))).choices[0].token_ids
+            for settings in ({}, {"temperature": 0}, {"top_k": 0})
+        ]
+    assert default == greedy != free
+
+
+async def test_an_answer_is_as_long_as_fits_and_a_prompt_is_never_cut():
+    async with opened(context=48) as engine:
+        for limit in (None, 1000):
+            result = await run(engine, prompt(40), sampling(limit))
+            assert (result.usage.completion_tokens, result.choices[0].finish_reason) == (
+                8,
+                "length",
+            )
+        with pytest.raises(ContextFull, match=r"50 tokens.* 48"):
+            engine.generate(prompt(50))
+
+
+async def test_bad_input_is_refused_before_it_is_queued():
+    async with opened() as engine:
+        for cause, arguments in (
+            ("empty", {"prompt": []}),
+            ("288", {"prompt": [1, 288]}),
+            ("-1", {"prompt": [-1]}),
+            ("1.5", {"prompt": [1.5]}),
+            ("999", {"prompt": [1], "sampling": Sampling(logit_bias={999: 1})}),
+            ("outside the prompt", {"prompt": [1], "embeddings": {1: np.zeros(64)}}),
+            ("64 finite", {"prompt": [1], "embeddings": {0: np.zeros(63)}}),
+        ):
+            with pytest.raises(WoodstarError, match=cause):
+                engine.generate(**arguments)
+        assert engine.queued == 0
+    with pytest.raises(WoodstarError, match="closed"):
+        engine.generate([1])
+    with pytest.raises(WoodstarError, match="no option named 'rma'"):
+        async with Engine.open(tiny.safetensors(), rma="1GiB"):
+            pass
+
+
+async def test_requests_share_steps_and_a_long_prefill_does_not_starve_a_stream():
+    async with opened() as engine:
+        batches = watch(engine)
+        stream = engine.generate(prompt(5), sampling(40))
+        while not isinstance(await anext(stream), Token):
+            pass
+        await run(engine, prompt(1000, seed=1), sampling(1))
+        await checked(engine, stream, prompt(5))
+    chunks = [batch for batch in batches[1:] if len(batch.ids) > 1]
+    assert [len(batch.ids) for batch in chunks] == [1 + 128] * 7 + [1 + 104]
+
+
+async def test_a_reader_who_lags_pauses_only_their_own_request():
+    async with opened() as engine:
+        slow = engine.generate(prompt(5), sampling(3 * BACKLOG))
+        await run(engine, prompt(5, seed=1), sampling(2 * BACKLOG))
+        assert len(slow._request.events) == BACKLOG
+        assert (await checked(engine, slow, prompt(5))).usage.completion_tokens == 3 * BACKLOG
+
+
+@pytest.mark.parametrize("state", ["rows", "carried"])
+async def test_a_cancel_is_seen_between_layers_and_finished_chunks_survive(state, request):
+    if state == "carried":
+        request.getfixturevalue("carried")
+    async with opened(chunk=50) as engine:
+        layers_after = []
+
+        def cancel(batch):
+            if 120 in batch.placement.positions:
+                long.cancel()
+                try:
+                    batch.checkpoint()
+                except Exception:
+                    layers_after.append(0)
+
+        neighbour = engine.generate(prompt(3, seed=1), sampling(20))
+        while not isinstance(await anext(neighbour), Token):
+            pass
+        watch(engine, at_layer(1, cancel))
+        long = engine.generate(prompt(300), sampling())
+        assert (await long.result()).choices[0].finish_reason == "cancelled"
+        assert layers_after == [0]
+        await checked(engine, neighbour, prompt(3, seed=1))
+        watch(engine)
+        assert (await run(engine, prompt(300))).usage.cached_tokens == 100
+        await check_pages(engine)
+
+
+async def test_a_request_cancelled_in_the_queue_never_runs():
+    async with opened() as engine:
+        batches = watch(engine)
+        generation = engine.generate(prompt(9))
+        assert engine.queued == 1
+        await generation.aclose()
+        assert (engine.queued, engine.running, batches) == (0, 0, [])
+
+
+async def test_leaving_the_loop_or_cancelling_the_task_cancels_the_request():
+    async with opened() as engine:
+        async for event in engine.generate(prompt(9), sampling(None)):
+            if isinstance(event, Token):
+                break
+        kept = engine.generate(prompt(9), sampling(None))
+        task = asyncio.create_task(kept.result())
+        await engine.stepped()
+        task.cancel()
+        await run(engine, prompt(3), sampling(2))
+        assert engine.running == 0
+        assert (await kept.result()).choices[0].finish_reason == "cancelled"
+
+
+async def test_a_failed_request_leaves_the_engine_serving():
+    def fail(batch):
+        if 40 in batch.placement.positions:
+            raise WoodstarError("cannot read")
+
+    async with opened(chunk=32) as engine:
+        watch(engine, at_layer(2, fail))
+        with pytest.raises(WoodstarError, match="cannot read"):
+            await engine.generate(prompt(60)).result()
+        watch(engine)
+        broken = engine.generate(prompt(60), sampling(n=2), constraint=saying("ab"))
+        assert (await run(engine, prompt(60))).usage.cached_tokens == 32
+        with pytest.raises(IndexError):
+            await broken.result()
+        await check_pages(engine)
+
+
+async def test_closing_cancels_what_runs_and_leaves_no_thread():
+    before = set(threading.enumerate())
+    with pytest.raises(KeyError):  # as itself, and not in a group
+        async with opened() as engine:
+            generation = engine.generate(prompt(9), sampling(None))
+            await anext(generation)
+            raise KeyError
+    assert (await generation.result()).choices[0].finish_reason == "cancelled"
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+async def test_teacher_forced_logits_come_in_blocks_and_leave_state_to_reuse():
+    ids = prompt(150)
+    async with opened(chunk=64) as engine:
+        await run(engine, ids[:100])
+        blocks = [block async for block in engine.logits(ids)]
+        assert (await run(engine, [*ids, 1])).usage.cached_tokens == 150
+    assert list(map(len, blocks)) == [64, 64, 22]
+    assert np.concatenate(blocks).tobytes() == cold_logits(engine.path, ids).tobytes()
+
+
+async def test_every_read_belongs_to_a_request_and_hooks_and_the_trace_hear_of_it(tmp_path):
+    heard = []
+    async with opened(expert_cache="200KiB", prefetch=False, trace=tmp_path / "t") as engine:
+        engine.hooks.subscribe(heard.append, events.RequestStart, events.RequestEnd, events.Read)
+        batches = watch(engine)
+        results = await asyncio.gather(*(run(engine, prompt(20, seed)) for seed in range(3)))
+    reads = [event for event in heard if isinstance(event, events.Read)]
+    assert sum(r.io.expert_bytes_read for r in results) == sum(e.length for e in reads) > 0
+    assert len(heard) - len(reads) == 6
+    assert engine.hooks.totals.overall().tokens == rows(batches) == 3 * 25
+    assert (tmp_path / "t").stat().st_size > 1000

@@ -1,0 +1,116 @@
+"""Random mixes of turns, edits, forks, cancels, evictions and restarts, against a cold run."""
+
+import asyncio
+import random
+from os.path import commonprefix
+
+import pytest
+
+from tests.runtime.engine.support import (
+    between_steps,
+    check_pages,
+    checked,
+    kv_cache,
+    opened,
+    sampling,
+)
+from tests.support import tiny
+from woodstar.runtime import Chat, Token
+
+pytestmark = pytest.mark.anyio
+
+LONGEST = 150
+
+
+class Machine:
+    """With a store, whatever was once fed is reused to the token, whatever became of the RAM."""
+
+    def __init__(self, seed, exact):
+        self.draw, self.exact = random.Random(seed), exact
+        self.fed = [[]]  # every sequence whose state was computed outside the named file
+
+    def words(self, most=30):
+        return [self.draw.randrange(4) for _ in range(self.draw.randint(1, most))]
+
+    def known(self):
+        return self.draw.choice(self.fed)[:LONGEST]
+
+    async def ask(self, ids, generation=None, *, alone=True, n=1):
+        expected = max(len(commonprefix([fed, ids[:-1]])) for fed in self.fed)
+        settings = sampling(self.draw.randint(1, 20), n=n, seed=self.draw.randrange(99))
+        result = await checked(self.engine, generation or self.engine.generate(ids, settings), ids)
+        if self.exact and alone and not self.chat.ids:
+            assert result.usage.cached_tokens == expected
+        elif self.exact and alone:  # the named file's state is offered too, while it is in RAM
+            assert result.usage.cached_tokens >= expected
+        self.fed += [ids + choice.token_ids[:-1] for choice in result.choices if choice.token_ids]
+
+    async def turn(self):
+        await self.ask(self.known() + self.words())
+
+    async def edit(self):
+        ids = self.known()
+        await self.ask(ids[: self.draw.randint(0, len(ids))] + self.words())
+
+    async def samples(self):
+        await self.ask(self.known() + self.words(), n=self.draw.randint(2, 5))
+
+    async def fork(self):
+        ids, more = self.known() + self.words(), self.words(5)
+        with await self.engine.prefill(ids) as prefix:
+            self.fed.append(ids)
+            await self.ask(ids + more, self.engine.generate(more, sampling(), after=prefix))
+
+    async def crowd(self):
+        ids = self.known()
+        await asyncio.gather(*(self.ask(ids + self.words(), alone=False) for _ in range(4)))
+
+    async def cancel(self):
+        ids = self.known() + self.words(60)
+        generation = self.engine.generate(ids, sampling(20))
+        neighbour = asyncio.create_task(self.ask(self.known() + self.words(), alone=False))
+        for _ in range(self.draw.randint(1, 5)):
+            if isinstance(await anext(generation), Token):
+                break
+        generation.cancel()
+        await self.ask(ids, generation, alone=False)
+        await neighbour
+        await self.ask(ids, alone=False)  # after which it is known again how much was fed
+
+    async def evict(self):
+        cache, pages = self.engine._parts.reuse.cache, self.draw.randint(1, 20)
+        await between_steps(self.engine, lambda: cache.evict(pages))
+
+    async def named(self):
+        chat, settings = self.chat, sampling(5, seed=self.draw.randrange(99))
+        if chat.turns and (len(chat.ids) > LONGEST or self.draw.random() < 0.3):
+            return await chat.undo()
+        retry, before = chat.turns and self.draw.random() < 0.3, len(chat.ids)
+        generation = chat.retry(settings) if retry else chat.send(str(self.words(3)), settings)
+        result = await checked(self.engine, generation, generation._request.keys)
+        if self.exact and not retry:
+            assert result.usage.cached_tokens >= before - 1
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "carried"])
+async def test_no_history_changes_a_bit_or_leaks_a_page(family, seed, tmp_path, request):
+    if family == "carried":
+        request.getfixturevalue("carried")
+    model = tiny.safetensors("granitemoe" if family == "carried" else family)
+    machine = Machine(f"{family} {seed}", exact=family != "carried")
+    moves = [machine.turn, machine.edit, machine.samples, machine.fork, machine.crowd]
+    moves += [machine.cancel, machine.evict, *[machine.named] * (2 * seed)]
+    for _restart in range(3):
+        settings = {
+            "kv_cache": kv_cache(machine.draw.choice([13, 100]), model),
+            "chunk": machine.draw.choice([11, 64]),
+            "cache_dir": tmp_path / "store",
+        }
+        async with (
+            opened(model, **settings) as machine.engine,
+            Chat.open(machine.engine, tmp_path / "chat.coli_kv") as machine.chat,
+        ):
+            for _ in range(8):
+                await machine.draw.choice(moves)()
+                await check_pages(machine.engine)
