@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Command: TypeAlias = Callable[..., None]
 Switch: TypeAlias = Literal["on", "off"]
 Model: TypeAlias = Annotated[
-    str, Argument(metavar="[MODEL]", help="A folder, a .gguf file, a Hub id or Hub id:QUANT.")
+    str, Argument(metavar="MODEL", help="A folder, a .gguf file, a Hub id or Hub id:QUANT.")
 ]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Kv: TypeAlias = Annotated[
@@ -105,6 +105,9 @@ def model_options(
     read_limit: Annotated[
         str | None, Option(metavar="RATE", help="Act as a slower disk, as 1GB/s.")
     ] = None,
+    mirror: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="A copy of the weights on another drive.")
+    ] = None,
     expert_cache: Annotated[str | None, _size("Cap the expert cache, within --ram.")] = None,
     kv_cache: Annotated[str | None, _size("Cap the KV in memory, within --ram.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Record every read here.")] = None,
@@ -127,6 +130,7 @@ def model_options(
         io_threads=io_threads,
         chunk=chunk,
         read_limit=read_limit,
+        mirrors=tuple(mirror or ()),
         expert_cache=expert_cache,
         kv_cache=kv_cache,
         trace=trace,

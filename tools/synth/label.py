@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from woodstar.runtime.checkpoint import Checkpoint
 
-LABEL_KEY = "woodstar.synthetic"
-RANDOM = "random weights: the text means nothing, and routing and hit rates are not a real model's"
+RANDOM_KEY, WIDENED_KEY = "woodstar.random_weights", "woodstar.widened"
 
 
 def weights_label(checkpoint: "Checkpoint") -> str | None:
-    label = checkpoint.config.get(LABEL_KEY)
-    return None if label is None else str(label)
+    if checkpoint.config.get(RANDOM_KEY):
+        return "random weights: text, routing and hit rates are not a real model's"
+    if type(factor := checkpoint.config.get(WIDENED_KEY)) is int:
+        return f"experts widened {factor} times: text and routing are the trained model's"
+    return None

@@ -1,0 +1,89 @@
+"""Showing a generation: its text as it comes, and what it cost."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from woodstar.runtime.events import Choice, Prefilled, Result, Started, Token
+from woodstar.runtime.options import format_size
+from woodstar.tools.cli.console import Meter, notify, show
+from woodstar.tools.cli.running import on_interrupt
+from woodstar.tools.synth.label import weights_label
+
+if TYPE_CHECKING:
+    from woodstar.runtime.engine import Engine
+    from woodstar.runtime.generation import Generation
+
+
+async def follow(generation: "Generation", *, stream: bool) -> Result:
+    """Ctrl-C or a failed write ends the answer where it stands, so that its turn is still saved."""
+    tokens, last = 0, "\n"
+    async with generation:
+        try:
+            with Meter() as meter, on_interrupt(generation.cancel):
+                async for event in generation:
+                    match event:
+                        case Started():
+                            meter("prefill", event.cached_tokens, event.prompt_tokens)
+                        case Prefilled():
+                            meter("prefill", event.done, event.total)
+                        case Token() if stream:
+                            meter.clear()
+                            show(event.text, end="")
+                            last = event.text[-1:] or last
+                        case Token():
+                            meter("decode", tokens := tokens + 1, 0)
+        except OSError:
+            generation.cancel()
+            await generation.result()
+            raise
+        result = await generation.result()
+    if last != "\n":
+        show("")
+    for warning in result.warnings:
+        notify(f"warning: {warning}")
+    return result
+
+
+def was_stopped(result: Result) -> bool:
+    return any(choice.finish_reason == "cancelled" for choice in result.choices)
+
+
+def filled_context(engine: "Engine", result: Result) -> bool:
+    room = engine.plan.context - result.usage.prompt_tokens
+    return any(c.finish_reason == "length" and len(c.token_ids) >= room for c in result.choices)
+
+
+def heading(choice: Choice) -> str:
+    return f"sample {choice.index + 1}, mean logprob {choice.mean_logprob:.3f}"
+
+
+def as_json(engine: "Engine", result: Result) -> dict[str, Any]:
+    from woodstar.pager.system import peak_resident_bytes
+
+    return {
+        "model": engine.name,
+        "synthetic": weights_label(engine.checkpoint),
+        **asdict(result),
+        "memory": {"peak_bytes": peak_resident_bytes(), "budget_bytes": engine.plan.budget},
+    }
+
+
+def speed(result: Result) -> str:
+    usage, timing = result.usage, result.timing
+    return (
+        f"prompt: {usage.prompt_tokens} tokens ({usage.cached_tokens} reused) "
+        f"in {timing.prefill_s:.2f} s; "
+        f"answer: {usage.completion_tokens} tokens at {result.tokens_per_second:.1f} tokens/s"
+    )
+
+
+def cost(engine: "Engine") -> str:
+    """Of the whole process, so that reads which warmed the cache are counted too."""
+    from woodstar.pager.system import peak_resident_bytes
+
+    counts = engine.hooks.totals.overall()
+    return (
+        f"read: {format_size(counts.expert_bytes_read)} of experts, "
+        f"hit rate {counts.hit_rate:.1%}; "
+        f"peak memory: {format_size(peak_resident_bytes())} of {format_size(engine.plan.budget)}"
+    )

@@ -1,0 +1,193 @@
+"""`woodstar chat`: a conversation on the terminal."""
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from textwrap import shorten
+from typing import TYPE_CHECKING
+
+from woodstar.runtime.options import DEFAULT_MODEL, Options
+from woodstar.tools.cli import answers
+from woodstar.tools.cli.console import notify, show
+from woodstar.tools.cli.options import (
+    Framing,
+    Kv,
+    Model,
+    Rebuild,
+    framing_options,
+    model_options,
+    sampling_options,
+    shared,
+)
+from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.traces.errors import WoodstarError
+
+if TYPE_CHECKING:
+    from woodstar.runtime.chat import Chat
+    from woodstar.runtime.engine import Engine
+    from woodstar.runtime.generation import Generation
+    from woodstar.runtime.sampling import Sampling
+    from woodstar.tools.cli.keyboard import Editor, Piped
+
+COMMANDS = {
+    "/undo": "forget the last turn",
+    "/retry": "answer the last message again",
+    "/edit": "change the last message, or replace it with the text that follows",
+    "/drop": "forget the oldest turn, or as many as the number that follows",
+    "/think": "on or off: whether the model reasons first",
+    "/stats": "show the last answer's speed, and what was read so far",
+    "/help": "show this",
+    "/exit": "leave, as Ctrl-D does",
+}
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
+
+
+@shared(sampling=sampling_options, framing=framing_options, options=model_options)
+def chat(
+    sampling: "Sampling",
+    framing: Framing,
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    kv: Kv = None,
+    rebuild: Rebuild = False,
+) -> None:
+    """Talk with a model. With --kv, the conversation is saved and can be resumed."""
+    if rebuild and not kv:
+        raise WoodstarError("--rebuild needs --kv FILE")
+    options = replace(options, persist=options.persist is None)
+    run_async(_converse, model, options, sampling, framing, kv, rebuild)
+
+
+async def _converse(
+    model: str,
+    options: Options,
+    sampling: "Sampling",
+    framing: Framing,
+    kv: Path | None,
+    rebuild: bool,
+) -> None:
+    from woodstar.runtime.chat import Chat
+    from woodstar.tools.cli.keyboard import Editor, Piped
+
+    # Made first, so that the engine's plan counts the editor's memory.
+    keyboard = Editor(COMMANDS) if sys.stdin.isatty() and sys.stdout.isatty() else Piped()
+    async with (
+        open_engine(model, options) as engine,
+        Chat.open(engine, kv, rebuild=rebuild, **framing) as conversation,
+    ):
+        await _Dialogue(engine, conversation, keyboard, sampling).run(kv)
+
+
+@dataclass
+class _Dialogue:
+    engine: "Engine"
+    chat: "Chat"
+    keyboard: "Editor | Piped"
+    sampling: "Sampling"
+    last_speed: str = "no answer yet"
+
+    async def run(self, kv: Path | None) -> None:
+        """A person may go on after an error. A script's later lines would rest on it, so it ends."""
+        self._greet(kv)
+        while (line := await self.keyboard.read("> ")) is not None:
+            try:
+                if (line := line.strip()) in ("/exit", "/quit"):
+                    return
+                if command := _COMMAND.fullmatch(line):
+                    await self._obey(command[1], command[2] or "")
+                elif line:
+                    await self._answer(lambda: self.chat.send(line, self.sampling), line)  # noqa: B023
+            except WoodstarError as error:
+                if not self.keyboard.interactive:
+                    raise
+                notify(f"error: {error}")
+
+    def _greet(self, kv: Path | None) -> None:
+        notify(f"{self.engine.name}, with a context of {self.engine.plan.context} tokens")
+        if not self.chat.ids:
+            notify(f"new chat, saved in {kv}" if kv else "new chat (--kv FILE would let it resume)")
+        for notice in self.chat.notices:
+            notify(notice)
+        for message in self.chat.messages[-2:] if self.chat.turns else ():
+            notify(f"  {message['role']}: {shorten(message['content'], 160, placeholder=' ...')}")
+        if self.keyboard.interactive:
+            notify("/help lists commands. Alt-Enter adds a line. Ctrl-C stops an answer.\n")
+
+    async def _obey(self, command: str, text: str) -> None:
+        match command, text:
+            case "/undo", "":
+                await self.chat.undo()
+                notify(f"forgot the last turn; {self.chat.turns} left")
+            case "/retry", "":
+                if self.sampling.seed is not None:  # the same seed would give the same answer
+                    self.sampling = replace(self.sampling, seed=(self.sampling.seed + 1) % 2**63)
+                await self._answer(lambda: self.chat.retry(self.sampling), "", keep=1)
+            case "/edit", _:
+                if not self.chat.turns:
+                    raise WoodstarError("there is no message to edit")
+                last = self.chat.messages[-2]["content"]
+                if new := (text or await self.keyboard.read("edit> ", last) or "").strip():
+                    await self._answer(lambda: self.chat.retry(self.sampling, text=new), new, 1)
+            case "/drop", _ if re.fullmatch(r"\d{0,9}", text):
+                await self._drop(int(text or 1))
+            case "/think", "on" | "off":
+                self.chat.think = text == "on"
+            case "/stats", "":
+                notify(self.last_speed)
+                notify(answers.cost(self.engine))
+                notify(f"context: {len(self.chat.ids)} of {self.engine.plan.context} tokens")
+            case "/help", _:
+                for name, purpose in COMMANDS.items():
+                    notify(f"{name:8}{purpose}")
+            case _ if command in COMMANDS:
+                raise WoodstarError(f"{command} does not take {text!r:.40}: see /help")
+            case _:
+                raise WoodstarError(f"there is no command {command}: see /help")
+
+    async def _answer(self, ask: Callable[[], "Generation"], text: str, keep: int = 0) -> None:
+        """`keep` is how many of the latest turns `ask` needs."""
+        from woodstar.runtime.engine import ContextFull
+
+        while True:
+            try:
+                generation = ask()
+                break
+            except ContextFull as full:
+                if self.chat.turns <= keep or not self._fits_alone(text):
+                    raise
+                if not await self._offer_to_drop(full, (self.chat.turns - keep + 1) // 2):
+                    return
+        result = await answers.follow(generation, stream=True)
+        self.last_speed = answers.speed(result)
+        if answers.was_stopped(result):
+            if not self.keyboard.interactive:
+                raise KeyboardInterrupt
+            notify("(stopped)" if result.usage.completion_tokens else "(stopped before an answer)")
+        elif answers.filled_context(self.engine, result):
+            notify("(cut short: the context is full; /drop makes room, and /retry answers again)")
+        if self.keyboard.interactive:
+            show("")
+
+    def _fits_alone(self, text: str) -> bool:
+        """Whether dropping turns can help at all."""
+        system = [message for message in self.chat.messages[:1] if message["role"] == "system"]
+        alone = self.engine.chat_format.encode([*system, {"role": "user", "content": text}])
+        return len(alone) < self.engine.plan.context
+
+    async def _offer_to_drop(self, full: WoodstarError, turns: int) -> bool:
+        if not self.keyboard.interactive:
+            raise WoodstarError(f"{full}; /drop N forgets the N oldest turns")
+        notify(f"The context of {self.engine.plan.context} tokens is full.")
+        question = f"Forget the oldest {turns} of {self.chat.turns} turns to make room? [y/N] "
+        if (await self.keyboard.read(question) or "").strip().lower() not in ("y", "yes"):
+            notify("nothing was changed, and the message was not sent")
+            return False
+        await self._drop(turns)
+        return True
+
+    async def _drop(self, turns: int) -> None:
+        before = self.chat.turns
+        await self.chat.drop_oldest(turns)
+        notify(f"forgot the oldest {before - self.chat.turns} of {before} turns")

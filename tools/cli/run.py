@@ -1,0 +1,191 @@
+"""`woodstar run`: answer one prompt, or a file of them."""
+
+import json
+import sys
+from collections import deque
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from woodstar.runtime.events import Result
+from woodstar.runtime.options import DEFAULT_MODEL, Options
+from woodstar.tools.cli import answers
+from woodstar.tools.cli.console import Meter, notify, show
+from woodstar.tools.cli.options import (
+    Framing,
+    Json,
+    Kv,
+    Model,
+    Rebuild,
+    count,
+    framing_options,
+    model_options,
+    sampling_options,
+    shared,
+    whole_numbers,
+)
+from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.inputs import STDIN, Record, read_records, read_text
+from woodstar.traces.errors import WoodstarError
+
+if TYPE_CHECKING:
+    from woodstar.runtime.engine import Engine
+    from woodstar.runtime.sampling import Sampling
+
+SAMPLES_IN_FLIGHT = 32
+
+
+@shared(sampling=sampling_options, framing=framing_options, options=model_options)
+def run(
+    sampling: "Sampling",
+    framing: Framing,
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    prompt: Annotated[
+        str | None, Option("-p", "--prompt", metavar="TEXT", help="Default: standard input.")
+    ] = None,
+    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="The prompt's text.")] = None,
+    ids: Annotated[str | None, Option(metavar="1,2,3", help="The prompt's token ids.")] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="A batch, as JSON Lines: one prompt a line.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
+    n: Annotated[int, count("Samples, forked from one prefill.", "-n", "--samples")] = 1,
+    best: Annotated[bool, Option("--best", help="Rank the samples by mean logprob.")] = False,
+    kv: Kv = None,
+    rebuild: Rebuild = False,
+    as_json: Json = False,
+) -> None:
+    """Answer a prompt, or a file of prompts."""
+    sources = {"-p": prompt, "--prompt-file": prompt_file, "--ids": ids, "--prompts": prompts}
+    if len(given := [flag for flag, value in sources.items() if value is not None]) > 1:
+        raise WoodstarError(f"{' and '.join(given)} each give the prompt: choose one")
+    if not given and (sys.stdin is None or sys.stdin.isatty()):
+        raise WoodstarError('there is no prompt: give -p "TEXT", --prompt-file, --ids or --prompts')
+    if kv and (prompts or best):
+        raise WoodstarError("--kv keeps one answer, the first: it takes no --prompts or --best")
+    if rebuild and not kv:
+        raise WoodstarError("--rebuild needs --kv FILE")
+    if (raw or ids is not None) and any(value is not None for value in framing.values()):
+        raise WoodstarError(
+            "--system, --think and --template-kwargs need the chat template, "
+            "which --raw and --ids leave out"
+        )
+
+    job = _Job(model, options, replace(sampling, n=n), framing, raw, best, as_json)
+    if prompts:
+        run_async(job.answer_all, read_records(prompts))
+    elif ids is not None:
+        run_async(job.answer, Record("--ids", ids=whole_numbers(ids, "--ids")), kv, rebuild)
+    else:
+        if prompt is None:
+            prompt = read_text(prompt_file or STDIN)
+            prompt = prompt if raw else prompt.lstrip("\n").rstrip()
+        if not prompt:
+            raise WoodstarError("the prompt is empty")
+        run_async(job.answer, Record("-p", [{"role": "user", "content": prompt}]), kv, rebuild)
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: str
+    options: Options
+    sampling: "Sampling"
+    framing: Framing
+    raw: bool
+    best: bool
+    as_json: bool
+
+    async def answer(self, record: Record, kv: Path | None, rebuild: bool) -> None:
+        from woodstar.runtime.chat import Chat
+
+        async with AsyncExitStack() as stack:
+            engine = await stack.enter_async_context(open_engine(self.model, self.options))
+            if kv:
+                opening = Chat.open(engine, kv, rebuild=rebuild, **self.framing)
+                chat = await stack.enter_async_context(opening)
+                for notice in chat.notices:
+                    notify(notice)
+                send = chat.send_raw if self.raw or record.ids else chat.send
+                generation = send(record.ids or record.messages[0]["content"], self.sampling)
+            else:
+                generation = engine.generate(self._encode(engine, record), self.sampling)
+            stream = self.sampling.n == 1 and not self.as_json
+            result = await answers.follow(generation, stream=stream)
+            if not stream:
+                self._show(engine, result)
+            if answers.filled_context(engine, result):
+                notify(f"the answer was cut: the context of {engine.plan.context} tokens is full")
+            notify(answers.speed(result))
+            notify(answers.cost(engine))
+        if answers.was_stopped(result):
+            raise KeyboardInterrupt
+
+    async def answer_all(self, records: list[Record]) -> None:
+        """Results come in the file's order, each as soon as those before it are shown."""
+        import anyio
+
+        async with open_engine(self.model, self.options) as engine:
+            for record in records:  # a bad line is found before any long work
+                try:
+                    await engine.generate(self._encode(engine, record), self.sampling).aclose()
+                except WoodstarError as error:
+                    raise WoodstarError(f"{record.place}: {error}") from None
+            waiting, ready = deque(enumerate(records, 1)), dict[int, Result]()
+            shown = tokens = 0
+
+            async def work() -> None:
+                nonlocal shown, tokens
+                while waiting:
+                    number, record = waiting.popleft()
+                    ids = self._encode(engine, record)
+                    ready[number] = await engine.generate(ids, self.sampling).result()
+                    while result := ready.pop(shown + 1, None):
+                        shown, tokens = shown + 1, tokens + result.usage.completion_tokens
+                        if sys.stdout.isatty():
+                            meter.clear()
+                        self._show(engine, result, shown)
+                    meter("prompts", shown + len(ready), len(records))
+
+            began = perf_counter()
+            with Meter() as meter:
+                meter("prompts", 0, len(records))
+                async with anyio.create_task_group() as group:
+                    for _ in range(max(1, SAMPLES_IN_FLIGHT // self.sampling.n)):
+                        group.start_soon(work)
+            seconds = perf_counter() - began
+            notify(
+                f"prompts: {shown} in {seconds:.2f} s; "
+                f"answers: {tokens} tokens at {tokens / seconds:.1f} tokens/s, prefill included"
+            )
+            notify(answers.cost(engine))
+
+    def _encode(self, engine: "Engine", record: Record) -> list[int]:
+        messages, system = record.messages, self.framing["system"]
+        if record.ids:
+            return record.ids
+        if self.raw:
+            if len(messages) > 1 or not isinstance(text := messages[0].get("content"), str):
+                raise WoodstarError("--raw takes one text, not a list of messages")
+            return engine.encode(text)
+        if system is not None and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": system}, *messages]
+        return engine.chat_format.encode(
+            messages, think=self.framing["think"], template_kwargs=self.framing["template_kwargs"]
+        )
+
+    def _show(self, engine: "Engine", result: Result, number: int | None = None) -> None:
+        if self.best:
+            ranked = sorted(result.choices, key=lambda choice: -choice.mean_logprob)
+            result = replace(result, choices=ranked)
+        if self.as_json:
+            show(json.dumps(answers.as_json(engine, result)))
+            return
+        for choice in result.choices:
+            title = [f"prompt {number}"] * bool(number)
+            title += [answers.heading(choice)] * (self.sampling.n > 1)
+            show(f"[{', '.join(title)}]\n{choice.text}\n")

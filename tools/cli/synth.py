@@ -1,0 +1,55 @@
+"""`woodstar synth`: make a model to profile with."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+from typer import Argument, Option
+
+from woodstar.runtime.options import format_size
+from woodstar.tools.cli.console import Meter, show
+from woodstar.tools.cli.options import count
+from woodstar.tools.synth.geometries import GEOMETRIES
+from woodstar.tools.synth.label import weights_label
+from woodstar.traces.errors import WoodstarError
+
+Format: TypeAlias = Literal["Q4_K_M", "Q2_K", "Q3_K", "Q4_0", "Q5_K", "Q6_K", "Q8_0", "BF16"]
+
+
+def synth(
+    source: Annotated[
+        str, Argument(help=f"One of {', '.join(GEOMETRIES)}; or, with --widen, a trained GGUF.")
+    ],
+    out: Annotated[Path, Argument(metavar="OUT.gguf", help="Where to write the model.")],
+    layers: Annotated[int | None, count("Fewer layers than the real model has.", least=2)] = None,
+    format: Annotated[
+        Format | None, Option(case_sensitive=False, help="The weights' type. Default: Q4_K_M.")
+    ] = None,
+    seed: Annotated[int, count("Of the random weights.", least=0)] = 0,
+    widen: Annotated[
+        int | None, Option(metavar="N", min=2, max=1024, help="Make each expert N times as large.")
+    ] = None,
+) -> None:
+    """Write random weights in a real model's geometry, or widen a trained model."""
+    from woodstar.runtime.checkpoint import open_checkpoint
+    from woodstar.tools.synth import invent, writing
+    from woodstar.tools.synth import widen as widening
+
+    writing.check_target(out, 0)
+    geometry = next((g for name, g in GEOMETRIES.items() if name == source.lower()), None)
+    with Meter() as meter:
+        if widen and (geometry or layers or format):
+            raise WoodstarError("--widen takes a trained GGUF, and no --layers or --format")
+        if widen:
+            widening.widen(out, open_checkpoint(source, progress=meter), widen, meter)
+        elif geometry is None:
+            raise WoodstarError(
+                f"{source} is not one of {', '.join(GEOMETRIES)}; to widen a model, add --widen N"
+            )
+        else:
+            if (layers := layers or geometry.num_hidden_layers) > geometry.num_hidden_layers:
+                raise WoodstarError(f"{source} has only {geometry.num_hidden_layers} layers")
+            dense = min(geometry.first_k_dense_replace, layers - 1)
+            geometry = replace(geometry, num_hidden_layers=layers, first_k_dense_replace=dense)
+            invent.invent(out, source.lower(), geometry, format or "Q4_K_M", seed, meter)
+    show(f"{out}: {format_size(out.stat().st_size)}; {weights_label(open_checkpoint(out))}")

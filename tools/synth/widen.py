@@ -1,0 +1,73 @@
+"""A trained GGUF with experts several times as large.
+
+Invariant: it computes what the original does. Each expert's neurons are repeated, and the repeats'
+columns in the down projection are zero. So bytes and arithmetic grow, while text and routing stay.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
+from math import prod
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from woodstar.pager.tensors import Tensor, stored_bytes
+from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.events import Progress
+from woodstar.runtime.models import describe
+from woodstar.tools.synth.blocks import PIECE_BYTES, Bytes, muted
+from woodstar.tools.synth.label import WIDENED_KEY
+from woodstar.tools.synth.writing import Planned, write_model
+from woodstar.traces.errors import WoodstarError
+
+# Shared experts are widened too, since one setting gives the width of both kinds.
+_EXPERT = re.compile(r"ffn_(gate|up|gate_up|down)_(?:exps|shexp)\.weight$")
+_NOT_COPIED = ("GGUF.", "split.", "general.architecture", "general.alignment", WIDENED_KEY)
+
+
+def widen(path: Path, source: Checkpoint, factor: int, progress: Progress) -> None:
+    if source.kind != "gguf":
+        raise WoodstarError(f"only a GGUF can be widened, and {source.name} is {source.kind}")
+    describe(source)
+    architecture = source.config["general.architecture"]
+    width_key = f"{architecture}.expert_feed_forward_length"
+    if width_key not in source.config:
+        width_key = f"{architecture}.feed_forward_length"
+
+    writer = gguf.GGUFWriter(None, architecture)
+    writer.add_uint32(WIDENED_KEY, factor * source.config.get(WIDENED_KEY, 1))
+    for key, field in gguf.GGUFReader(source.files[0]).fields.items():
+        if not key.startswith(_NOT_COPIED) and (value := field.contents()) != []:
+            value = value * factor if key == width_key else value
+            writer.add_key_value(key, value, field.types[0], field.types[-1])
+    tensors = [_widened(source, tensor, factor) for tensor in source.tensors.values()]
+    write_model(path, writer, tensors, progress)
+
+
+def _widened(source: Checkpoint, tensor: Tensor, factor: int) -> Planned:
+    shape, width = list(tensor.shape), tensor.shape[-1]
+    flat = replace(tensor, shape=(prod(shape[:-1]), width))
+    row_bytes = stored_bytes(tensor.format, width)
+
+    def pieces(rows: int) -> Iterator[Bytes]:
+        for start in range(0, flat.shape[0], rows):
+            yield source.read(flat.rows(start, min(start + rows, flat.shape[0])))
+
+    def extended(piece: Bytes) -> Bytes:
+        rows = piece.reshape(-1, row_bytes)
+        return np.hstack([rows, *[muted(rows, tensor.format)] * (factor - 1)])
+
+    data: Iterator[Bytes]
+    if not (expert := _EXPERT.search(tensor.name)):
+        data = pieces(max(1, PIECE_BYTES // row_bytes))
+    elif expert[1] == "down":
+        shape[-1] *= factor
+        data = map(extended, pieces(max(1, PIECE_BYTES // (row_bytes * factor))))
+    else:
+        neurons = shape[-2] // (2 if expert[1] == "gate_up" else 1)
+        shape[-2] *= factor
+        data = (copy for piece in pieces(neurons) for copy in repeat(piece, factor))
+    return Planned(tensor.name, tensor.format, tuple(shape), data)
