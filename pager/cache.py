@@ -6,7 +6,7 @@ capacity. A held expert is never evicted. An expert's key is `layer * experts + 
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -148,10 +148,10 @@ class Cache:
         self.held.update(admitted)
         return admitted
 
-    def release(self, keys: Iterable[int]) -> None:
-        for key in keys:
-            self.held.discard(key)
-            self.pool_of[key // self.experts].incoming.discard(key)
+    def release(self, keys: Collection[int]) -> None:
+        self.held.difference_update(keys)
+        for pool in self.pools:
+            pool.incoming.difference_update(keys)
 
     def discard(self, key: int) -> None:
         """Free the slot of an expert that never arrived whole."""

@@ -87,7 +87,7 @@ class Pager:
             "io_threads": io_threads,
             "read_limit": read_limit,
             "drives": len(self._readers),
-            "capacity": capacity,
+            "initial_capacity": capacity,
             "experts": geometry.experts,
             "expert_bytes": {str(layer): size for layer, size in geometry.sizes.items()},
         }
@@ -141,12 +141,18 @@ class Pager:
         cache, steps, ready = self._cache, self._steps, self._ready[layer]
         chosen: list[int] = routes.ravel().tolist()
         needed = dict.fromkeys(chosen)
+        all_here = needed.keys() <= ready.keys()
+        if not all_here:
+            self._collect(layer, [expert for expert in needed if expert not in ready])
         cache.observe(layer, routes)
-        if cache.fits and len(steps.spans) == 1 and needed.keys() <= ready.keys():
+        if all_here and len(steps.spans) == 1 and not self._guessed:  # the hot path of decode
             hits = list(needed)
             self.hooks.emit(Route(*steps.origin(), layer, routes.shape[1], chosen, hits, ()))
+            if not cache.fits:
+                self._judge_guesses(layer, needed)
+                self._lookahead.note_misses(0)
+                self._hold(layer, hits)
             return iter(([ready[expert] for expert in hits],) if hits else ())
-        self._collect(layer, [expert for expert in needed if expert not in ready])
         self._owners = steps.routed(layer, routes.shape[1], chosen, rows, ready)
         return self._waves(self._start_layer(layer, needed))
 
@@ -216,11 +222,10 @@ class Pager:
 
     def _start_layer(self, layer: int, needed: dict[int, None]) -> list[Resident]:
         """Queue what is missing, and return the experts that are here already."""
-        cache, ready, first = self._cache, self._ready[layer], layer * self._cache.experts
+        ready, first = self._ready[layer], layer * self._cache.experts
         self._lookahead.note_misses(len(self._owners) * self.geometry.sizes[layer])
-        hits = [ready[expert] for expert in needed if expert in ready]
-        self._wave = [first + hit.expert for hit in hits]
-        cache.held.update(self._wave)
+        hits = [expert for expert in needed if expert in ready]
+        self._hold(layer, hits)
         self._coming.extend(self._judge_guesses(layer, needed))
         for expert in self._owners:
             if first + expert not in self._loads:
@@ -230,7 +235,12 @@ class Pager:
         for key in self._coming:
             self._disk.promote(self._loads[key], self._steps.number, self._owners[key - first])
         self._admit()
-        return hits
+        return [ready[expert] for expert in hits]
+
+    def _hold(self, layer: int, hits: list[int]) -> None:
+        first = layer * self._cache.experts
+        self._wave = [first + expert for expert in hits]
+        self._cache.held.update(self._wave)
 
     def _waves(self, wave: list[Resident]) -> Iterator[Sequence[Resident]]:
         while True:

@@ -70,13 +70,14 @@ def _from_trace(path: Path, max_visits: int | None) -> Routing:
                 routing.busy_s.update(zip(table["step"].tolist(), busy, strict=True))
             if table := batch.get(Route):
                 columns = (table[name].tolist() for name in ("step", "layer", "top_k", "phase"))
-                for *fields, experts in zip(*columns, lists_of(table, "experts"), strict=True):
-                    _add(visits, *fields, experts=experts)
+                for fields in zip(*columns, lists_of(table, "experts"), strict=True):
+                    _add(visits, *fields)
             if max_visits is not None and len(visits) > max_visits:
                 break
         if visits:
             routing.settings = trace.settings
             pager = trace.settings["pager"]
+            routing.capacities.setdefault(0, int(pager["initial_capacity"]))
             by_layer = {int(layer): int(size) for layer, size in pager["expert_bytes"].items()}
             routing.geometry = Geometry(int(pager["experts"]), by_layer)
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):

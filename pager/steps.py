@@ -21,7 +21,7 @@ class Steps:
         self._previous: set[int] = set()
 
     def begin(self, spans: Sequence[Span]) -> None:
-        self.spans, self.disk_wait_s, self._began = spans, 0.0, perf_counter()
+        self.spans, self.disk_wait_s, self._began = spans or (NOBODY,), 0.0, perf_counter()
         requests = {span.request for span in spans}
         self._rest_s = self._began - self._ended if requests & self._previous else 0.0
         self._previous = requests

@@ -80,7 +80,6 @@ class Region:
 
     def populate(self, start: int, length: int) -> None:
         """Read mapped pages in now. On Linux a failed read raises instead of killing us later."""
-        _libc.madvise(self.address + start, length, mmap.MADV_RANDOM)  # no more than was asked
         _libc.madvise(self.address + start, length, mmap.MADV_WILLNEED)
         if LINUX:
             result = _libc.madvise(self.address + start, length, _MADV_POPULATE_READ)

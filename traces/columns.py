@@ -6,7 +6,6 @@ A list field `x` becomes two columns: `x`, all the lists joined, and `x_count`, 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from functools import cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
@@ -24,7 +23,6 @@ DTYPES = {"int": "<i8", "float": "<f8", "bool": "?", "text": "O", "list": "<i4"}
 _TYPES: dict[object, ColumnType] = {int: "int", float: "float", bool: "bool", Sequence[int]: "list"}
 
 
-@cache
 def schema(kind: type[Event]) -> dict[str, ColumnType]:
     return {field.name: _TYPES.get(field.type, "text") for field in fields(kind)}
 

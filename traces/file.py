@@ -122,7 +122,7 @@ class Trace:
         with self.path.open("rb") as file:
             frames = _frames(file)
             try:
-                self._begin(json.loads(next(frames, b"{}")))
+                self._begin(_parse(next(frames, b"{}")))
             except (ValueError, TypeError, KeyError, RecursionError):
                 raise WoodstarError(f"{self.path} is not a Woodstar trace") from None
             for frame in frames:
@@ -152,7 +152,7 @@ class Trace:
 
     def _decode(self, frame: bytes) -> Batch:
         position = frame.index(b"\n") + 1
-        header = json.loads(frame[:position])
+        header = _parse(frame[:position])
         if "settings" in header:
             self.settings = dict(header["settings"])
         self.complete, self.dropped = "end" in header, int(header.get("dropped", 0))
@@ -169,6 +169,10 @@ class Trace:
                 _check(_KINDS[kind], table)
                 batch[_KINDS[kind]] = table
         return batch
+
+
+def _parse(line: bytes) -> Any:
+    return json.loads(line, parse_constant=lambda _: None)  # JSON proper has no NaN or Infinity
 
 
 def _frames(file: BinaryIO) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """A file of random experts, and a consumer that checks every byte that the pager hands over."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,18 @@ import numpy as np
 from woodstar.pager.slots import geometry_of
 from woodstar.pager.tensors import Extent
 from woodstar.traces.events import Span
+
+
+def row(*experts):
+    return np.array([experts], np.int32)
+
+
+@contextmanager
+def listen(pager, *kinds):
+    """A list that holds the block's events once it has ended."""
+    events = []
+    with pager.hooks.subscribe(events.append, *kinds):
+        yield events
 
 
 @dataclass

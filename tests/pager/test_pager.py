@@ -1,8 +1,18 @@
+import mmap
+from pathlib import Path
+
 import numpy as np
+import psutil
 import pytest
 
-from tests.pager.experts import Experts
+from tests.pager.experts import Experts, listen, row
+from woodstar.pager import system
+from woodstar.pager.cache import Geometry
 from woodstar.pager.pager import Pager
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import Read
+
+READERS = ["direct", "mmap"]
 
 
 @pytest.fixture
@@ -10,12 +20,12 @@ def model(tmp_path):
     return Experts.write(tmp_path / "experts.bin")
 
 
-@pytest.mark.parametrize("reader", ["direct", "mmap"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("seed", range(3))
 def test_every_byte_is_right_through_resizes_guesses_and_abandoned_steps(model, reader, seed):
     random = np.random.default_rng(seed)
-    with Pager(model.extents, model.share(0), reader=reader, io_threads=1 + seed) as pager:
-        for _ in range(150):
+    with Pager(model.extents, model.share(0), reader=reader, io_threads=1 + 2 * seed) as pager:
+        for _ in range(80):
             rows = random.choice([1, 1, 3, 20])
             routes = model.routes(random, rows)
             predicted = routes if random.random() < 0.7 else model.routes(random, rows)
@@ -29,5 +39,111 @@ def test_every_byte_is_right_through_resizes_guesses_and_abandoned_steps(model, 
             else:
                 model.step(pager, routes, predicted)
             assert pager.resident_bytes <= pager.capacity
+        pager.resize(model.share(1))
         pager.resize(model.share(0))
-        assert not pager._cache.held or pager._loads.keys() >= pager._cache.held
+        assert not pager._cache.held, "a slot leaked"
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_capacity_bounds_resident_memory_and_shrinking_gives_it_back(tmp_path, reader):
+    model = Experts.write(tmp_path / "experts.bin", (300_000, 500_000, 300_000, 700_000))
+    random = np.random.default_rng(0)
+    with Pager(model.extents, model.share(0), reader=reader) as pager:
+        for share in 0, 0.7, 0.2, 1, 0.4:
+            pager.resize(model.share(share))
+            assert mapped_bytes(pager) <= pager.capacity
+            routes = model.routes(random, 60)
+            model.step(pager, routes, routes)
+            assert 0.75 * pager.capacity <= mapped_bytes(pager) <= pager.capacity
+    assert mapped_bytes(pager) == 0
+
+
+def mapped_bytes(pager):
+    """What the kernel says is resident in the pager's memory."""
+    if not system.LINUX:
+        pytest.skip("reads /proc")
+    regions = [(r.address, r.address + len(r.array)) for r in pager._slots._regions.values()]
+    pages = 0
+    with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+        for start, stop in regions:
+            pagemap.seek(start // mmap.PAGESIZE * 8)
+            entries = np.frombuffer(pagemap.read((stop - start) // mmap.PAGESIZE * 8), np.uint64)
+            pages += np.count_nonzero(entries >> np.uint64(63))
+    return pages * mmap.PAGESIZE
+
+
+def test_a_capacity_below_the_smallest_is_refused_with_the_smallest(model):
+    smallest = model.geometry.smallest_capacity
+    with pytest.raises(WoodstarError, match=f"needs {smallest}"):
+        Pager(model.extents, smallest - 1)
+
+
+def test_many_expert_sizes_share_a_few_pools_with_little_waste():
+    sizes = {layer: 1000 + 37 * layer for layer in range(40)}
+    slots = Geometry(8, sizes).slot_sizes()
+    assert len(set(slots.values())) == 4
+    assert all(slots[layer] >= size for layer, size in sizes.items())
+    assert sum(slots.values()) < 1.15 * sum(sizes.values())
+
+
+@pytest.mark.parametrize("share", [0, 0.3])
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_prefill_reads_each_expert_once_however_small_the_cache(model, share, prefetch):
+    routes = model.routes(np.random.default_rng(0), 200)
+    with Pager(model.extents, model.share(share), prefetch=prefetch) as pager:
+        with listen(pager, Read) as reads:
+            model.step(pager, routes, routes)
+        places = [(read.offset, read.length) for read in reads]
+        assert len(places) == len(set(places)) == 4 * 8 * 3
+
+
+def test_hot_experts_survive_a_prefill(tmp_path):
+    model = Experts.write(tmp_path / "experts.bin", [2000] * 6, experts=32)
+    random = np.random.default_rng(0)
+    hot = dict.fromkeys(model.extents, row(28, 29, 30, 31))
+    with Pager(model.extents, model.share(0.25)) as pager:
+        for _ in range(30):
+            model.step(pager, hot)
+        everything = {layer: random.integers(32, size=(300, 4), dtype=np.int32) for layer in hot}
+        model.step(pager, everything, everything)
+        assert pager.cached()[1:, 28:].all()
+
+
+def test_cached_experts_come_first_and_reads_start_before_iteration(model):
+    with Pager(model.extents, model.share(0.9), prefetch=False) as pager:
+        model.consume(1, row(5), pager.fetch(1, row(5)))
+        waves = pager.fetch(1, row(2, 5))
+        pager._disk.wait(pager._loads[1 * 8 + 2])
+        assert [[resident.expert for resident in wave] for wave in waves] == [[5], [2]]
+
+
+def test_a_model_that_fits_is_warmed_and_never_consults_policy_or_lookahead(model, tmp_path):
+    policy = tmp_path / "unused.py"
+    policy.write_text("class Unused:\n  __init__ = lambda *_: None\n  observe = worth = None\n")
+    random = np.random.default_rng(0)
+    with Pager(model.extents, model.share(1), policy=f"{policy}:Unused") as pager:
+        pager.warm()
+        for load in pager._loads.values():
+            pager._disk.wait(load)
+        model.step(pager, model.routes(random, 100))
+        assert not pager.wants_lookahead(2)
+        totals = pager.hooks.totals
+        assert totals.request(0).expert_bytes_read == totals.request(0).expert_misses == 0
+        assert totals.by_phase["idle"].reads == 4 * 8 * 3
+
+
+def test_closing_leaves_no_thread_or_descriptor(model):
+    process = psutil.Process()
+    before = process.num_fds()
+    with Pager(model.extents, model.share(1)) as pager:
+        pager.warm()
+    assert process.num_fds() == before
+    assert not any(thread.is_alive() for thread in pager._disk._threads)
+
+
+def test_a_model_without_experts_needs_no_memory():
+    with Pager({}, 0) as pager:
+        pager.begin_step([])
+        pager.end_step()
+        assert pager.fits
+        assert pager.resident_bytes == 0

@@ -41,8 +41,9 @@ def _events(
                     columns.append((table[name] - trace.origin).round(7).tolist())
                 else:
                     columns.append(table[name].tolist())
+            names = list(schema(kind))
             for values in zip(*columns, strict=True):
-                rows.append((kind, dict(zip(schema(kind), values, strict=True))))
+                rows.append((kind, dict(zip(names, values, strict=True))))
         yield from sorted(rows, key=lambda row: row[1]["time"])
 
 

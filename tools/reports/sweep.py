@@ -62,14 +62,17 @@ def cache_budget(routing: Routing, size: str) -> Budget:
 
 def ram_budget(routing: Routing, size: str) -> Budget:
     """All that `size` adds to the recorded budget goes to the expert cache."""
-    recorded = routing.settings.get("ram")
+    recorded = routing.settings.get("budget")
     if not isinstance(recorded, int) or not routing.capacities:
         raise WoodstarError("This recording has no RAM budget: give the cache's size with --cache")
+    largest, offered = max(routing.capacities.values()), routing.settings.get("shared_bytes")
+    if largest >= routing.geometry.full_capacity and isinstance(offered, int):
+        recorded -= max(0, offered - largest)  # what the run left unused
     extra = parse_size(size) - recorded
     capacities = {step: capacity + extra for step, capacity in routing.capacities.items()}
     smallest = routing.geometry.smallest_capacity
-    if max(capacities.values()) < smallest:
-        least = format_size(recorded - max(routing.capacities.values()) + smallest)
+    if largest + extra < smallest:
+        least = format_size(recorded - largest + smallest)
         raise WoodstarError(f"{size} leaves no room for experts: this run needs {least}")
     capacities = {step: max(capacity, smallest) for step, capacity in capacities.items()}
     return Budget(f"RAM {format_size(parse_size(size))}", capacities)

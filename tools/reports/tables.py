@@ -8,7 +8,10 @@ from woodstar.tools.reports.summary import Summary, bottleneck
 from woodstar.traces.totals import Counts
 
 Rows = list[Sequence[str]]
-_SIZE_SETTINGS = ("ram", "capacity", "read_limit", "expert_cache", "kv_cache", "cache_size")
+_SETTINGS = (
+    *("model", "budget", "backend", "precision", "threads", "chunk"),
+    *("reader", "policy", "prefetch", "io_threads", "read_limit", "drives"),
+)
 
 
 def _time(name: str) -> Callable[[Counts], str]:
@@ -88,12 +91,14 @@ def disk_line(summary: Summary) -> str:
 
 
 def setting_rows(settings: dict[str, Any]) -> Rows:
-    """The settings that were set, leaving out lists and tables."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= value if isinstance(value, dict) else {name: value}
-    return [
-        [name, format_size(value) if name in _SIZE_SETTINGS and type(value) is int else str(value)]
-        for name, value in flat.items()
-        if isinstance(value, str | int | float)
-    ]
+    """The settings that shape IO. The summary's JSON has them all."""
+    pager = settings.get("pager")
+    known = settings | (pager if isinstance(pager, dict) else {})
+    rows: Rows = []
+    for name in _SETTINGS:
+        value = known.get(name)
+        if isinstance(value, int) and name in ("budget", "read_limit") and 0 < value < 2**63:
+            value = format_size(value) if name == "budget" else f"{value / 1e9:g} GB/s"
+        if value is not None:
+            rows.append([name, str(value)])
+    return rows

@@ -1,0 +1,89 @@
+import os
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.pager.experts import Experts, listen, row
+from woodstar.pager import system
+from woodstar.pager.pager import Pager
+from woodstar.traces.events import Evict, Route, Span, Stall, Step
+
+
+def device_bytes():
+    return psutil.Process().io_counters().read_bytes
+
+
+@pytest.fixture
+def cold(tmp_path):
+    """Experts on a real disk, and not in the page cache."""
+    if not system.LINUX:
+        pytest.skip("only Linux counts a process's reads")
+    model = Experts.write(tmp_path / "experts.bin", (200_000, 300_000, 200_000))
+    with model.path.open("rb") as file:
+        os.fsync(file.fileno())
+        system.drop_cached(file.fileno())
+        before = device_bytes()
+        file.read(1)
+        if device_bytes() == before:
+            pytest.skip("the temporary folder is not on a disk")
+        file.read()
+        system.drop_cached(file.fileno())
+    return model
+
+
+def test_counted_bytes_agree_with_the_os_under_the_direct_reader(cold):
+    random = np.random.default_rng(0)
+    with Pager(cold.extents, cold.share(0.3), reader="direct") as pager:
+        cold.step(pager, cold.routes(random))  # whatever is imported on first use
+        counted, before = pager.hooks.totals.overall().expert_bytes_read, device_bytes()
+        for rows in 40, *[1] * 30:
+            cold.step(pager, cold.routes(random, rows), cold.routes(random, rows))
+    read, counts = device_bytes() - before, pager.hooks.totals.overall()
+    assert counts.expert_bytes_read - counted == pytest.approx(read, rel=0.01)
+    assert counts.physical_bytes_read == pytest.approx(counts.expert_bytes_read, rel=0.01)
+
+
+def test_requested_and_physical_bytes_are_apart_under_mmap(cold):
+    routes = cold.routes(np.random.default_rng(0), 300)
+    with Pager(cold.extents, cold.share(0), reader="mmap") as pager:
+        for request in range(2):
+            cold.step(pager, routes, spans=[Span(request, "prefill", 300)])
+    first, second = pager.hooks.totals.request(0), pager.hooks.totals.request(1)
+    assert first.physical_bytes_read == pytest.approx(len(cold.data), rel=0.05)
+    assert second.physical_bytes_read < second.expert_bytes_read / 10
+
+
+def test_what_a_batch_shares_is_counted_once_for_the_first_request_that_needs_it(tmp_path):
+    model = Experts.write(tmp_path / "experts.bin", [9000])
+    with Pager(model.extents, model.share(0.9)) as pager:
+        model.step(pager, {1: row(5, 6)}, spans=[Span(1, "decode", 1)])
+        routes = np.array([[0, 1], [1, 5], [1, 2]], np.int32)
+        model.step(pager, {1: routes}, spans=[Span(7, "decode", 1), Span(8, "prefill", 2)])
+    totals = pager.hooks.totals
+    seven, eight = totals.request(7, "decode"), totals.request(8, "prefill")
+    assert (seven.tokens, seven.expert_hits, seven.expert_misses, seven.reads) == (1, 0, 2, 6)
+    assert (eight.tokens, eight.expert_hits, eight.expert_misses, eight.reads) == (2, 1, 1, 3)
+    assert eight.compute_s == pytest.approx(2 * seven.compute_s)
+    assert totals.by_expert["routed"][1].tolist() == [1, 3, 1, 0, 0, 2, 1]
+    assert totals.by_layer("bytes_read").tolist() == [0, totals.overall().expert_bytes_read]
+
+
+def test_routes_for_some_rows_go_to_those_rows_requests(tmp_path):
+    model = Experts.write(tmp_path / "experts.bin", [9000])
+    with Pager(model.extents, model.share(0.9)) as pager, listen(pager, Route) as events:
+        pager.begin_step([Span(1, "prefill", 5), Span(2, "prefill", 3), Span(3, "decode", 1)])
+        routes = np.array([[0, 1], [2, 3]], np.int32)
+        model.consume(1, routes, pager.fetch(1, routes, np.array([4, 8], np.int32)))
+    assert {e.request: e.experts for e in events} == {1: [0, 1], 2: [], 3: [2, 3]}
+
+
+def test_a_steps_disk_wait_is_its_stalls_and_every_miss_past_the_capacity_evicts(tmp_path):
+    model = Experts.write(tmp_path / "experts.bin", [9000])
+    with Pager(model.extents, model.share(0.25), read_limit=1e6) as pager:
+        with listen(pager, Step, Stall, Evict) as events:
+            model.step(pager, {1: row(0, 1, 2, 3, 4)})
+        *others, step = events
+    assert step.disk_wait_s == pytest.approx(sum(e.seconds for e in others if type(e) is Stall))
+    assert step.disk_wait_s > 0
+    assert sum(type(event) is Evict for event in others) == 3

@@ -1,0 +1,164 @@
+"""Lookahead, the order of reads, mirrors and the rate limit."""
+
+import shutil
+from threading import Semaphore
+
+import numpy as np
+import pytest
+
+from tests.pager.experts import Experts, listen, row
+from woodstar.pager.disk import UNSURE_IN_FLIGHT
+from woodstar.pager.pager import Pager
+from woodstar.pager.probe import disk_rate
+from woodstar.pager.readers import Reader
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import Prefetch, Read, Span
+
+
+class Gate:
+    """Holds every read at its start until it is let through."""
+
+    def __init__(self, monkeypatch):
+        self._arrived, self._passes = Semaphore(0), Semaphore(0)
+        read = Reader.read
+
+        def gated(reader, piece):
+            self._arrived.release()
+            assert self._passes.acquire(timeout=60)
+            return read(reader, piece)
+
+        monkeypatch.setattr(Reader, "read", gated)
+
+    def await_reads(self, count):
+        for _ in range(count):
+            assert self._arrived.acquire(timeout=60)
+
+    def open(self):
+        self._passes.release(10_000)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Experts.write(tmp_path / "experts.bin", [2000] * 4, experts=32)
+
+
+@pytest.fixture
+def big(tmp_path):
+    return Experts.write(tmp_path / "big.bin", [1_500_000] * 2, experts=3)
+
+
+def test_a_wrong_guess_is_cancelled_and_counted_as_waste(big, monkeypatch):
+    gate = Gate(monkeypatch)
+    with Pager(big.extents, big.share(0.9)) as pager, listen(pager, Read, Prefetch) as events:
+        pager.lookahead(2, row(0))
+        gate.await_reads(UNSURE_IN_FLIGHT)
+        waves = pager.fetch(2, row(1))
+        gate.await_reads(3)  # the needed expert's parts do not queue behind the guess
+        gate.open()
+        big.consume(2, row(1), waves)
+        pager.resize(big.share(0))
+    guessed = [e.length for e in events if isinstance(e, Read) and e.expert == 0]
+    (verdict,) = [event for event in events if isinstance(event, Prefetch)]
+    assert len(guessed) == UNSURE_IN_FLIGHT
+    assert (verdict.used, verdict.length) == (False, sum(guessed))
+    assert pager.hooks.totals.overall().prefetch_wasted_bytes == sum(guessed) < 1_000_000
+
+
+def test_a_right_guess_is_finished_as_demand_and_not_read_twice(big, monkeypatch):
+    gate = Gate(monkeypatch)
+    with Pager(big.extents, big.share(0.9)) as pager, listen(pager, Read) as reads:
+        pager.lookahead(2, row(0))
+        gate.await_reads(UNSURE_IN_FLIGHT)
+        waves = pager.fetch(2, row(0))
+        gate.open()
+        big.consume(2, row(0), waves)
+    counts = pager.hooks.totals.overall()
+    assert {read.cause for read in reads} == {"prefetch", "demand"}
+    assert counts.expert_bytes_read == pytest.approx(3 * 1_500_000, rel=0.01)
+    assert counts.prefetch_used_bytes > 0 == counts.prefetch_wasted_bytes
+
+
+def test_a_guess_never_starts_while_a_needed_read_waits(model, monkeypatch):
+    gate = Gate(monkeypatch)
+    with Pager(model.extents, model.share(0.9), io_threads=1) as pager:
+        with listen(pager, Read) as reads:
+            waves = pager.fetch(1, row(1, 2, 3))
+            pager.lookahead(2, row(4))
+            gate.open()
+            model.consume(1, row(1, 2, 3), waves)
+            model.consume(2, row(4), pager.fetch(2, row(4)))
+        assert [read.layer for read in reads] == [1] * 9 + [2] * 3
+
+
+def test_a_prefill_reads_the_next_layer_while_it_computes_this_one(model):
+    routes = model.routes(np.random.default_rng(0), 300, 4)
+    with Pager(model.extents, model.share(0.4)) as pager:
+        model.step(pager, routes, routes)  # from here on the cache is full
+        waves = pager.fetch(1, routes[1])
+        pager.lookahead(2, routes[2])
+        before = pager.cached()[2].sum()
+        for _ in waves:
+            during = pager.cached()[2].sum()
+        assert during > before
+
+
+def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_path):
+    model = Experts.write(tmp_path / "experts.bin", [30_000] * 4, experts=16)
+    random = np.random.default_rng(0)
+
+    def share_of_steps_wanting_it(right, steps):
+        wanted = []
+        for _ in range(steps):
+            routes = {layer: row(*random.permutation(8)[:4]) for layer in model.extents}
+            predicted = {layer: chosen + 8 * (not right) for layer, chosen in routes.items()}
+            model.step(pager, routes, predicted)
+            wanted.append(pager.wants_lookahead(2))
+        return np.mean(wanted[-16:])
+
+    with Pager(model.extents, model.share(0.1)) as pager:
+        assert share_of_steps_wanting_it(right=False, steps=32) < 0.1
+        with listen(pager, Read) as reads:
+            share_of_steps_wanting_it(right=False, steps=32)
+        assert {read.cause for read in reads} == {"demand"}
+        assert share_of_steps_wanting_it(right=True, steps=176) == 1
+
+
+def test_no_lookahead_is_wanted_while_everything_hits(model):
+    with Pager(model.extents, model.share(0.5)) as pager:
+        for _ in range(97):
+            model.step(pager, dict.fromkeys(model.extents, row(0, 1)))
+        assert not pager.wants_lookahead(2)
+
+
+def test_the_read_limit_holds_for_each_drive_and_a_mirror_takes_its_part(model, tmp_path):
+    mirror = tmp_path / "other drive"
+    mirror.mkdir()
+    shutil.copy(model.path, mirror)
+    limit = 4e6
+    with Pager(model.extents, model.share(0.9), mirrors=[mirror], read_limit=limit) as pager:
+        with listen(pager, Read) as reads:
+            model.step(
+                pager, model.routes(np.random.default_rng(0), 300), spans=[Span(0, "prefill", 300)]
+            )
+        for file in model.path, mirror / model.path.name:
+            own = [read for read in reads if read.file == str(file)]
+            seconds = max(read.time for read in own) - min(read.submitted for read in own)
+            assert len(own) > len(reads) / 5
+            assert len(own) * 2000 / seconds <= limit
+
+
+def test_a_mirror_with_other_weights_or_none_is_refused(model, tmp_path):
+    mirror = tmp_path / "mirror"
+    mirror.mkdir()
+    with pytest.raises(WoodstarError, match="holds no copy"):
+        Pager(model.extents, model.share(1), mirrors=[mirror])
+    (mirror / model.path.name).write_bytes(model.data ^ 1)
+    with pytest.raises(WoodstarError, match="differs from"):
+        Pager(model.extents, model.share(1), mirrors=[mirror])
+
+
+def test_the_probe_reports_no_more_than_a_slow_disk_gives(big, monkeypatch):
+    monkeypatch.setattr(
+        "woodstar.pager.probe.Pager", lambda *a, **k: Pager(*a, read_limit=1e8, **k)
+    )
+    assert 0 < disk_rate(big.extents, seconds=0.1) <= 1.02e8

@@ -1,0 +1,46 @@
+import pytest
+
+from woodstar.pager import system
+
+MIB = 1 << 20
+
+
+def test_a_region_takes_memory_only_where_touched_and_gives_it_back():
+    start = system.resident_bytes()
+    region = system.Region(1 << 30)
+    region.array[: 64 * MIB] = 1
+    assert system.resident_bytes() - start == pytest.approx(64 * MIB, abs=8 * MIB)
+    assert system.peak_resident_bytes() > start + 56 * MIB
+    region.release(1, 64 * MIB)
+    assert system.resident_bytes() - start < 8 * MIB
+    assert region.array[: system.PAGE].all()
+    assert not region.array[system.PAGE : MIB].any()
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "usage", "stat"),
+    [
+        ("0::/pod/job", "pod", "memory.max", "memory.current", "inactive_file"),
+        (
+            "4:memory:/pod/job",
+            "memory/pod",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+        ("0::/seen/only/by/the/host", ".", "memory.max", "memory.current", "active_file"),
+    ],
+)
+def test_available_memory_respects_the_limit_of_any_enclosing_cgroup(
+    tmp_path, line, folder, limit, usage, stat
+):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/\n{line}\n")
+    group = tmp_path / "sys/fs/cgroup" / folder
+    (group / "job").mkdir(parents=True)
+    (group / "job/memory.max").write_text("max\n")
+    (group / "job/memory.stat").write_text("")
+    (group / limit).write_text(f"{50 * MIB}\n")
+    (group / usage).write_text(f"{30 * MIB}\n")
+    (group / "memory.stat").write_text(f"anon 5\n{stat} {7 * MIB}\n")
+    assert system.available_memory(tmp_path) == 27 * MIB

@@ -1,0 +1,111 @@
+import json
+import re
+from collections import Counter
+from dataclasses import asdict
+
+import pandas as pd
+import pytest
+
+from tests.traces.recording import record
+from woodstar.tools.cli import main
+
+
+@pytest.fixture
+def path(tmp_path):
+    record(tmp_path / "run.trace")
+    return tmp_path / "run.trace"
+
+
+@pytest.fixture
+def trace(capsys):
+    def run(*arguments, status=0):
+        assert main(["trace", *map(str, arguments)]) == status
+        captured = capsys.readouterr()
+        return captured.err if status else captured.out
+
+    return run
+
+
+def test_the_summary_has_the_live_totals_and_names_the_bottleneck(tmp_path, trace):
+    live = record(tmp_path / "trace").totals.overall()
+    summary = json.loads(trace("summary", tmp_path / "trace", "--json"))
+    assert asdict(live).items() <= summary.items()
+    assert (summary["expert_bytes_read"], summary["physical_bytes_read"]) == (6000, 3000)
+    assert (summary["bottleneck"], summary["hit_rate"]) == ("disk", 0.5)
+    assert summary["disk"]["busy_s"] == 9  # overlapping reads count once
+    assert summary["disk"]["latency_s"]["p50"] == pytest.approx(2, rel=0.06)
+    assert [request["seconds"] for request in summary["requests"]] == [4, 4, 4]
+    assert trace("summary", tmp_path / "trace").startswith("Bottleneck: disk. 75% of the time")
+
+
+def test_the_report_is_one_page_that_keeps_text_as_text(path, trace):
+    trace("report", path)
+    page = path.with_name("run.trace.html").read_text()
+    assert page.count('src="data:image/svg+xml') == 4
+    assert not re.search(r'<script|(src|href)="(?!data:)', page)
+    assert "&lt;script&gt;" in page
+
+
+def test_a_trace_with_no_events_still_has_a_summary_and_a_report(tmp_path, trace):
+    record(tmp_path / "trace", turns=0)
+    assert "no finished step" in trace("summary", tmp_path / "trace")
+    trace("report", tmp_path / "trace")
+    assert "holds no routing" in trace("replay", tmp_path / "trace", status=1)
+
+
+def test_pandas_loads_the_csv(path, trace):
+    events = pd.read_csv(trace("export", path).strip())
+    assert len(events) == 42
+    assert events.time.is_monotonic_increasing
+    reads = events[events.event == "Read"]
+    assert reads.groupby("cause").length.sum().to_dict() == {"demand": 3000, "prefetch": 3000}
+    assert set(reads.file) == {"'=m.gguf"}  # not a formula
+    routes = pd.read_csv(trace("export", path, "--events", "route").strip())
+    assert routes.experts.map(json.loads).tolist()[:2] == [[0, 1], [2, 0]]
+
+
+def test_perfetto_gets_balanced_slices_in_microseconds(path, trace, tmp_path):
+    trace("export", path, "-o", tmp_path / "out.json")
+    records = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    assert [r["dur"] for r in records if r["name"] == "decode"] == [4e6] * 3
+    begun, ended = (Counter((r["cat"], r["id"]) for r in records if r["ph"] == p) for p in "be")
+    assert begun == ended
+    assert list(begun.values()) == [1] * 15
+
+
+def test_replay_tries_each_budget_disk_and_policy(path, trace):
+    arguments = "replay", path, "--cache", "1kB, 100%", "--ram", "1002kB", "--disk", "1kB/s"
+    trials = json.loads(trace(*arguments, "--json"))
+    lru = {trial["capacity"]: trial for trial in trials if trial["policy"] == "lru"}
+    assert len(trials) == 12
+    assert {size: trial["misses"] for size, trial in lru.items()} == {1000: 12, 5000: 5, 8000: 5}
+    assert lru[1000]["ceilings"] == [{"disk_bytes_per_s": 1000, "tokens_per_s": 3 / 12}]
+    assert re.search(r"cache 1000 B +12% +0.0%", trace(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["replay", "--ram", "1kB"], "this run needs"),
+        (["replay", "--cache", "1"], "too small"),
+        (["replay", "--cache", "many%"], "not a share"),
+        (["replay", "--disk", "0"], "above zero"),
+        (["replay", "--policy", "best"], "Unknown policy"),
+        (["export", "--events", "reeds"], "Unknown event"),
+    ],
+)
+def test_bad_options_get_one_line(path, trace, arguments, message):
+    (line,) = trace(*arguments, path, status=1).splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("command", ["summary", "report", "replay", "export"])
+def test_a_missing_or_foreign_file_gets_one_line_and_leaves_nothing(tmp_path, trace, command):
+    assert "No such file" in trace(command, tmp_path / "notes", status=1)
+    (tmp_path / "notes").write_text("hello")
+    assert "Woodstar trace" in trace(command, tmp_path / "notes", status=1)
+    assert [each.name for each in tmp_path.iterdir()] == ["notes"]
+
+
+def test_an_export_never_replaces_its_trace(path, trace):
+    assert "Cannot write over" in trace("export", path, "-o", path, status=1)

@@ -1,0 +1,161 @@
+import contextlib
+import errno
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import zstandard
+
+from tests.traces.recording import IDS, SETTINGS, record, turn
+from woodstar.pager.replay import replay
+from woodstar.pager.routings import read_routing
+from woodstar.tools.reports import export, tables
+from woodstar.tools.reports.summary import Summary
+from woodstar.traces import file as module
+from woodstar.traces.columns import to_columns
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import RECORDED, KvReuse
+from woodstar.traces.file import Trace, TraceWriter
+from woodstar.traces.hooks import Hooks
+
+
+@pytest.fixture
+def path(tmp_path):
+    record(tmp_path / "run é.trace")
+    return tmp_path / "run é.trace"
+
+
+def plain(batch):
+    return {kind: {n: v.tolist() for n, v in table.items()} for kind, table in batch.items()}
+
+
+def frames(path):
+    with path.open("rb") as file:
+        return list(module._frames(file))
+
+
+def test_every_kind_of_event_and_the_settings_come_back_as_written(tmp_path):
+    record(tmp_path / "trace", turns=1, ids=True)
+    trace = Trace(tmp_path / "trace")
+    (batch,) = filter(None, trace.batches())
+    assert batch.keys() == set(RECORDED)
+    assert plain(batch) == plain(to_columns(turn(0, 1e6)))
+    assert (trace.settings, trace.complete) == (SETTINGS, True)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_token_ids_are_kept_only_when_asked(tmp_path, asked):
+    record(tmp_path / "trace", ids=asked)
+    assert (np.array(IDS, "<i4").tobytes() in b"".join(frames(tmp_path / "trace"))) == asked
+
+
+def test_a_killed_run_leaves_a_readable_trace(tmp_path):
+    script = """
+import os, pathlib, signal, sys, time
+from woodstar.traces.events import KvReuse
+from woodstar.traces.file import TraceWriter
+from woodstar.traces.hooks import Hooks
+hooks, path = Hooks(), pathlib.Path(sys.argv[1])
+TraceWriter(path, hooks)
+size = path.stat().st_size
+hooks.emit(KvReuse(0, 7))
+while path.stat().st_size == size:
+    time.sleep(0.01)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert subprocess.call([sys.executable, "-c", script, tmp_path / "trace"]) == -signal.SIGKILL
+    summary = Summary.of(tmp_path / "trace")
+    assert summary.totals.overall().kv_tokens_reused == 7
+    assert not summary.trace.complete
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip"])
+def test_damage_anywhere_leaves_a_true_prefix(path, damage):
+    data, whole = path.read_bytes(), [plain(batch) for batch in Trace(path).batches()]
+    lengths = set()
+    for place in range(0, len(data), 23):
+        flipped = bytes([data[place] ^ 0x10]) + data[place + 1 :]
+        path.write_bytes(data[:place] + (flipped if damage == "flip" else b""))
+        trace = Trace(path)
+        with contextlib.suppress(WoodstarError):  # the header itself is gone
+            found = [plain(batch) for batch in trace.batches()]
+            assert found == whole[: len(found)]
+            assert trace.complete == (found == whole)
+            lengths.add(len(found))
+    assert lengths >= {0, 1, 2}
+
+
+def scrambled(value, random):
+    """`value` with one part of it replaced by nonsense."""
+    if isinstance(value, dict | list) and value and random.random() < 0.85:
+        keys = list(value) if isinstance(value, dict) else range(len(value))
+        key = keys[random.integers(len(keys))]
+        value[key] = scrambled(value[key], random)
+        return value
+    nonsense = [None, -1, 0, 3, 10**30, 10**400, 1e400, "", "O", "<f8", "(2,)i4", "V0", [], {}, [1]]
+    return nonsense[random.integers(len(nonsense))]
+
+
+def test_nonsense_under_a_valid_checksum_is_read_or_refused_in_one_line(path):
+    originals, random, refused = frames(path), np.random.default_rng(0), 0
+    for _ in range(400):
+        changed, index = list(originals), random.integers(len(originals))
+        header, _, body = changed[index].partition(b"\n")
+        if body and random.random() < 0.4:
+            body = bytearray(body)
+            body[random.integers(len(body))] = random.integers(256)
+        else:
+            header = json.dumps(scrambled(json.loads(header), random)).encode()
+        changed[index] = header + b"\n" + body
+        path.write_bytes(b"".join(map(zstandard.compress, changed)))
+        try:
+            summary = Summary.of(path)
+            json.dumps(summary.as_json(), allow_nan=False)
+            tables.phase_rows(summary), tables.setting_rows(summary.trace.settings)
+            export.write_perfetto(Trace(path), RECORDED, io.StringIO())
+            routing = read_routing(path)
+            replay(routing, routing.capacities)
+        except WoodstarError as error:
+            refused += 1
+            assert "\n" not in str(error)
+    assert 100 < refused < 400
+
+
+def test_a_frame_that_swells_past_the_limit_ends_the_trace(path, monkeypatch):
+    monkeypatch.setattr(module, "MAX_FRAME_BYTES", 1 << 20)
+    path.write_bytes(zstandard.compress(frames(path)[0]) + zstandard.compress(bytes(4 << 20)))
+    trace = Trace(path)
+    assert (list(trace.batches()), trace.complete) == ([], False)
+
+
+def test_a_later_version_is_refused_by_number(path):
+    path.write_bytes(zstandard.compress(frames(path)[0].replace(b'"version": 1', b'"version": 2')))
+    with pytest.raises(WoodstarError, match="version 2"):
+        Summary.of(path)
+
+
+def test_only_a_trace_is_ever_overwritten(path):
+    record(path, turns=1)
+    assert Summary.of(path).requests == [0]
+    path.write_text("my notes")
+    with pytest.raises(WoodstarError, match="not a trace"):
+        record(path)
+    assert path.read_text() == "my notes"
+
+
+def test_a_full_disk_is_reported_at_the_end_and_stops_nothing(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    hooks = Hooks()
+    writer = TraceWriter(tmp_path / "trace", hooks)
+    monkeypatch.setattr(os, "write", full)
+    hooks.emit(KvReuse(0, 7))
+    assert hooks.totals.overall().kv_tokens_reused == 7
+    with pytest.raises(WoodstarError, match="No space left"):
+        writer.close()
