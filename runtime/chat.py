@@ -6,6 +6,7 @@ Earlier turns are never rendered again, so a template that would write them diff
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,7 @@ class Chat:
         chat = cls(engine, file, system, think, template_kwargs)
         try:
             if rebuild and not all(map(chat._spells, chat._exchanges())):
-                chat.ids, chat._turns = chat._retell(0)
+                await chat._rewrite(0)
             yield chat
         finally:
             with anyio.CancelScope(shield=True):
@@ -127,13 +128,20 @@ class Chat:
         """Forget the last turn."""
         start = self._last_exchange()[0].start
         self.ids, self._turns = self.ids[:start], self._turns[:-2] if start else []
-        if self._file and (problem := (await run_sync(self._file.rewind, start)).problem):
-            raise WoodstarError(problem)
+        if self._file:
+            _require_saved(await run_sync(self._file.rewind, start))
 
     async def drop_oldest(self, turns: int) -> None:
-        """Forget the first turns, keeping the system prompt. A file changes with the next turn."""
-        self._check_idle()
-        self.ids, self._turns = await run_sync(self._retell, max(turns, 0))
+        """Forget the first turns, keeping the system prompt. The rest is prefilled again."""
+        self._last_exchange()
+        await self._rewrite(max(turns, 0))
+
+    async def _rewrite(self, first: int) -> None:
+        """Retell the conversation. A file keeps the rows that still apply."""
+        self.ids, self._turns = await run_sync(self._retell, first)
+        if self._file:
+            save = partial(self._file.save, self._engine.empty_state(), edit=True)
+            _require_saved(await run_sync(save, self._turns, self.ids))
 
     def _ask(self, ids: list[int], turns: list[Turn], text: str) -> tuple[list[int], list[Turn]]:
         """The prompt and the turns once the user has said `text`."""
@@ -199,3 +207,8 @@ class Chat:
     def _check_idle(self) -> None:
         if self._latest and not self._latest.settled:
             raise WoodstarError("the last answer is still running: await its result, or close it")
+
+
+def _require_saved(done: Transfer) -> None:
+    if done.problem:
+        raise WoodstarError(done.problem)

@@ -1,7 +1,7 @@
 """The engine: one model, one memory budget, any number of requests.
 
-One task reacts to callers and has the compute thread run the scheduler, a step at a time. Callers
-take their events between steps, so the event loop is idle, and off the GIL, while a step runs.
+One task reacts to callers and has the compute thread run the scheduler until it has news. Callers
+take their events in between, so the event loop is idle, and off the GIL, while a step runs.
 Call an engine from its event loop only.
 """
 
@@ -24,6 +24,7 @@ from anyio.to_thread import run_sync
 
 from woodstar.kv.conversation import Conversation
 from woodstar.kv.keys import tainted_key
+from woodstar.kv.state import State
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.events import Progress
 from woodstar.runtime.generation import Generation, Prefix
@@ -240,6 +241,9 @@ class Engine:
         self._post(partial(self._parts.scheduler.add, request))
         return Generation(self, request)
 
+    def empty_state(self) -> State:
+        return State(self._parts.reuse.pool)
+
     def keep(self, sample: Sample, branch: Branch) -> None:
         self._post(partial(self._parts.scheduler.keep, sample, branch))
 
@@ -285,7 +289,7 @@ class Engine:
                 while self._live or not self._closing:
                     if self._woken.is_set():
                         self._woken = anyio.Event()
-                    busy = await self._worker.run(self._parts.scheduler.step)
+                    busy = await self._worker.run(self._parts.scheduler.run)
                     self._live = [request for request in self._live if not request.done]
                     self._stepped.set()
                     self._stepped = anyio.Event()

@@ -7,11 +7,11 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import platformdirs
 import xxhash
 
 from woodstar.kv.layout import Identity
 from woodstar.kv.pool import PagePool
+from woodstar.kv.shelf import default_folder
 from woodstar.kv.store import Store
 from woodstar.pager import system
 from woodstar.pager.pager import Pager
@@ -21,7 +21,7 @@ from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
 from woodstar.runtime.memory import Memory
 from woodstar.runtime.options import Options, format_size, parse_size
-from woodstar.runtime.plan import Plan, make_plan
+from woodstar.runtime.plan import Plan, later_bytes, make_plan
 from woodstar.runtime.reuse import Reuse
 from woodstar.runtime.scheduler import Scheduler
 from woodstar.runtime.text import ChatFormat, Tokenizer
@@ -42,10 +42,6 @@ class Parts:
     model: models.Model
     reuse: Reuse
     scheduler: Scheduler
-
-
-def default_cache_dir() -> Path:
-    return platformdirs.user_cache_path("woodstar") / "kv"
 
 
 def identity_of(checkpoint: Checkpoint, backend: Backend) -> Identity:
@@ -101,7 +97,7 @@ def load(
 
     store = None
     if options.persists:
-        folder = Path(options.cache_dir or default_cache_dir()).expanduser()
+        folder = Path(options.cache_dir or default_folder()).expanduser()
         identity, size = identity_of(checkpoint, backend), parse_size(options.cache_size)
         store = Store(folder, model.layout, identity, size, hooks)
     pool = PagePool(model.layout, plan.kv_pages)
@@ -109,7 +105,7 @@ def load(
     stack.callback(reuse.close)
 
     system.trim_heap()
-    untouched = backends.scratch_bytes(options.backend, plan.threads)
+    untouched = later_bytes(model.layout, options, plan.threads)
     memory = Memory(plan, architecture, pager, pool, untouched)
     pager.warm()
     scheduler = Scheduler(model, chat_format.tokenizer, plan, memory, reuse)

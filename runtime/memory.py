@@ -21,7 +21,7 @@ class Memory:
     def __init__(
         self, plan: Plan, architecture: Architecture, pager: Pager, pool: PagePool, untouched: int
     ) -> None:
-        """Call once all is loaded. `untouched` is allocated by now, but may not be resident yet."""
+        """Call once all is loaded. `untouched` is what the process will add to itself later."""
         self.pager = pager
         self._plan, self._architecture, self._pool = plan, architecture, pool
         self._scratch = self._least_scratch = scratch_bytes(architecture, LEAST_CHUNK, plan.batch)
@@ -45,7 +45,7 @@ class Memory:
             system.trim_heap()
         # Between long steps the heap still holds their scratch, which would count twice.
         if due and (scratch < self._scratch or self._scratch == self._least_scratch):
-            self._fixed = max(self._least_fixed, self._measure())
+            self._fixed = max(self._least_fixed, self._measure() + SLACK_BYTES)
         self._scratch = scratch
         self._balance()
 
@@ -62,7 +62,7 @@ class Memory:
 
     def _shared(self) -> int:
         """What there is for experts and scratch."""
-        return self._plan.budget - SLACK_BYTES - self._fixed - self._pool.resident_bytes
+        return self._plan.budget - self._fixed - self._pool.resident_bytes
 
     def _balance(self, coming_kv: int = 0) -> None:
         plan, self._kv = self._plan, self._pool.resident_bytes

@@ -11,6 +11,7 @@ from woodstar.traces.errors import WoodstarError
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MIB = 1 << 20
 
+_LEAST = {"set_aside": 0, "threads": 1, "context": 2, "chunk": 1, "io_threads": 1}
 _SIZE = re.compile(r"(\d{1,20}\.?\d*|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?(?:/s)?")
 
 
@@ -36,6 +37,7 @@ class Options:
     """Sizes are bytes or text such as "6GiB". None picks a value that suits the machine."""
 
     ram: int | str | None = None  # bounds the peak resident size of the whole process
+    set_aside: int = 0  # bytes of `ram` for what the host program allocates after opening
     threads: int | None = None
     backend: Literal["cpu", "torch"] = "cpu"
     precision: Literal["fast", "f32"] = "fast"
@@ -68,7 +70,7 @@ class Options:
         ):
             if (value := getattr(self, name)) not in allowed:
                 raise WoodstarError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        for name, least in (("threads", 1), ("context", 2), ("chunk", 1), ("io_threads", 1)):
+        for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise WoodstarError(f"{name} must be a whole number from {least} up, not {value!r}")

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from woodstar.kv.layout import PAGE, pages_for
+from woodstar.kv.layout import PAGE, StateLayout, pages_for
+from woodstar.kv.records import buffer_bytes
 from woodstar.pager import system
 from woodstar.pager.slots import geometry_of
 from woodstar.runtime import backends
@@ -25,7 +26,7 @@ from woodstar.traces.errors import WoodstarError
 PROCESS_BYTES = 104 * MIB  # Python and the libraries of any of our commands
 LIBRARY_BYTES = {"cpu": ("numba", 144 * MIB), "torch": ("torch", 384 * MIB)}
 TOKENIZER_BYTES = 900  # for each token of the vocabulary, at the peak of loading
-SLACK_BYTES = 24 * MIB  # requests, the buffers of saves, code that is first run later
+SLACK_BYTES = 16 * MIB  # requests, threads, and code that is first run later
 
 LEAST_CONTEXT = 4096  # that a budget must allow, unless a context is given
 LEAST_SLOTS = 4  # experts of each size, so that reads overlap compute
@@ -118,7 +119,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     least_shared = least_cache + least_kv + scratch_bytes(architecture, LEAST_CHUNK, LEAST_BATCH)
 
     resident = system.resident_bytes()
-    beside_process = _runtime_bytes(architecture, options.backend, threads)
+    beside_process = _opening_bytes(architecture, options) + later_bytes(layout, options, threads)
     runtime = max(PROCESS_BYTES, resident) + beside_process
     fixed = runtime + architecture.resident_bytes
     # A host program above the allowance differs a little each run: name a budget that allows it.
@@ -157,7 +158,6 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         for layer in architecture.expert_extents.values()
     ]
     token_bytes = sum(architecture.top_k * sum(layer) // len(layer) for layer in sizes)
-    automatic = "mmap" if regime == "resident" else "direct"
     return Plan(
         model=name,
         family=architecture.family,
@@ -179,21 +179,22 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         chunk=chunk,
         chunk_beside_streams=min(chunk, CHUNK_BESIDE_STREAMS[regime]),
         threads=threads,
-        reader=automatic if options.reader == "auto" else options.reader,
+        reader="direct" if options.reader == "auto" else options.reader,
         token_bytes=token_bytes,
         token_read_bytes=round(token_bytes * (1 - share)),
     )
 
 
-def _runtime_bytes(architecture: Architecture, backend: str, threads: int) -> int:
-    """What opening an engine adds to the process, weights and state apart."""
-    module, library = LIBRARY_BYTES[backend]
-    return (
-        (0 if module in sys.modules else library)
-        + backends.scratch_bytes(backend, threads)
-        + TOKENIZER_BYTES * architecture.vocabulary
-        + SLACK_BYTES
-    )
+def later_bytes(layout: StateLayout, options: Options, threads: int) -> int:
+    """What a process that has just opened an engine has yet to touch, experts and state apart."""
+    load_and_save = 2 * buffer_bytes(layout)
+    backend = backends.scratch_bytes(options.backend, threads)
+    return backend + load_and_save + options.set_aside + SLACK_BYTES
+
+
+def _opening_bytes(architecture: Architecture, options: Options) -> int:
+    module, library = LIBRARY_BYTES[options.backend]
+    return (0 if module in sys.modules else library) + TOKENIZER_BYTES * architecture.vocabulary
 
 
 def _capped(size: int, cap: int | str | None) -> int:

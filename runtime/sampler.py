@@ -93,7 +93,12 @@ class Sampler:
         if scores is not logits and scores[best := int(scores.argmax())] == -np.inf:
             raise WoodstarError("the constraint and logit_bias leave no token to choose")
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        token = best if temperature < _COLDEST else self._choose(scores, best, temperature)
+        if temperature < _COLDEST:
+            token = best
+        elif temperature == 1 and scores is logits and not sampling.top_k:
+            token = self._draw(weights)
+        else:
+            token = self._choose(scores, best, temperature)
 
         self._counts[token] += 1
         if self._constraint is not None:
@@ -103,14 +108,16 @@ class Sampler:
         return token, float(logits[token]) - total, tuple(top)
 
     def _choose(self, scores: Floats, best: int, temperature: float) -> int:
-        sampling = self._sampling
-        kept = largest(scores, sampling.top_k) if sampling.top_k else None
+        top_k = self._sampling.top_k
+        kept = largest(scores, top_k) if top_k else None
         weights = (scores if kept is None else scores[kept]) - scores[best]
         weights *= np.float32(1 / temperature)
-        np.exp(weights, out=weights)
-        top_p = 1.0 if sampling.top_p is None else sampling.top_p
-        index = _draw_truncated(weights, top_p, sampling.min_p or 0.0, self._random)
+        index = self._draw(np.exp(weights, out=weights))
         return index if kept is None else int(kept[index])
+
+    def _draw(self, weights: Floats) -> int:
+        top_p, min_p = self._sampling.top_p, self._sampling.min_p
+        return _draw_truncated(weights, 1 if top_p is None else top_p, min_p or 0, self._random)
 
     def _adjusted(self, logits: Floats) -> Floats:
         """The logits under penalties, bias and the constraint: a copy, if any of them applies."""

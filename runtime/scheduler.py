@@ -7,6 +7,7 @@ always has room, since younger ones give theirs up, so pressure delays requests 
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
+from typing import Literal
 
 from woodstar.kv.keys import common_prefix, token_of
 from woodstar.kv.layout import PAGE
@@ -22,6 +23,7 @@ from woodstar.runtime.reuse import Reuse
 from woodstar.runtime.text import Tokenizer
 from woodstar.traces.events import KvReuse, Phase, RequestEnd, RequestStart
 
+BURST_S = 0.02  # quick tokens go out a few at a time, since each trip to the event loop costs
 SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried state
 
 
@@ -57,34 +59,44 @@ class Scheduler:
         if state := self.running.get(sample):
             self._reuse.keep(branch, state.fork())
 
-    def step(self) -> bool:
-        """Do the next piece of work. Returns False if there is none until a caller acts."""
+    def run(self) -> bool:
+        """Work until callers have something to hear. Returns False if only they can go on."""
+        began = previous = perf_counter()
+        while (outcome := self._step()) == "streamed" and not self.inbox:
+            now = perf_counter()
+            if now + (now - previous) > began + BURST_S:
+                break
+            previous = now
+        return outcome != "idle"
+
+    def _step(self) -> Literal["idle", "streamed", "news"]:
         while self.inbox:
             self.inbox.popleft()()
         cancelled = [request for request in self._requests if request.cancelled]
         for request in cancelled:
             self._end(request)
         if self._admit() or cancelled:
-            return True  # so that callers hear of it before a long step
+            return "news"  # so that callers hear of it before a long step
         if not (ready := self._reserve()):
             self._memory.prepare(rows=0)
-            return any(not sample.request.paused for sample in self._waiting)
+            return "idle" if all(sample.request.paused for sample in self._waiting) else "news"
         feeds = self._schedule(ready)
         try:
             logits = self._feed(feeds)
         except _Abandoned:
-            return True
+            return "news"
         except Exception as error:
             for request in {sample.request for sample in feeds}:
                 self._end(request, error)
-            return True
+            return "news"
         row = 0
         for sample, fed in feeds.items():
             try:
                 self._advance(sample, fed, logits[row : (row := row + fed.wanted)])
             except Exception as error:
                 self._end(sample.request, error)
-        return True
+        quiet = all(fed.phase == "decode" and each in self.running for each, fed in feeds.items())
+        return "streamed" if quiet else "news"
 
     def _admit(self) -> bool:
         """Give state to waiting samples, oldest first, for as long as there is room."""
@@ -149,7 +161,7 @@ class Scheduler:
             if (state := self.running.get(sample)) is None:
                 continue
             count = sample.length - len(state)
-            if not self._make_room(state, count, rest) and ready:
+            if state.pages_needed(count) and not self._make_room(state, count, rest) and ready:
                 self._preempt(sample)
                 break
             try:

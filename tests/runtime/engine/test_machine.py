@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from os.path import commonprefix
 
 import pytest
 
@@ -22,6 +21,10 @@ pytestmark = pytest.mark.anyio
 LONGEST = 150
 
 
+def shared_length(one, other):
+    return max(n for n in range(min(len(one), len(other)) + 1) if one[:n] == other[:n])
+
+
 class Machine:
     """With a store, whatever was once fed is reused to the token, whatever became of the RAM."""
 
@@ -36,7 +39,7 @@ class Machine:
         return self.draw.choice(self.fed)[:LONGEST]
 
     async def ask(self, ids, generation=None, *, alone=True, n=1):
-        expected = max(len(commonprefix([fed, ids[:-1]])) for fed in self.fed)
+        expected = max(shared_length(fed, ids[:-1]) for fed in self.fed)
         settings = sampling(self.draw.randint(1, 20), n=n, seed=self.draw.randrange(99))
         result = await checked(self.engine, generation or self.engine.generate(ids, settings), ids)
         if self.exact and alone and not self.chat.ids:
@@ -84,7 +87,8 @@ class Machine:
     async def named(self):
         chat, settings = self.chat, sampling(5, seed=self.draw.randrange(99))
         if chat.turns and (len(chat.ids) > LONGEST or self.draw.random() < 0.3):
-            return await chat.undo()
+            await chat.undo()
+            return
         retry, before = chat.turns and self.draw.random() < 0.3, len(chat.ids)
         generation = chat.retry(settings) if retry else chat.send(str(self.words(3)), settings)
         result = await checked(self.engine, generation, generation._request.keys)

@@ -1,0 +1,140 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tests.runtime.engine.support import between_steps, opened, sampling, watch
+from tests.support import tiny
+from tests.support.bare import prompt
+from woodstar.pager import system
+from woodstar.runtime import Options, memory, plan_model
+from woodstar.runtime.options import DEFAULT_MODEL, MIB
+from woodstar.traces.errors import WoodstarError
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads VmHWM from /proc")
+
+WORK = """
+import asyncio, json, random, sys
+from woodstar.runtime import Engine, Sampling
+from woodstar.traces.errors import WoodstarError
+
+async def main():
+    async with Engine.open(sys.argv[1], **json.loads(sys.argv[2])) as engine:
+        ids = random.Random(0).choices(range(256), k=4000)
+        greedy = Sampling(max_tokens=8, temperature=0, ignore_eos=True)
+        result = await engine.generate(ids, greedy).result()
+        crowd = [engine.generate(ids[k:][:150], Sampling(max_tokens=4, n=4)) for k in range(1, 5)]
+        await asyncio.gather(*(generation.result() for generation in crowd))
+        async for block in engine.logits(ids[:200]):
+            pass
+    print(json.dumps(result.choices[0].logprobs), flush=True)
+    sys.stdin.read()
+
+try:
+    asyncio.run(main())
+except WoodstarError as error:
+    print(error)
+"""
+
+
+def paged_model():
+    """190 MiB of experts, and 33 MiB of KV for 4,000 tokens."""
+    sizes = {"hidden_size": 512, "intermediate_size": 256, "num_local_experts": 64}
+    return tiny.safetensors(format="BF16", num_hidden_layers=4, num_key_value_heads=4, **sizes)
+
+
+def run_outside(model, environment=None, **settings):
+    """What a new process printed, and its peak resident size as the OS counts it."""
+    command = [sys.executable, "-P", "-c", WORK, str(model), json.dumps(settings)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | (environment or {}), **pipes) as child:
+        line = child.stdout.readline()
+        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+    assert child.returncode == 0
+    return line, peak and int(peak[1]) * 1024
+
+
+def check_budgets(model, tmp_path, extras):
+    refusals = {run_outside(model, ram="100MiB")[0] for _ in range(2)}
+    (refusal,) = refusals
+    smallest = int(re.search(r"at least (\d+)MiB", refusal)[1]) * MIB
+    assert "at least" in run_outside(model, ram=smallest - MIB)[0]
+    first_run = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_CACHE": HF_HUB_CACHE}
+    answers = set()
+    for extra, reader in extras:
+        settings = {"ram": smallest + extra * MIB, "reader": reader}
+        settings |= {"cache_dir": str(tmp_path / f"store{extra}"), "trace": str(tmp_path / "trace")}
+        line, peak = run_outside(model, first_run, **settings)
+        print(f"{reader}: peak {peak // MIB} MiB of {settings['ram'] // MIB}")
+        assert settings["ram"] * 0.6 < peak <= settings["ram"]
+        answers.add(tuple(json.loads(line)))
+    assert len(answers) == 1
+
+
+@linux
+def test_the_peak_is_within_the_budget_from_the_smallest_up_and_on_the_first_run(tmp_path):
+    check_budgets(paged_model(), tmp_path, [(0, "direct"), (60, "mmap")])
+
+
+@linux
+@pytest.mark.real
+def test_granites_peak_is_within_the_budget(tmp_path):
+    check_budgets(DEFAULT_MODEL, tmp_path, [(0, "direct"), (300, "mmap"), (1300, "direct")])
+
+
+def test_the_default_budget_leaves_headroom_in_what_is_free(monkeypatch):
+    monkeypatch.setattr(system, "resident_bytes", lambda: 48 * MIB)
+    monkeypatch.setattr(system, "available_memory", lambda: 2000 * MIB)
+    assert 1500 * MIB < plan_model(tiny.safetensors()).budget < 1700 * MIB
+    monkeypatch.setattr(system, "available_memory", lambda: 60 * MIB)
+    with pytest.raises(WoodstarError, match=r"at least \d+MiB.*free memory"):
+        plan_model(tiny.safetensors())
+
+
+def test_more_memory_never_buys_less(monkeypatch):
+    monkeypatch.setattr(system, "resident_bytes", lambda: 48 * MIB)
+    model = tiny.safetensors(max_position_embeddings=1 << 20, num_local_experts=256)
+    smallest = plan_model(model).smallest_budget
+    plans = [plan_model(model, Options(ram=smallest + extra * MIB)) for extra in range(0, 60, 3)]
+    assert plans[0].context >= 4096 and plans[0].cache_share < 1 == plans[-1].cache_share
+    for plan in plans:
+        assert plan.budget == plan.runtime_bytes + plan.dense_bytes + plan.shared_bytes
+        assert plan.context * plan.position_bytes + plan.least_expert_cache < plan.shared_bytes
+    figures = [(p.context, p.cache_share, p.tokens_per_second(1e9)) for p in plans]
+    assert (np.diff(figures, axis=0) >= 0).all()
+
+
+def test_a_context_that_the_model_or_the_budget_cannot_hold_is_refused():
+    model = tiny.safetensors(max_position_embeddings=1 << 20)
+    with pytest.raises(WoodstarError, match="longer than"):
+        plan_model(model, Options(context=1 << 21))
+    with pytest.raises(WoodstarError, match="context of 500000"):
+        plan_model(model, Options(context=500_000, ram=plan_model(model).smallest_budget))
+
+
+@pytest.mark.anyio
+async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkeypatch):
+    monkeypatch.setattr(memory, "MEASURE_INTERVAL_S", 0)
+    model = paged_model()
+    ram = plan_model(model, Options(threads=1)).smallest_budget + 40 * MIB
+    async with opened(model, ram=ram, reuse=False) as engine:
+
+        async def capacities(ids):
+            seen = []
+            watch(engine, lambda _: seen.append(engine.pager.capacity))
+            await engine.generate(ids, sampling(2)).result()
+            return seen
+
+        idle = min(await capacities([1]))
+        prefilling, decoding = await capacities(prompt(2000))
+        kv = 2000 * engine.plan.position_bytes
+        assert prefilling < decoding - 8 * MIB and decoding < idle - 0.95 * kv
+        assert min(await capacities([1])) > idle - 4 * MIB
+        ballast = await between_steps(engine, lambda: np.ones(80 * MIB, np.uint8))
+        assert min(await capacities([1])) < idle - ballast.nbytes // 2
