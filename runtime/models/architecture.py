@@ -57,7 +57,8 @@ class Architecture:
             if progress:
                 progress("load", done, total)
 
-        weights = Weights(self._checkpoint, self._family.names, backend, report)
+        names, pooled = self._family.names, self._tally.pooled_bytes
+        weights = Weights(self._checkpoint, names, backend, report, pooled)
         decoder = self._family.build(self._config, weights)
         report(total)
         return Model(decoder, backend, pager)

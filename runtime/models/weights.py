@@ -37,6 +37,8 @@ COMMON_NAMES: Names = {
 }
 _LAYER = re.compile(r"(?:blk|model\.layers)\.(\d+)\.")
 _ALLOCATION_SLACK = 8192  # a partly used page at each end of a buffer
+_HUGE = 2**22  # NumPy asks for huge pages from this size up, and weights stream faster from them
+_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Tally:
     names: set[str] = field(default_factory=set)
     formats: set[str] = field(default_factory=lambda: {"F32"})
     kept_bytes: int = 0
+    pooled_bytes: int = 0  # the share of those in small matrices, which lie in one buffer
     transient_bytes: int = 0  # the most that loading holds for a moment beside what it keeps
     experts: dict[int, ExpertExtents] = field(default_factory=dict)
 
@@ -65,6 +68,7 @@ class Weights:
         names: Names,
         backend: Backend | None = None,
         on_read: Callable[[int], None] = lambda _: None,
+        pooled_bytes: int = 0,
     ) -> None:
         self.checkpoint = checkpoint
         self.tally = Tally()
@@ -72,6 +76,8 @@ class Weights:
         self._names = {**COMMON_NAMES, **names}
         self._backend = backend
         self._on_read = on_read
+        pool = np.empty(pooled_bytes + _LINE, np.uint8)
+        self._pool = pool[-pool.ctypes.data % _LINE :]
 
     def of_layer(self, layer: int) -> "Weights":
         """The same weights, with roles looked up inside one layer."""
@@ -127,6 +133,18 @@ class Weights:
         self._on_read(self.tally.kept_bytes)
         return Stored(tensor.format, tensor.shape, data)
 
+    def _keep(self, tensor: Tensor) -> Stored:
+        length, start = tensor.extent.length, self.tally.pooled_bytes
+        if length >= _HUGE:
+            self._reserve(length)
+            return self._read(tensor)
+        self._reserve(length, length)
+        self.tally.pooled_bytes += length + -length % _LINE
+        data = self._read(tensor).data
+        pooled = self._pool[start : start + len(data)]
+        pooled[:] = data
+        return Stored(tensor.format, tensor.shape, pooled)
+
     def _floats(self, role: str, width: int) -> Floats:
         tensor = self.tensor(role, width)
         self._reserve(4 * width, tensor.extent.length)
@@ -145,10 +163,8 @@ class Weights:
     def part(self, role: str, *shape: int, bias: bool = False) -> Part:
         """A linear map. It has a bias if the file holds one; `bias` says that it must."""
         tensor = self.tensor(f"{role}.weight", *shape)
-        self._reserve(tensor.extent.length)
         biased = bias or f"{role}.bias" in self
-        stored = self._read(tensor)
-        return Part(stored, self._floats(f"{role}.bias", shape[0]) if biased else None)
+        return Part(self._keep(tensor), self._floats(f"{role}.bias", shape[0]) if biased else None)
 
     def stack(self, *parts: Part, exact: bool = False) -> Matrix:
         """One matrix whose outputs are those of the parts, side by side."""

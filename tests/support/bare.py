@@ -1,6 +1,7 @@
 """A model run with no engine, pager or page pool, and transformers to compare it with."""
 
 import functools
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,6 +57,7 @@ class Bare:
         self.backend = open_backend(backend, precision, threads, self.architecture.formats)
         self.pager = MappedExperts(self.architecture.expert_extents)
         self.model = self.architecture.load(self.backend, self.pager)
+        weakref.finalize(self.model, self.backend.close)
         layout, count = self.model.layout, sequences * -(-length // PAGE)
         self.pages = np.full((count, PAGE * layout.position_elements), np.nan, layout.dtype)
         self.tables = ints(np.random.default_rng(0).permutation(count)).reshape(sequences, -1)

@@ -10,6 +10,10 @@ from woodstar.runtime.models.step import TILE
 LENGTHS = (TILE + 50, 90, 35)
 
 
+def assert_same_bits(found, expected):
+    np.testing.assert_array_equal(found.view(np.uint8), expected.view(np.uint8))
+
+
 @pytest.mark.parametrize(
     ("make", "precision"), [(tiny.gguf, "fast"), (tiny.gguf, "f32"), (tiny.safetensors, "fast")]
 )
@@ -32,7 +36,6 @@ def test_logits_and_rows_are_bit_identical_under_any_schedule(family, make, prec
                 targets.extend(expected[s][fed[s] : stop])
                 fed[s] = stop
             wanted = np.flatnonzero(rng.random(len(targets)) < rng.choice([0.1, 0.5, 1]))
-            assert bare.step(pieces, wanted).tobytes() == np.array(targets)[wanted].tobytes()
+            assert_same_bits(bare.step(pieces, wanted), np.array(targets)[wanted])
         for plane in bare.model.layout.planes:
-            rows = [each.stored(plane, LENGTHS[0]).tobytes() for each in (bare, alone)]
-            assert rows[0] == rows[1]
+            assert_same_bits(bare.stored(plane, LENGTHS[0]), alone.stored(plane, LENGTHS[0]))

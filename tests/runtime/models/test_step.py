@@ -120,7 +120,7 @@ def test_a_step_stays_within_its_stated_memory(family, precision):
 @pytest.mark.parametrize("make", [tiny.safetensors, tiny.gguf])
 @pytest.mark.parametrize("family", KINDS)
 def test_loading_stays_within_the_stated_memory_and_reports_progress(family, make):
-    bare, reports = Bare(make(family, **WIDE), "cpu"), []
+    bare, reports = Bare(make(family, vocab_size=4096, **WIDE), "cpu"), []
     stated = bare.architecture.resident_bytes
     peak = traced_peak(
         lambda: bare.architecture.load(bare.backend, bare.pager, lambda *r: reports.append(r))
