@@ -11,15 +11,17 @@ from typing import Annotated
 
 import typer
 
-from woodstar.tools.cli import chat, kv, plan, run, synth, trace
+from woodstar.tools.cli import bench, chat, kv, plan, run, serve, synth, trace
 from woodstar.tools.cli.console import NoticeHandler, notify
 from woodstar.traces.errors import WoodstarError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 app.command()(run.run)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(plan.plan)
 app.command()(synth.synth)
+app.add_typer(bench.app, name="bench")
 app.add_typer(kv.app, name="kv")
 app.add_typer(trace.app, name="trace")
 

@@ -1,0 +1,131 @@
+"""Holds a sample to a request's rules, token by token.
+
+Invariant: grammar and parser agree on what a marker is. Both work on text, so the control tokens
+that spell a format's markers count as text here, and no other control token can be sampled.
+"""
+
+import re
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from woodstar.runtime.replies.formats import Opening, ReplyFormat
+from woodstar.runtime.replies.grammar import Rules, grammar
+from woodstar.runtime.replies.parser import ReplyParser
+from woodstar.runtime.sampling import Constraint
+from woodstar.runtime.text import Tokenizer
+from woodstar.runtime.text.shield import Shield
+from woodstar.traces.errors import WoodstarError
+
+_LIMITS = LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verbose_errors=False)
+_LEAD = "\x02"  # takes the space that some tokenizers put before a text, and merges with nothing
+
+
+class _Vocabulary:
+    """A tokenizer in the form that llguidance takes."""
+
+    def __init__(self, tokenizer: Tokenizer, format: ReplyFormat) -> None:
+        controls = {id: tokenizer.decode([id]) for id in tokenizer.control_ids | tokenizer.stop_ids}
+        self.special_token_ids = [
+            id
+            for id, text in controls.items()
+            if id in tokenizer.stop_ids or not format.spells(text)
+        ]
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
+        self.tokens = [tokenizer.token_bytes(id) for id in range(tokenizer.size)]
+        self._tokenizer = tokenizer
+        self._shield = Shield(controls[id] for id in self.special_token_ids)
+        self._lead = len(tokenizer.encode_shielded(_LEAD))
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode_shielded(_LEAD + self._shield(text))[self._lead :]
+
+
+class Constraints:
+    """Made once for a model, since it holds a second form of the vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer, format: ReplyFormat) -> None:
+        self._tokenizer, self._format = tokenizer, format
+        self._trie: LLTokenizer | None = None
+        if tokenizer.size and tokenizer.stop_ids:
+            self._encode = vocabulary = _Vocabulary(tokenizer, format)
+            stops = sorted(tokenizer.stop_ids)
+            self._trie = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=stops)
+            vocabulary.tokens.clear()
+
+    def compile(self, opening: Opening, rules: Rules) -> Callable[[], Constraint] | None:
+        """What makes each sample's constraint, or None if the rules leave the model free."""
+        span = self._format.reasoning
+        budget = rules.thinking_budget if span and opening in ("free", "reasoning") else None
+        if budget is None and not rules.need_grammar:
+            return None
+        if self._trie is None:
+            raise WoodstarError(
+                f"{self._tokenizer.name} has no stop token to end a constrained reply"
+            )
+        matcher = None
+        if rules.need_grammar:
+            lark = grammar(self._format, opening, rules)
+            matcher = LLMatcher(self._trie, lark, log_level=0, limits=_LIMITS)
+            _Guided(matcher).mask()
+
+        def constraint() -> Constraint:
+            guided = _Guided(matcher.deep_copy() if matcher else None)
+            if span is None or budget is None:
+                return guided
+            parser = ReplyParser(self._format, opening)
+            return _Budgeted(
+                guided, self._tokenizer, parser, budget, self._encode(span.end.rstrip())
+            )
+
+        return constraint
+
+
+class _Guided:
+    def __init__(self, matcher: LLMatcher | None) -> None:
+        self._matcher = matcher
+
+    def mask(self) -> NDArray[np.bool_] | None:
+        if self._matcher is None:
+            return None
+        bias = self._matcher.compute_logit_bias()
+        if self._matcher.is_error():
+            cause = re.sub(r"^at \S+ ", "", self._matcher.get_error().splitlines()[0])
+            raise WoodstarError(f"the schema cannot be enforced: {cause[:300]}")
+        return np.frombuffer(bias, np.uint8).astype(np.bool_)
+
+    def advance(self, token: int) -> None:
+        if self._matcher is not None and not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+
+
+class _Budgeted:
+    """Writes the `ending` of the reasoning once that has taken `budget` tokens."""
+
+    def __init__(
+        self,
+        inner: _Guided,
+        tokenizer: Tokenizer,
+        parser: ReplyParser,
+        budget: int,
+        ending: list[int],
+    ) -> None:
+        self._inner, self._parser, self._left = inner, parser, budget
+        self._stream, self._ending = tokenizer.stream(), deque(ending)
+
+    def mask(self) -> NDArray[np.bool_] | None:
+        allowed = self._inner.mask()
+        if self._left > 0 or self._parser.place != "reasoning" or not self._ending:
+            return allowed
+        if allowed is not None and not allowed[self._ending[0]]:  # in the middle of a character
+            return allowed
+        token = self._ending.popleft()
+        return np.eye(1, token + 1, token, np.bool_).ravel()
+
+    def advance(self, token: int) -> None:
+        self._inner.advance(token)
+        self._left -= self._parser.place == "reasoning"
+        self._parser.push(self._stream.push(token))

@@ -1,0 +1,228 @@
+"""How each family marks reasoning and tool calls.
+
+Invariant: this table is the only description of a format. The parser, the grammar and the writer
+are all derived from it. Strings are as the family's template writes them: whitespace in a marker
+is padding, which a model may leave out.
+"""
+
+import re
+from dataclasses import dataclass
+from string import Formatter
+from typing import Literal, TypeAlias
+
+# Where a prompt leaves the model: free to reason, reasoning, past reasoning, or in mid-answer.
+Opening: TypeAlias = Literal["free", "reasoning", "decided", "answering"]
+
+
+@dataclass(frozen=True)
+class Span:
+    begin: str
+    end: str
+
+
+@dataclass(frozen=True)
+class Calls:
+    """A group of calls reads `before`, `begin`, calls joined by `between`, and `end`.
+
+    `call` holds {name} and {arguments}, or {object}, a JSON object of both; it may hold {index}.
+    Arguments are a JSON object, or with `argument` one after another: {key}, {value} and perhaps
+    {string}, which is true if the value is bare text and false if it is JSON.
+    """
+
+    call: str
+    begin: str = ""
+    between: str | None = ""  # None: a reply has one call at most
+    end: str = ""
+    before: str = ""  # padding between text and the group
+    argument: str = ""
+
+    @property
+    def trigger(self) -> str:
+        """The marker at which text ends and calls begin."""
+        first = (self.begin or pieces(self.call)[0][0]).split("\n")[0]
+        return self.before + first.removesuffix("[")
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    name: str
+    signs: tuple[str, ...]  # a chat template that holds all of these uses this format
+    calls: tuple[Calls, ...]  # the template's spelling, then others that the models use
+    reasoning: Span | None = None
+    answers: tuple[Span, ...] = ()  # what stands round an answer
+    call_id: str = ""  # the ids that the template needs, from a call's {name} and {index}
+
+    def opening(self, prompt_end: str) -> Opening:
+        tail = prompt_end.rstrip()
+        if self.reasoning is None:
+            return "decided"
+        if tail.endswith(self.reasoning.begin.strip()):
+            return "reasoning"
+        # Where answers have their own marker, the end of reasoning is also the end of any message.
+        closed = not self.answers and tail.endswith(self.reasoning.end.strip())
+        return "decided" if closed else "free"
+
+    def spells(self, token: str) -> bool:
+        """Whether a control token is part of one of this format's markers."""
+        described = (self.reasoning, *self.answers, *self.calls)
+        return any(token in (text or "") for d in described if d for text in vars(d).values())
+
+
+def pieces(pattern: str) -> tuple[tuple[str, str | None], ...]:
+    """Each literal of a pattern, with the field that follows it."""
+    return tuple((literal, field) for literal, field, _, _ in Formatter().parse(pattern))
+
+
+def _deepseek(pattern: str) -> str:
+    """DeepSeek's tokens have full-width bars, and low blocks for spaces."""
+    return re.sub(r"<\|.*?\|>", lambda m: m[0].replace(" ", "\u2581"), pattern).replace(
+        "|", "\uff5c"
+    )
+
+
+def _deepseek_calls(call: str, between: str) -> Calls:
+    return Calls(
+        _deepseek(f"<|tool call begin|>{call}<|tool call end|>"),
+        begin=_deepseek("<|tool calls begin|>"),
+        between=between,
+        end=_deepseek("<|tool calls end|>"),
+    )
+
+
+def _dsml_calls(group: str) -> Calls:
+    return Calls(
+        _deepseek('<|DSML|invoke name="{name}">\n{arguments}</|DSML|invoke>\n'),
+        argument=_deepseek(
+            '<|DSML|parameter name="{key}" string="{string}">{value}</|DSML|parameter>\n'
+        ),
+        before="\n\n",
+        begin=_deepseek(f"<|DSML|{group}>\n"),
+        end=_deepseek(f"</|DSML|{group}>"),
+    )
+
+
+def _listed_calls(marker: str) -> Calls:
+    return Calls("{object}", begin=f"{marker}[", between=", ", end="]")
+
+
+_THINK = Span("<think>", "</think>")
+_PADDED_THINK = Span("<think>\n", "\n</think>\n\n")
+_TAGGED_CALLS = Calls("<tool_call>\n{object}\n</tool_call>", before="\n", between="\n")
+_GRANITE_CALLS = (_listed_calls("<|tool_call|>"), _listed_calls("<tool_call>"))
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+
+# The first that fits is taken. The last fits any template: models that were not trained on tools,
+# such as DeepSeek V2 and the first Mixtral, are told of it in the system prompt.
+_FORMATS = (
+    ReplyFormat(
+        "granite-3.3",
+        ("<|tool_call|>", "<response>"),
+        _GRANITE_CALLS,
+        _THINK,
+        answers=(Span("<response>", "</response>"),),
+    ),
+    ReplyFormat("granite", ("<|tool_call|>",), _GRANITE_CALLS),
+    ReplyFormat(
+        "deepseek-v3.2", ("DSML", "function_calls>"), (_dsml_calls("function_calls"),), _THINK
+    ),
+    ReplyFormat("deepseek-v4", ("DSML",), (_dsml_calls("tool_calls"),), _THINK),
+    ReplyFormat(
+        "deepseek-v3",
+        (_deepseek("<|tool sep|>"), "```json"),
+        (_deepseek_calls("function<|tool sep|>{name}\n```json\n{arguments}\n```", "\n"),),
+        _PADDED_THINK,
+    ),
+    ReplyFormat(
+        "deepseek-v3.1",
+        (_deepseek("<|tool sep|>"),),
+        (_deepseek_calls("{name}<|tool sep|>{arguments}", ""),),
+        _THINK,
+    ),
+    ReplyFormat(
+        "kimi-k2",
+        ("<|tool_calls_section_begin|>",),
+        (
+            Calls(
+                "<|tool_call_begin|>functions.{name}:{index}"
+                "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
+                begin="<|tool_calls_section_begin|>",
+                end="<|tool_calls_section_end|>",
+            ),
+        ),
+        _THINK,
+        call_id="functions.{name}:{index}",
+    ),
+    ReplyFormat(
+        "glm-4.5",
+        ("</arg_key>\n",),
+        (
+            Calls(
+                "<tool_call>{name}\n{arguments}</tool_call>",
+                argument="<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n",
+                before="\n",
+                between="\n",
+            ),
+        ),
+        Span("\n<think>", "</think>\n"),
+    ),
+    ReplyFormat(
+        "glm-4.7",
+        ("</arg_key>",),
+        (
+            Calls(
+                "<tool_call>{name}{arguments}</tool_call>",
+                argument="<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
+            ),
+        ),
+        _THINK,
+    ),
+    ReplyFormat(
+        "qwen3.5",
+        ("<function=", "<parameter="),
+        (
+            Calls(
+                "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+                argument="<parameter={key}>\n{value}\n</parameter>\n",
+                before="\n\n",
+                between="\n",
+            ),
+        ),
+        _PADDED_THINK,
+    ),
+    ReplyFormat(
+        "gpt-oss",
+        ("<|channel|>",),
+        tuple(
+            Calls(f"{header}<|message|>{{arguments}}", between=None)
+            for header in (
+                " to=functions.{name}<|channel|>commentary json",
+                " to=functions.{name}<|channel|>commentary <|constrain|>json",
+                "<|channel|>commentary to=functions.{name} <|constrain|>json",
+                "<|channel|>commentary to=functions.{name} json",
+                "<|channel|>commentary to=functions.{name}",
+                "<|channel|>analysis to=functions.{name} <|constrain|>json",
+            )
+        ),
+        Span("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+        answers=tuple(
+            Span(f"<|channel|>{channel}<|message|>", _NEXT_MESSAGE)
+            for channel in ("final", "final <|constrain|>json", "commentary")
+        ),
+    ),
+    ReplyFormat(
+        "mistral-args",
+        ("[TOOL_CALLS]", "[ARGS]"),
+        (Calls("[TOOL_CALLS]{name}[ARGS]{arguments}"),),
+        call_id="{index:09}",
+    ),
+    ReplyFormat(
+        "mixtral", ("[TOOL_CALLS]",), (_listed_calls("[TOOL_CALLS]"),), call_id="{index:09}"
+    ),
+    ReplyFormat("qwen3", ("</think>",), (_TAGGED_CALLS,), _PADDED_THINK),
+    ReplyFormat("plain", (), (_TAGGED_CALLS,)),
+)
+FORMATS = {format.name: format for format in _FORMATS}
+
+
+def detect(template: str) -> ReplyFormat:
+    return next(f for f in _FORMATS if all(sign in template for sign in f.signs))

@@ -1,0 +1,119 @@
+"""Gets tools, calls and results into the prompt, whatever the template leaves out.
+
+Granite's template drops calls, DeepSeek's have no place for tools, and older ones know none of the
+three. Each is tried once on the template, and what it doesn't show is written into the messages.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from woodstar.runtime.replies.calls import write_calls
+from woodstar.runtime.replies.formats import ReplyFormat
+from woodstar.runtime.replies.parts import Call, Tool, as_json
+from woodstar.runtime.text import ChatFormat, Message, Verbatim
+from woodstar.runtime.text.messages import map_text, normalise
+from woodstar.traces.errors import WoodstarError
+
+_EXAMPLE = Call("tool_name", {"argument_name": "value"})
+
+
+class History:
+    def __init__(self, chat_format: ChatFormat, format: ReplyFormat) -> None:
+        self._chat, self._format = chat_format, format
+        id = "probe7id7"  # nine characters, as Mistral's templates demand
+        function = {"name": "probe7call", "arguments": {"key": "value"}}
+        question = {"role": "user", "content": "?"}
+        answer = {"role": "assistant", "content": "", "tool_calls": [{"id": id, **function}]}
+        result = {"role": "tool", "tool_call_id": id, "content": "probe7result"}
+        self._shows_tools = self._shows(
+            "probe7tool", [question], [Tool("probe7tool").declaration()]
+        )
+        self._shows_calls = self._shows("probe7call", [question, answer, result])
+        self._shows_results = self._shows("probe7result", [question, answer, result])
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        think: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        chat = [normalise(message, audio=False) for message in messages]
+        if self._format.call_id:
+            self._rename_calls(chat)
+        if self._format.calls[0].between is None:
+            chat = list(_one_call_a_turn(chat))
+        if not self._shows_calls:
+            chat = [self._with_calls_written(message) for message in chat]
+        if not self._shows_results:
+            chat = list(_results_from_user(chat))
+        if tools and not self._shows_tools:
+            chat = self._with_tools_described(chat, tools)
+        declared = [tool.declaration() for tool in tools if self._shows_tools]
+        return self._chat.encode(chat, tools=declared, think=think, template_kwargs=template_kwargs)
+
+    def _shows(self, text: str, messages: list[Any], tools: list[Any] | None = None) -> bool:
+        with suppress(WoodstarError):
+            return text in self._chat.render(messages, tools=tools)
+        return False
+
+    def _rename_calls(self, chat: list[dict[str, Any]]) -> None:
+        ids, index = {}, 0
+        for message in chat:
+            for call in message.get("tool_calls", ()):
+                new = self._format.call_id.format(name=call["function"]["name"], index=index)
+                ids[str(call.get("id"))], call["id"], index = new, new, index + 1
+            if (old := str(message.get("tool_call_id"))) in ids:
+                message["tool_call_id"] = ids[old]
+
+    def _with_calls_written(self, message: dict[str, Any]) -> dict[str, Any]:
+        if not (calls := message.pop("tool_calls", None)):
+            return message
+        spelling, shield = self._format.calls[0], self._chat.tokenizer.shield
+        functions = map_text([call["function"] for call in calls], shield)
+        written = write_calls(
+            spelling, [Call(f["name"], _mapping(f["arguments"])) for f in functions]
+        )
+        text = message["content"] and shield(message["content"]) + spelling.before
+        return {**message, "content": Verbatim(text + written)}
+
+    def _with_tools_described(
+        self, chat: list[dict[str, Any]], tools: Sequence[Tool]
+    ) -> list[dict[str, Any]]:
+        tokenizer = self._chat.tokenizer
+        listed = "\n".join(as_json(tool.declaration()["function"]) for tool in tools)
+        text = (
+            f"You can call these tools:\n{tokenizer.shield(listed)}\n\n"
+            f"To call one, write:\n{write_calls(self._format.calls[0], [_EXAMPLE])}"
+        )
+        if chat and chat[0]["role"] == "system":
+            text, chat = f"{tokenizer.shield_framing(chat[0]['content'])}\n\n{text}", chat[1:]
+        return [{"role": "system", "content": Verbatim(text)}, *chat]
+
+
+def _mapping(arguments: Any) -> dict[str, Any]:
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def _results_from_user(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    for is_result, messages in groupby(chat, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in messages)
+            yield {"role": "user", "content": "\n".join(results)}
+        else:
+            yield from messages
+
+
+def _one_call_a_turn(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """gpt-oss's template shows only a turn's first call, and one text before it: reasoning."""
+    later: dict[str, Any] = {}
+    for message in chat:
+        if calls := message.get("tool_calls"):
+            later = {str(call.get("id")): call for call in calls[1:]}
+            said = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
+            message = {"role": "assistant", "thinking": said or None, "tool_calls": calls[:1]}
+        elif call := later.pop(str(message.get("tool_call_id")), None):
+            yield {"role": "assistant", "tool_calls": [call]}
+        yield message

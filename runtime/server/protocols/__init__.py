@@ -1,0 +1,1 @@
+"""One module a protocol: its parameters, which become an `Ask`, and the writer of its answers."""

@@ -1,0 +1,102 @@
+"""OpenAI's /v1/chat/completions."""
+
+# ruff: noqa: RUF012  (pydantic copies defaults)
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from woodstar.runtime.replies import Call, Text, Thought
+from woodstar.runtime.replies.parts import as_json
+from woodstar.runtime.server.ask import Ask
+from woodstar.runtime.server.prompts import Job
+from woodstar.runtime.server.protocols.completions import ChoiceParameters, ChoiceWriter
+from woodstar.runtime.server.protocols.parameters import (
+    Effort,
+    kind_of,
+    read_effort,
+    read_rules,
+    read_schema,
+    read_tool,
+)
+from woodstar.runtime.server.protocols.writer import Placed
+from woodstar.runtime.server.refusals import Json, unsupported
+from woodstar.runtime.text import Tokenizer
+
+
+class ChatParameters(ChoiceParameters):
+    IDLE: ClassVar[Mapping[str, Sequence[Any]]] = {
+        "modalities": [["text"]],
+        "verbosity": ["medium"],
+        "functions": [[]],
+        "function_call": ["none"],
+    }
+
+    messages: list[Json]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Json | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json = {}
+
+    def ask(self) -> Ask:
+        if other := [tool for tool in self.tools if tool.get("type", "function") != "function"]:
+            raise unsupported("tools", kind_of(other[0]))
+        for name in ("function_call", "audio"):
+            if any(message.get(name) for message in self.messages):
+                raise unsupported("messages", f"with {name}")
+        tools = [read_tool(tool.get("function")) for tool in self.tools]
+        schema = read_schema(self.response_format, "response_format")
+        think, variables = read_effort(self.reasoning_effort)
+        switch = self.chat_template_kwargs.get("enable_thinking")
+        longest = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        return Ask(
+            messages=self.messages,
+            tools=tools,
+            think=switch if isinstance(switch, bool) else think,
+            template_kwargs=variables | self.chat_template_kwargs,
+            rules=read_rules(tools, self.tool_choice, self.parallel_tool_calls, schema=schema),
+            sampling=self.sampling(
+                self.stop, max_tokens=longest, n=self.n, top_logprobs=self.top_logprobs
+            ),
+            stream=self.stream,
+            logprobs=self.logprobs or self.top_logprobs > 0,
+            echo=self.stream_options,
+        )
+
+
+class ChatWriter(ChoiceWriter):
+    ID_PREFIX, OBJECT, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job, model, tokenizer)
+        self._begun: set[int] = set()
+
+    def said(self, index: int, pieces: list[Placed]) -> Json:
+        message: Json = {} if index in self._begun else {"role": "assistant"}
+        self._begun.add(index)
+        for position, piece in pieces:
+            if isinstance(piece, Call):
+                function = {"name": piece.name, "arguments": as_json(piece.arguments)}
+                call: Json = {"id": f"call_{piece.id}", "type": "function", "function": function}
+                if self.ask.stream:
+                    earlier = self.replies[index].parts[:position]
+                    call["index"] = sum(isinstance(part, Call) for part in earlier)
+                message.setdefault("tool_calls", []).append(call)
+            else:
+                field = _FIELDS[type(piece)]
+                message[field] = message.get(field, "") + piece.text
+        if self.ask.stream:
+            return {"delta": message}
+        return {"message": {"content": None if "tool_calls" in message else ""} | message}
+
+    def logprobs(self, index: int) -> Json:
+        return {"content": list(map(self.logprob, self.replies[index].tokens))}
+
+
+_FIELDS = {Text: "content", Thought: "reasoning_content"}

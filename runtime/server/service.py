@@ -1,0 +1,53 @@
+"""What all requests share."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import anyio
+from anyio.to_thread import run_sync
+from starlette.requests import ClientDisconnect, Request
+
+from woodstar.runtime.engine import Engine
+from woodstar.runtime.server.admission import Admission, Ticket
+from woodstar.runtime.server.monitor import Monitor
+from woodstar.runtime.server.prompts import Prompter
+from woodstar.runtime.server.refusals import Refusal
+from woodstar.runtime.server.settings import Settings
+
+T = TypeVar("T")
+BODY_TIMEOUT_S = 60
+
+
+class Service:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.engine, self.settings = engine, settings
+        context = engine.options.context or engine.architecture.context
+        self.body_limit = settings.body_limit(context)
+        self.admission = Admission(settings.max_requests, settings.request_bytes(context))
+        self.prompter = Prompter(engine, settings)
+        self.monitor = Monitor(engine, self.admission)
+        self._preparing = anyio.CapacityLimiter(1)
+
+    async def read(self, request: Request, ticket: Ticket) -> bytes:
+        body = bytearray()
+        self._check_size(int(request.headers.get("content-length", 0)))
+        try:
+            with anyio.fail_after(BODY_TIMEOUT_S):
+                async for chunk in request.stream():
+                    self._check_size(len(body) + len(chunk))
+                    ticket.hold(len(body) + len(chunk))
+                    body += chunk
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(f"the body did not arrive within {BODY_TIMEOUT_S} seconds", 408) from None
+        return bytes(body)
+
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Bodies are opened one at a time, since each may grow to many times its size."""
+        return await run_sync(work, limiter=self._preparing)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.body_limit:
+            message = (
+                f"the body is larger than {self.body_limit} bytes, the limit set by --max-body"
+            )
+            raise Refusal(message, 413, code="request_too_large")

@@ -1,0 +1,70 @@
+"""`woodstar serve`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Option
+
+from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_size
+from woodstar.runtime.server.settings import Settings
+from woodstar.tools.cli.console import notify
+from woodstar.tools.cli.options import Framing, Model, count, framing_options, model_options, shared
+from woodstar.tools.cli.running import open_engine, run_async
+
+
+@shared(options=model_options, framing=framing_options)
+def serve(
+    options: Options,
+    framing: Framing,
+    model: Model = DEFAULT_MODEL,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs --api-key.")
+    ] = Settings.host,
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = Settings.port,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="WOODSTAR_API_KEY", help="Require this key.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Another name for this server.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A web origin that may call it.")
+    ] = None,
+    max_body: Annotated[
+        str | None, Option(metavar="SIZE", help="The largest request. Default: by the context.")
+    ] = None,
+    max_requests: Annotated[
+        int, count("The most requests, running and waiting.")
+    ] = Settings.max_requests,
+) -> None:
+    """Serve OpenAI's and Anthropic's protocols, and a live page."""
+    settings = Settings(
+        host=host,
+        port=port,
+        api_key=api_key,
+        allowed_hosts=allow_host or (),
+        allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
+        max_body=None if max_body is None else parse_size(max_body),
+        max_requests=max_requests,
+        **framing,
+    )
+    with suppress(KeyboardInterrupt):  # a signal is how a server ends
+        run_async(_serve, model, replace(options, persist=options.persist is not False), settings)
+
+
+async def _serve(model: str, options: Options, settings: Settings) -> None:
+    import anyio
+
+    from woodstar.runtime.server import serving
+
+    with serving.listen(settings) as listener:
+        options = serving.with_room_to_serve(model, options, settings)
+        async with open_engine(model, options) as engine, serving.serve(engine, settings, listener):
+            notify(
+                f"Serving {engine.name} at {serving.url_of(listener)} with a context of "
+                f"{engine.plan.context} in {format_size(engine.plan.budget)}"
+            )
+            await anyio.sleep_forever()
