@@ -132,6 +132,12 @@ def trim_heap() -> None:
         _libc.malloc_trim(0)
 
 
+def prefer_oom_kill() -> None:
+    """If memory runs out, have the OS end this process before any other."""
+    if LINUX:
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
