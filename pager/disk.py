@@ -16,6 +16,7 @@ from woodstar.pager.readers import Piece, Reader
 from woodstar.traces.events import Cause, Read, Span
 from woodstar.traces.hooks import Hooks
 
+IO_THREADS = 6  # for each drive
 LARGEST_PIECE = 8 << 20
 # An unsure guess goes in pieces that take the drive about this long, two for each drive at a time.
 UNSURE_PIECE_S, SMALLEST_PIECE, UNSURE_IN_FLIGHT = 0.0004, 128 << 10, 2

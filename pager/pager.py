@@ -16,17 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager.cache import Cache
-from woodstar.pager.disk import Disk, Load
+from woodstar.pager.disk import IO_THREADS, Disk, Load
 from woodstar.pager.lookahead import Lookahead
 from woodstar.pager.policies import Ints, find_policy
 from woodstar.pager.readers import open_readers
-from woodstar.pager.slots import ExpertExtents, Resident, Slots, geometry_of
+from woodstar.pager.slots import ExpertExtents, Resident, Slots, all_extents, geometry_of
 from woodstar.pager.steps import NOBODY, Steps
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Cause, Evict, Prefetch, Resize, Route, Span, Stall
 from woodstar.traces.hooks import Hooks
-
-IO_THREADS = 6
 
 
 class Pager:
@@ -76,8 +74,7 @@ class Pager:
         self._guesses_waiting: deque[int] = deque()
 
         self._cache.quotas(capacity)
-        extents = (part for layer in expert_extents.values() for parts in layer for part in parts)
-        self._readers = open_readers(reader, extents, mirrors)
+        self._readers = open_readers(reader, all_extents(expert_extents), mirrors)
         self.reader = self._readers[0].name
         self._disk = Disk(self._readers, io_threads, read_limit, self.hooks)
         self.hooks.settings["pager"] = {

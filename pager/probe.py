@@ -1,36 +1,32 @@
-"""How fast this disk gives a model's experts, measured by paging them."""
+"""How fast this disk gives a model's experts, with nothing else in the way."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from time import perf_counter
 
-import numpy as np
-
-from woodstar.pager.pager import Pager
-from woodstar.pager.slots import ExpertExtents, geometry_of
-
-PROBE_BYTES = 128 << 20
+from woodstar.pager.disk import IO_THREADS, LARGEST_PIECE
+from woodstar.pager.readers import Piece, open_readers
+from woodstar.pager.slots import ExpertExtents, all_extents
+from woodstar.pager.system import PAGE, Region, round_up
 
 
-def disk_rate(
-    extents: ExpertExtents, seconds: float = 0.2, *, mirrors: Sequence[Path] = ()
-) -> float:
-    """Bytes a second for direct reads of random experts. Takes up to about 128 MiB meanwhile."""
-    geometry = geometry_of(extents)
-    capacity = max(geometry.smallest_capacity, min(PROBE_BYTES, geometry.full_capacity // 4))
-    batch = min(geometry.experts, max(1, PROBE_BYTES // max(geometry.sizes.values())))
-    random = np.random.default_rng()
-    with Pager(extents, capacity, policy="lru", prefetch=False, mirrors=mirrors) as pager:
-        deadline = perf_counter() + seconds
-        rates: list[float] = []
-        read = 0
-        while not rates or perf_counter() < deadline:
-            layer = int(random.choice(list(extents)))
-            experts = random.choice(geometry.experts, (1, batch), replace=False).astype(np.int32)
-            began, before = perf_counter(), read
-            for _ in pager.fetch(layer, experts):
-                pass
-            elapsed = perf_counter() - began
-            read = pager.hooks.totals.overall().expert_bytes_read
-            rates.append((read - before) / elapsed)
-    return float(np.median(rates))  # the first rounds also pay for fresh memory
+def disk_rate(extents: ExpertExtents, seconds: float = 0.2) -> float:
+    """Bytes a second for direct reads of random experts, at the pager's usual queue depth."""
+    parts = all_extents(extents)
+    size = min(LARGEST_PIECE, round_up(max(part.length for part in parts)))
+    memory = Region(IO_THREADS * size, huge=True)
+    memory.array[::PAGE] = 0  # fresh memory is slow, and that is not the disk's doing
+    (reader,) = open_readers("direct", parts, ())
+
+    def read_for_a_while(thread: int) -> int:
+        total = 0
+        while not total or perf_counter() < began + seconds:
+            part = random.choice(parts)
+            offset, length = part.offset // PAGE * PAGE, min(size, part.length)
+            total += reader.read(Piece(part.path, offset, length, memory, thread * size))
+        return total
+
+    with closing(reader), ThreadPoolExecutor(IO_THREADS) as threads:
+        began = perf_counter()
+        return sum(threads.map(read_for_a_while, range(IO_THREADS))) / (perf_counter() - began)

@@ -142,6 +142,7 @@ READERS: dict[str, type[Reader]] = {"direct": DirectReader, "mmap": MmapReader}
 
 def open_readers(name: str, extents: Iterable[Extent], mirrors: Iterable[Path]) -> list[Reader]:
     """One reader for each drive, once the files are known to hold all of the extents."""
+    # Even a model that fits computes faster from huge pages, which mapped files rarely get.
     kind = READERS.get("direct" if name == "auto" else name)
     if kind is None:
         raise WoodstarError(f"Unknown reader {name!r}: use auto, {' or '.join(READERS)}")

@@ -40,6 +40,10 @@ def _widened(extent: Extent) -> int:
     return extent.offset % PAGE + extent.length
 
 
+def all_extents(extents: ExpertExtents) -> list[Extent]:
+    return [part for experts in extents.values() for expert in experts for part in expert]
+
+
 def geometry_of(extents: ExpertExtents) -> Geometry:
     """What sizes a cache for these experts. It needs no file, so it serves a plan too."""
     sizes = {

@@ -157,8 +157,13 @@ def test_a_mirror_with_other_weights_or_none_is_refused(model, tmp_path):
         Pager(model.extents, model.share(1), mirrors=[mirror])
 
 
-def test_the_probe_reports_no_more_than_a_slow_disk_gives(big, monkeypatch):
-    monkeypatch.setattr(
-        "woodstar.pager.probe.Pager", lambda *a, **k: Pager(*a, read_limit=1e8, **k)
-    )
-    assert 0 < disk_rate(big.extents, seconds=0.1) <= 1.02e8
+def test_the_probe_divides_the_bytes_of_all_threads_by_the_time_they_took(big, monkeypatch):
+    lengths, read = [], Reader.read
+
+    def counted(reader, piece):
+        lengths.append(read(reader, piece))
+        return piece.length
+
+    monkeypatch.setattr(Reader, "read", counted)
+    monkeypatch.setattr("woodstar.pager.probe.perf_counter", lambda: 2.0 * (len(lengths) >= 20))
+    assert disk_rate(big.extents, seconds=1) == pytest.approx(sum(lengths) / 2, rel=0.01)

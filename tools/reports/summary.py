@@ -45,7 +45,9 @@ class Summary:
 
     @property
     def phases(self) -> dict[str, Counts]:
-        return {name: counts for name, counts in self.totals.by_phase.items() if counts != Counts()}
+        """Those in which anything was computed, read or written."""
+        phases = self.totals.by_phase.items()
+        return {name: c for name, c in phases if c.tokens or c.reads or c.kv_bytes_written}
 
     @property
     def requests(self) -> list[int]:
