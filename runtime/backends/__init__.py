@@ -14,7 +14,7 @@ FORMATS = frozenset(
 
 def scratch_bytes(name: str, threads: int) -> int:
     """The memory that a backend keeps for itself, whatever the model."""
-    return sizes.scratch_bytes(threads) if name == "cpu" else 0
+    return sizes.scratch_bytes(threads) if name == "cpu" else 64 * 2**20
 
 
 def open_backend(
@@ -24,7 +24,7 @@ def open_backend(
     formats: Collection[str],
     progress: Callable[[str, int, int], None] | None = None,
 ) -> Backend:
-    """Open a backend for weights in `formats`. `progress` gets a stage, work done and work in all."""
+    """For weights in `formats`. `progress` gets a stage, the work done and the work in all."""
     if name == "cpu":
         from woodstar.runtime.backends.cpu.build import open_cpu
 

@@ -99,6 +99,12 @@ class Backend(Protocol):
 
     def close(self) -> None: ...
 
+    def extension(self, name: str) -> Any:
+        """Operations that only some families need, as `backends.extensions.NAME` declares them.
+
+        They are the class `Operations` in this backend's `extensions.NAME`, compiled on first use.
+        """
+
     def array(self, values: Floats) -> Array: ...
 
     def numpy(self, x: Array) -> Floats: ...

@@ -1,6 +1,8 @@
 """The backend's operations on NumPy arrays. Each is one compiled call, or one for each wave."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,7 @@ class CpuBackend:
         target: Target,
         libraries: Mapping[Unit, Library],
         arithmetic: str,
+        load_extension: Callable[[str], ModuleType],
     ) -> None:
         self.precision, self.arithmetic = precision, arithmetic
         self._formats = Formats(target, libraries, exact=precision == "f32")
@@ -57,13 +60,17 @@ class CpuBackend:
             "float32": (libraries[Unit("F32")]["multiply"], rows["mix_floats"]),
         }
         self._team = Team(threads, {name: rows[name] for name in ROUTINES})
-        self._leader = self._team.leader
+        self.leader = self._team.leader
+        self._extension = functools.cache(lambda name: load_extension(name).Operations(self))
         self._planes: Planes | None = None
         self._experts: dict[ExpertShape, Parts] = {}
         self._routers: dict[int, tuple[int, NDArray[Any], Router]] = {}  # by id, so each is kept
 
     def close(self) -> None:
         self._team.close()
+
+    def extension(self, name: str) -> Any:
+        return self._extension(name)
 
     def array(self, values: Floats) -> Floats:
         return np.require(values, _FLOAT, ["C", "A", "W"])
@@ -75,16 +82,18 @@ class CpuBackend:
         return np.empty(shape, _FLOAT)
 
     def dequantise(self, stored: Stored) -> Floats:
-        return self._formats.dequantise(self._leader, stored)
+        return self._formats.dequantise(self.leader, stored)
 
     def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> Parts:
-        return self._formats.matrix(parts, bias, exact)
+        matrix = self._formats.matrix(parts, bias, exact)
+        self._team.matrices.append(matrix)
+        return matrix
 
     def norm(self, x: Floats, norm: Norm, out: Floats | None = None) -> Floats:
         out = np.empty(x.shape, _FLOAT) if out is None else out
         source, target = (x, out) if x.ndim == 3 else (x[:, None], out[:, None])
         bias = _ABSENT if norm.bias is None else norm.bias
-        rowwise.norm(self._leader, source, norm.weight, bias, norm.eps, target)
+        rowwise.norm(self.leader, source, norm.weight, bias, norm.eps, target)
         return out
 
     def linear(
@@ -101,21 +110,21 @@ class CpuBackend:
         weight, eps = (_ABSENT, 0.0) if norm is None else (norm.weight, norm.eps)
         out = np.empty((len(x), matrix.outputs), _FLOAT) if add_to is None else add_to
         parts, count = matrix.address, matrix.count
-        matmul.linear(self._leader, x, parts, count, weight, eps, scale, add_to is not None, out)
+        matmul.linear(self.leader, x, parts, count, weight, eps, scale, add_to is not None, out)
         return out
 
     def linear_heads(self, x: Floats, matrix: Parts, out: Floats) -> None:
-        matmul.linear_heads(self._leader, x, matrix.address, out)
+        matmul.linear_heads(self.leader, x, matrix.address, out)
 
     def swiglu(self, gate_up: Floats) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), _FLOAT)
-        rowwise.swiglu(self._leader, gate_up, out)
+        rowwise.swiglu(self.leader, gate_up, out)
         return out
 
     def rope(
         self, x: Floats, turns: Floats, *, interleaved: bool, out: Floats | None = None
     ) -> None:
-        rowwise.rope(self._leader, x, turns, interleaved, x if out is None else out)
+        rowwise.rope(self.leader, x, turns, interleaved, x if out is None else out)
 
     def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> PagedCache:
         if self._planes is None or self._planes.layout is not layout:
@@ -123,7 +132,7 @@ class CpuBackend:
         return PagedCache(self._planes, pages, placement, *self._page_loops[layout.dtype])
 
     def store(self, cache: PagedCache, plane: Plane, x: Floats) -> None:
-        pages.store(self._leader, cache.address, cache.planes[plane], x)
+        pages.store(self.leader, cache.address, cache.planes[plane], x)
 
     def attend(
         self,
@@ -145,7 +154,7 @@ class CpuBackend:
             selected = _EVERY_POSITION
         planes = cache.planes[keys], cache.planes[values]
         attention.attend(
-            self._leader, cache.address, *planes, queries, scale, selected, running, out
+            self.leader, cache.address, *planes, queries, scale, selected, running, out
         )
         return out
 
@@ -153,14 +162,14 @@ class CpuBackend:
         self, cache: PagedCache, queries: Floats, weights: Floats, keys: Plane, top_k: int
     ) -> Ints:
         out = np.empty((len(queries), top_k), np.int32)
-        indexer.select(self._leader, cache.address, cache.planes[keys], queries, weights, out)
+        indexer.select(self.leader, cache.address, cache.planes[keys], queries, weights, out)
         return out
 
     def route(self, x: Floats, router: Router) -> Routes:
         address = (self._routers.get(id(router)) or self._describe_router(router))[0]
         shape, logits = (len(x), router.top_k), np.empty((len(x), router.matrix.outputs), _FLOAT)
         chosen, weights = np.empty(shape, np.int32), np.empty(shape, _FLOAT)
-        routing.route(self._leader, x, address, logits, chosen, weights)
+        routing.route(self.leader, x, address, logits, chosen, weights)
         return Routes(chosen, weights)
 
     def _describe_router(self, router: Router) -> tuple[int, NDArray[Any], Router]:
@@ -201,8 +210,8 @@ class CpuBackend:
                 words += resident.addresses
             table = np.array(words, np.int64)
             picks += experts.add_wave(
-                self._leader, x, routes.experts, routes.weights, parts.address, table, sums
+                self.leader, x, routes.experts, routes.weights, parts.address, table, sums
             )
         if picks != routes.experts.size:
             raise RuntimeError("the waves did not hold each routed expert once")
-        experts.finish(self._leader, sums, scale, add_to)
+        experts.finish(self.leader, sums, scale, add_to)

@@ -7,12 +7,12 @@ only loads. The cache's folder is named after everything that the code in it dep
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -30,8 +30,17 @@ from woodstar.traces.errors import WoodstarError
 if TYPE_CHECKING:
     from woodstar.runtime.backends.cpu.backend import CpuBackend
 
-_KERNELS = "kernels"  # the one task that is not a unit, and the file that marks it done
-_SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(layout.__file__)]
+_PACKAGE, _HERE = "woodstar.runtime.backends.cpu", Path(__file__).parent
+_EXTENSIONS = _HERE / "extensions"
+_SOURCES = [*sorted(_HERE.rglob("*.py")), Path(layout.__file__)]
+_CORE_SOURCES = [source for source in _SOURCES if _EXTENSIONS not in source.parents]
+_VERSIONS = f"{numba.__version__} {llvmlite.__version__}".encode()
+
+# A task is named after the file that it leaves: "ISA.UNIT" holds object code, and "MODULE@STAMP"
+# marks that Numba has cached a module's kernels.
+_CORE = "backend@"
+
+Report: TypeAlias = Callable[[str, int, int], None] | None
 
 
 def runnable_instruction_sets() -> list[str]:
@@ -50,37 +59,35 @@ def host_target(isa: str) -> Target:
 
 @cache
 def _source_digest() -> str:
-    versions = f"{numba.__version__} {llvmlite.__version__}".encode()
-    return xxhash.xxh3_64_hexdigest(b"".join([versions, *map(Path.read_bytes, _SOURCES)]))
+    return xxhash.xxh3_64_hexdigest(b"".join([_VERSIONS, *map(Path.read_bytes, _SOURCES)]))
+
+
+def _stamp(sources: Iterable[Path], *more: object) -> str:
+    """Numba compiles again when a source has changed, moved or been touched."""
+    files = [(str(source), source.stat().st_mtime_ns, source.read_bytes()) for source in sources]
+    return xxhash.xxh3_64_hexdigest(repr((files, more)).encode())
 
 
 @cache
 def _folder() -> Path:
-    # Numba also compiles again when a source has moved or been touched.
-    stamps = [(str(source), source.stat().st_mtime_ns) for source in _SOURCES]
     machine = host_target(runnable_instruction_sets()[0]), llvm.get_host_cpu_features().flatten()
-    key = repr((_source_digest(), stamps, machine, numba.config.CPU_FEATURES, sys.version))
-    return (
-        platformdirs.user_cache_path("woodstar")
-        / "kernels"
-        / xxhash.xxh3_64_hexdigest(key.encode())
-    )
+    stamp = _stamp(_CORE_SOURCES, machine, numba.config.CPU_FEATURES, _VERSIONS, sys.version)
+    return platformdirs.user_cache_path("woodstar") / "kernels" / stamp
 
 
-@contextmanager
-def _numba_cache(folder: Path) -> Iterator[None]:
+def _import_kernels(folder: Path, task: str) -> ModuleType:
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        yield
+        return import_module(f"{_PACKAGE}.{task.partition('@')[0]}")
     finally:
         numba.config.CACHE_DIR = usual
 
 
 def _compile(folder: Path, task: str) -> None:
     code = b""
-    if task == _KERNELS:
-        with _numba_cache(folder):
-            import_module("woodstar.runtime.backends.cpu.backend")
+    if "@" in task:
+        _import_kernels(folder, _CORE)
+        _import_kernels(folder, task)
     else:
         isa, name = task.split(".")
         code = compile_unit(Unit.named(name), host_target(isa))
@@ -91,7 +98,7 @@ def _compile(folder: Path, task: str) -> None:
     Path(file.name).replace(folder / task)
 
 
-def _compile_in_child(tasks: list[str], progress: Callable[[str, int, int], None] | None) -> None:
+def _compile_in_child(tasks: list[str], progress: Report) -> None:
     folder = _folder()
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
@@ -114,30 +121,42 @@ def _compile_in_child(tasks: list[str], progress: Callable[[str, int, int], None
         raise WoodstarError(f"compiling the kernels into {folder} failed: {cause}")
 
 
+def _ensure(tasks: list[str], progress: Report) -> Path:
+    folder = _folder()
+    try:
+        if not all((folder / task).exists() for task in tasks):
+            _compile_in_child(tasks, progress)
+    except OSError as error:
+        message = f"cannot keep compiled kernels in {folder}: {error.strerror}"
+        raise WoodstarError(f"{message}; set XDG_CACHE_HOME to a writable folder") from error
+    return folder
+
+
+def load_extension(name: str, progress: Report) -> ModuleType:
+    own = (s for s in _SOURCES if s.is_relative_to(_EXTENSIONS / name) or s.stem == name)
+    task = f"extensions.{name}@{_stamp(own)}"
+    return _import_kernels(_ensure([task], progress), task)
+
+
 def open_cpu(
     precision: Precision,
     threads: int,
     formats: Collection[str],
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Report = None,
     isa: str | None = None,
 ) -> "CpuBackend":
-    target, folder = host_target(isa or runnable_instruction_sets()[0]), _folder()
+    target = host_target(isa or runnable_instruction_sets()[0])
     # Attention reads float16 and float32 pages as it would weights, and routers are exact.
     units = {Unit(), Unit("F16"), Unit("F32")}
     units |= {Unit(name, exact=precision == "f32").plainest(target) for name in formats}
     units |= {Unit(name, exact=True).plainest(target) for name in formats if name == "BF16"}
-    files = {unit: folder / f"{target.isa}.{unit.name}" for unit in units}
-    try:
-        if not all(file.exists() for file in (folder / _KERNELS, *files.values())):
-            _compile_in_child([*sorted(file.name for file in files.values()), _KERNELS], progress)
-        libraries = {unit: Library(file.read_bytes(), target) for unit, file in files.items()}
-        with _numba_cache(folder):
-            from woodstar.runtime.backends.cpu.backend import CpuBackend
-    except OSError as error:
-        message = f"cannot keep compiled kernels in {folder}: {error.strerror}"
-        raise WoodstarError(f"{message}; set XDG_CACHE_HOME to a writable folder") from error
+    tasks = {unit: f"{target.isa}.{unit.name}" for unit in units}
+    folder = _ensure([*sorted(tasks.values()), _CORE], progress)
+    libraries = {u: Library((folder / task).read_bytes(), target) for u, task in tasks.items()}
+    backend: type[CpuBackend] = _import_kernels(folder, _CORE).CpuBackend
     arithmetic = f"cpu {target.isa} {precision} {_source_digest()}"
-    return CpuBackend(precision, threads, target, libraries, arithmetic)
+    extensions = partial(load_extension, progress=progress)
+    return backend(precision, threads, target, libraries, arithmetic, extensions)
 
 
 if __name__ == "__main__":

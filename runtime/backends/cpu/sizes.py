@@ -15,7 +15,9 @@ MAX_JOBS = 512  # products in one launch
 PADDED_BYTES = 2**21  # for a strip, or a segment's keys and values, that cannot be read in place
 SHARED_BYTES = 2**24
 JOBS_BYTES = 2**17
+UPCOMING_BYTES = 2**17
 
+TEAM_SCRATCH = {"jobs": JOBS_BYTES, "upcoming": UPCOMING_BYTES, "shared": SHARED_BYTES}
 THREAD_SCRATCH = {
     "unpacked": 4 * SPAN * STRIP,
     "sums": 4 * MAX_TOKENS * STRIP,
@@ -30,4 +32,4 @@ THREAD_SCRATCH = {
 
 def scratch_bytes(threads: int) -> int:
     last_huge_page = 2**21
-    return SHARED_BYTES + JOBS_BYTES + threads * sum(THREAD_SCRATCH.values()) + last_huge_page
+    return sum(TEAM_SCRATCH.values()) + threads * sum(THREAD_SCRATCH.values()) + last_huge_page

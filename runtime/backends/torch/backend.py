@@ -7,6 +7,7 @@ the kernels, it does not promise the same bits at every batch size.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from math import inf, prod
 from typing import Any
 
@@ -84,6 +85,9 @@ class TorchBackend:
 
     def close(self) -> None:
         """It holds nothing to release."""
+
+    def extension(self, name: str) -> Any:
+        return import_module(f"{__package__}.extensions.{name}").Operations(self)
 
     def array(self, values: Floats) -> Tensor:
         return torch.tensor(values)

@@ -97,9 +97,16 @@ def test_stored_halves_round_as_numpy_does_and_saturate(isa):
 
 
 ROUTERS = [
-    dict(scoring="softmax", normalise=True),
-    dict(scoring="softmax", normalise=False, scale=2.5, groups=4, top_groups=2),
-    dict(scoring="sigmoid", normalise=True, groups=6, top_groups=2, group_score_terms=2, bias=True),
+    {"scoring": "softmax", "normalise": True},
+    {"scoring": "softmax", "normalise": False, "scale": 2.5, "groups": 4, "top_groups": 2},
+    {
+        "scoring": "sigmoid",
+        "normalise": True,
+        "groups": 6,
+        "top_groups": 2,
+        "group_score_terms": 2,
+        "bias": True,
+    },
 ]
 
 

@@ -65,7 +65,7 @@ _TILES = 128  # their offset in the jobs' scratch, after the call
 def _extent(work: Record, row: int) -> int:
     """How many positions a row attends to."""
     visible = position_of(cache_at(work.cache, 0), row) + 1
-    return min(visible, work.top_k) if work.selected else visible  # type: ignore[no-any-return]
+    return min(visible, work.top_k) if work.selected else visible
 
 
 @inner

@@ -96,6 +96,7 @@ copy = _primitive(
     types.none, lambda b, to, at, size: cgutils.raw_memcpy(b, _bytes(b, to), _bytes(b, at), size, 1)
 )
 clear = _primitive(types.none, lambda b, at, size: cgutils.memset(b, _bytes(b, at), size, 0))
+touch = _primitive(types.none, lambda b, at: b.load_atomic(_bytes(b, at), "monotonic", 1))
 atomic_get = _primitive(types.int64, lambda b, at: b.load_atomic(_word(b, at), "seq_cst", 8))
 atomic_set = _primitive(types.none, lambda b, at, n: b.store_atomic(n, _word(b, at), "seq_cst", 8))
 atomic_add = _primitive(

@@ -22,12 +22,14 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
 from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.upcoming import note_use
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
 
 # Weights of one format and shape, and the inner loops that read them.
 PART = int64_fields(
     *("weights", "heads", "outputs", "inputs", "row_bytes", "bias"),
     *("multiply", "encode", "encoding", "record_bytes"),
+    "entry",  # among the upcoming matrices
 )
 JOB = int64_fields("part", "weights", "x", "span_step", "tokens", "out", "out_step", "first_strip")
 PART_BYTES = PART.itemsize
@@ -83,8 +85,8 @@ def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
     row_bytes = part.row_bytes
     weights = job.weights + (first - skipped) * row_bytes
     ahead = weights + STRIP * row_bytes
-    if first + STRIP >= part.outputs and index + 1 < jobs:
-        ahead = job_at(me.jobs, index + 1).weights
+    if first + STRIP >= part.outputs:
+        ahead = job_at(me.jobs, index + 1).weights if index + 1 < jobs else weights
     if part.outputs < STRIP or part.inputs % 32:
         wider = row_bytes * padded(part.inputs) // part.inputs
         clear(me.padded, STRIP * wider)
@@ -181,6 +183,8 @@ def project(
                 end += one.outputs
             run_jobs(me, stop - start, scale, add)
         start, column = stop, end
+    for index in range(count):
+        note_use(me, part_at(parts, index))
 
 
 @kernel
@@ -216,6 +220,7 @@ def linear_heads(leader: int, x: Heads, at: int, out: Heads) -> None:
             target, first = address(out[row, head]), head * tokens
             set_job(me, head, at, weights, me.shared, first, tokens, count, target, out.strides[0])
         run_jobs(me, heads, 1.0, False)
+    note_use(me, part)
 
 
 @kernel

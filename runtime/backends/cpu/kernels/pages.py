@@ -73,7 +73,7 @@ def bind(
 
 @inner
 def position_of(cache: Record, row: int) -> int:
-    return np.int64(integers(cache.positions)[row])  # type: ignore[return-value]
+    return int(integers(cache.positions)[row])
 
 
 @inner
@@ -127,7 +127,7 @@ def list_pages(
         page = locate(cache, plane, row, head, start + first) if in_place else spare + first * step
         words(listing)[first // PAGE] = page
     for i in range(0 if in_place else count):
-        position = np.int64(integers(selected)[start + i]) if selected else start + i
+        position = int(integers(selected)[start + i]) if selected else start + i
         copy(spare + i * step, locate(cache, plane, row, head, position), size)
         clear(spare + i * step + size, step - size)
     return step  # type: ignore[no-any-return]

@@ -29,12 +29,14 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
     words,
 )
-from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, SHARED_BYTES, THREAD_SCRATCH
+from woodstar.runtime.backends.cpu.kernels.upcoming import fetch_a_piece, latest_use
+from woodstar.runtime.backends.cpu.sizes import TEAM_SCRATCH, THREAD_SCRATCH
 from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
 
 # What a thread needs: its own scratch, and the team's, and the addresses of the inner loops.
 THREAD = int64_fields(
-    *("address", "index", "threads", "control", "wake_in", "wake_out", "shared", "jobs"),
+    *("address", "index", "threads", "control", "wake_in", "wake_out"),
+    *TEAM_SCRATCH,
     *THREAD_SCRATCH,
     *ROUTINES,
 )
@@ -89,7 +91,7 @@ def _launch(me: Record, count: int, body: int, arguments: int) -> None:
 @kernel
 def serve(thread: int) -> None:
     me = thread_at(thread, 0)
-    control, served, polls = me.control, 0, 0
+    control, served, polls, fetched_after = me.control, 0, 0, 0
     while not atomic_get(control + _STOPPING):
         launch = atomic_get(control + _OPEN)
         if launch not in (0, served):
@@ -99,6 +101,9 @@ def serve(thread: int) -> None:
                 _run_tasks(me)
             atomic_add(control + _JOINED, -1)
             continue
+        latest = latest_use(me)
+        if latest != fetched_after and not fetch_a_piece(me, latest):
+            fetched_after = latest
         polls += 1
         if polls % _POLLS_BETWEEN_YIELDS == 0:
             _yield_core()
@@ -155,7 +160,7 @@ class Team:
     def __init__(self, threads: int, routines: Mapping[str, int]) -> None:
         control_bytes = -(-(_RUNS + threads * _RUN_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
         own_bytes = sum(THREAD_SCRATCH.values())
-        size = control_bytes + JOBS_BYTES + SHARED_BYTES + threads * own_bytes
+        size = control_bytes + sum(TEAM_SCRATCH.values()) + threads * own_bytes
         memory = np.zeros(size + mmap.PAGESIZE, np.uint8)
         self._memory = memory[-memory.ctypes.data % mmap.PAGESIZE :]
         self._records = records = np.zeros(threads, THREAD)
@@ -166,16 +171,13 @@ class Team:
         records["wake_in"], records["wake_out"] = self._wake_in, self._wake_out
         for name, routine in routines.items():
             records[name] = routine
-        for name, size in (
-            ("control", control_bytes),
-            ("jobs", JOBS_BYTES),
-            ("shared", SHARED_BYTES),
-        ):
+        for name, size in {"control": control_bytes, **TEAM_SCRATCH}.items():
             records[name], start = start, start + size
         for name, size in THREAD_SCRATCH.items():
             records[name], start = start + indices * own_bytes, start + size
 
         self.leader = records.ctypes.data
+        self.matrices: list[object] = []  # idle threads read them, so they outlive the threads
         self._workers = [
             threading.Thread(target=self._serve, args=[i], name="woodstar-compute", daemon=True)
             for i in range(1, threads)
@@ -192,5 +194,6 @@ class Team:
             os.write(self._wake_out, bytes(len(self._workers)))
             for worker in self._workers:
                 worker.join()
+            self.matrices.clear()
             os.close(self._wake_in)
             os.close(self._wake_out)

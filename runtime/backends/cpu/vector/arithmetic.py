@@ -68,7 +68,7 @@ class Arithmetic:
     ) -> list[Value]:
         words = self.unit // self.inputs_per_operand
         for word in range(words):
-            pairs = _meet(v, panels, records, (unit * words + word) * 4)
+            pairs = _meet(v, panels, records, unit * (4 * words) + 4 * word)
             sums = [self._step(v, total, w, x) for total, (w, x) in zip(sums, pairs, strict=True)]
         return sums
 
@@ -153,7 +153,7 @@ class Int8(Arithmetic):
 
         def total(start: int, count: int) -> Value:
             vectors = codes[start // v.lanes : (start + count) // v.lanes]
-            return reduce(operator.add, vectors).reduce(operator.add)  # type: ignore[no-any-return]
+            return reduce(operator.add, vectors).reduce(operator.add)
 
         if self.unit < SPAN:
             v.store(record + unit * 4 + self._TOTALS, total(0, self.unit).floats() * scale)
@@ -224,7 +224,7 @@ class Int8(Arithmetic):
                 pairs = _meet(v, panels, records, unit * self.unit + 4 * (words * group + word))
                 runs = [v.dot8(run, w, x, top) for run, (w, x) in zip(runs, pairs, strict=True)]
                 if (word + 1) % v.run_length(top) == 0 or word + 1 == words:
-                    totals, runs = list(map(v.fold, totals, runs, scales)), zeros
+                    totals, runs = list(map(v.pin, map(v.fold, totals, runs, scales))), zeros
         return totals
 
     def _offsets(

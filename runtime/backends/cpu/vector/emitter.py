@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -147,7 +148,18 @@ class Emitter:
         return Value(self.builder, self.builder.call(function, [a.raw for a in arguments]))
 
     def pointer(self, address: Value) -> Value:
-        return address.cast("inttoptr", ir.PointerType())
+        """The sum's constants are kept apart, to become the instruction's displacement."""
+        terms, pending, displacement = [], [address.raw], 0
+        while pending:
+            term = pending.pop()
+            if isinstance(term, ir.Constant):
+                displacement += term.constant or 0
+            elif getattr(term, "opname", "") == "add":
+                pending += term.operands
+            else:
+                terms.append(term)
+        base = self.builder.inttoptr(reduce(self.builder.add, reversed(terms)), ir.PointerType())
+        return address.new(self.builder.gep(base, [I64(displacement)], source_etype=I8))
 
     def load(self, address: Value, kind: Type) -> Value:
         return address.new(self.builder.load(self.pointer(address).raw, align=1, typ=kind))

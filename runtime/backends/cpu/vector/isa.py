@@ -31,11 +31,19 @@ class Portable(Emitter):
     float_tiles: tuple[int, ...] = (4, 2, 1)
     mix_tiles: tuple[tuple[int, tuple[int, ...]], ...] = ((4, (3, 2, 1)),)  # vectors, queries
     has_bfloat16 = False
+    register_class = ""  # in inline assembly
 
     def __init__(self, function: ir.Function) -> None:
         super().__init__(function)
         self.ints, self.floats = ir.VectorType(I32, self.lanes), ir.VectorType(F32, self.lanes)
         self.shorts = ir.VectorType(I16, self.lanes)
+
+    def pin(self, value: Value) -> Value:
+        """Compute the value by here. Left free, LLVM puts sums off and runs out of registers."""
+        if not self.register_class:
+            return value
+        kind, constraints = ir.FunctionType(value.type, [value.type]), f"={self.register_class},0"
+        return value.new(self.builder.asm(kind, "", constraints, [value.raw], side_effect=True))
 
     def broadcast(self, address: Value, one: ir.Type = I32) -> Value:
         return self.load(address, one).repeat(self.lanes)
@@ -170,6 +178,7 @@ class _WideSums(Portable):
 
 class Neon(_WideSums, _HardwareFloats):
     features = ("neon", "dotprod")
+    register_class = "w"
     panels = 4
     integer_tiles = (3, 2, 1)
     float_tiles = (5, 2, 1)
@@ -187,7 +196,7 @@ class Neon(_WideSums, _HardwareFloats):
 
 class Avx2(_HardwareFloats):
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c")
-    lanes = 8
+    lanes, register_class = 8, "v"
     integer_tiles: tuple[int, ...] = (4, 3, 2, 1)
     float_tiles: tuple[int, ...] = (6, 4, 2, 1)
     _shuffle_bytes = "llvm.x86.avx2.pshuf.b"

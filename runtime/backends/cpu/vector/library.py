@@ -78,6 +78,7 @@ def optimised(unit: Unit, target: Target) -> llvm.ModuleRef:
         arguments = [I64] * (len(signature(emit).parameters) - 1)
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), name)
         function.attributes.add("nounwind")
+        function.attributes.alignstack = 64  # so that no spilled vector straddles two cache lines
         v = INSTRUCTION_SETS[target.isa](function)
         emit(v, *v.arguments)
         v.builder.ret_void()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from woodstar.runtime.backends.cpu.sizes import SPAN, STRIP
-from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, Float32, Int8, Panel
+from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, Float32, Panel
 from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import I64, Value, Variable
 from woodstar.runtime.backends.cpu.vector.isa import Portable
@@ -76,19 +76,17 @@ def multiply(
         return ahead + first_row * row_bytes + at // block.weights * (rows * block.size)
 
     def add(panels: list[Panel], first_row: Value, at: Value, token: Value, size: int) -> None:
-        span = x + at // SPAN * span_step
-        records = [span + (token + t) * arithmetic.record_bytes for t in range(size)]
+        first = x + at // SPAN * span_step + token * arithmetic.record_bytes
+        records = [first + t * arithmetic.record_bytes for t in range(size)]
         outputs = [out + (token + t) * out_step + first_row * 4 for t in range(size)]
         unit = at % SPAN // arithmetic.unit if arithmetic.unit < SPAN else at.like(0)
         arithmetic.accumulate(v, panels, records, unit, outputs)
 
     def from_registers(size: int) -> None:
-        width = 1 if isinstance(arithmetic, Int8) else 2  # floats need two chains of additions
-        with v.loop(STRIP, width * v.lanes) as first_row, v.loop(inputs, block.weights) as at:
-            fetch = _Prefetcher(v, ahead_of(first_row, width * v.lanes, at), LINE)
-            panels = [unpack(first_row + p * v.lanes, at) for p in range(width)]
-            panels = [fetch.during(panel, operands_in_block, lines_in_panel) for panel in panels]
-            add(panels, first_row, at, at.like(0), size)
+        with v.loop(STRIP, v.lanes) as first_row, v.loop(inputs, block.weights) as at:
+            fetch = _Prefetcher(v, ahead_of(first_row, v.lanes, at), LINE)
+            panel = fetch.during(unpack(first_row, at), operands_in_block, lines_in_panel)
+            add([panel], first_row, at, at.like(0), size)
 
     def through_scratch() -> None:
         sizes, rows = arithmetic.tiles(v), v.panels * v.lanes

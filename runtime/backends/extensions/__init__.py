@@ -1,0 +1,1 @@
+"""The protocols of operations that only some families need: see `Backend.extension`."""

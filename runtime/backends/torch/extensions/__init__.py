@@ -1,0 +1,1 @@
+"""The reference form of the operations that only some families need."""
