@@ -23,6 +23,7 @@ class Plane:
     heads: int
     width: int
     rotary: int = 0  # how many of a latent row's values are the rotary key
+    every: int = 1  # attention sees only the last position of each run of this many, as row 0, 1...
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,10 +29,23 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "IQ4_NL": (32, 18),
     "IQ4_XS": (256, 136),
     "MXFP4": (32, 17),
+    "FP8": (1, 1),
+    "FP8_E8M0": (1, 1),
+    "FP4": (32, 16),
+    "INT4": (32, 16),
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), (1, 1)),
     **dict.fromkeys(("I16", "U16"), (1, 2)),
     **dict.fromkeys(("I32", "U32"), (1, 4)),
     **dict.fromkeys(("I64", "U64", "F64"), (1, 8)),
+}
+
+# Formats whose scales are a tensor of their own: its format, and the rows and columns of weights
+# that one scale covers. FP8 is E4M3. FP4 is E2M1 and INT4 is offset by 8, low nibble first in both.
+SCALES: dict[str, tuple[str, int, int]] = {
+    "FP8": ("F32", 128, 128),
+    "FP8_E8M0": ("F8_E8M0", 128, 128),
+    "FP4": ("F8_E8M0", 1, 32),
+    "INT4": ("BF16", 1, 32),
 }
 
 

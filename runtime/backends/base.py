@@ -7,6 +7,7 @@ the backend. Every operation treats a row the same way whatever its neighbours a
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -29,6 +30,7 @@ class Stored:
     format: str
     shape: tuple[int, ...]
     data: NDArray[np.uint8]  # flat and contiguous, at any alignment
+    scales: NDArray[np.uint8] | None = None  # likewise, for the formats in `tensors.SCALES`
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +48,7 @@ class Router:
 
     matrix: Matrix  # made with exact=True
     top_k: int
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
     normalise: bool  # whether the chosen scores are divided by their sum
     scale: float = 1.0
     bias: Array | None = None  # added to the scores for choosing, not for weighting
@@ -62,16 +64,32 @@ class Routes:
 
 
 @dataclass(frozen=True, slots=True)
+class Gate:
+    """g * sigmoid(alpha * g) * (u + offset), with g at most `limit` and u within it either way."""
+
+    limit: float = inf
+    alpha: float = 1.0
+    offset: float = 0.0
+
+
+SWIGLU = Gate()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class ExpertShape:
     """What all routed experts of one layer share."""
 
     hidden: int
     inner: int
     formats: tuple[str, str, str]  # gate [inner, hidden], up [inner, hidden], down [hidden, inner]
+    gate: Gate = SWIGLU
+    interleaved: bool = False  # "gate" and "up" are the halves of one matrix whose rows alternate
+    gate_up_bias: Array | None = None  # [experts, 2 * inner], in the order of those rows
+    down_bias: Array | None = None  # [experts, hidden]
 
 
 class ResidentExpert(Protocol):
-    """An expert that the pager holds in memory: its gate, up and down weights."""
+    """An expert that the pager holds in memory: its gate, up and down weights, then any scales."""
 
     @property
     def expert(self) -> int: ...
@@ -137,8 +155,8 @@ class Backend(Protocol):
     def linear_heads(self, x: Array, matrix: Matrix, out: Array) -> None:
         """out[:, h] = x[:, h] @ matrix[h].T, for x [rows, heads, inputs]."""
 
-    def swiglu(self, gate_up: Array) -> Array:
-        """silu(left half) * right half."""
+    def swiglu(self, gate_up: Array, gate: Gate = SWIGLU) -> Array:
+        """The left half gates the right half."""
 
     def rope(self, x: Array, turns: Array, *, interleaved: bool, out: Array | None = None) -> None:
         """Rotate [rows, heads, width] by `turns` [rows, width]: cosines, then sines.
@@ -163,11 +181,22 @@ class Backend(Protocol):
         scale: float,
         value_width: int,
         selected: Array | None = None,
+        window: int = 0,
+        distance_bias: Array | None = None,
+        sinks: Array | None = None,
+        log_totals: Array | None = None,
+        add_to: Array | None = None,
     ) -> Array:
         """Causal attention over stored rows: [rows, heads, width] to [rows, heads, value_width].
 
         Values are the first `value_width` columns of their plane, which for MLA is the keys'.
-        With `selected`, from `select`, each row attends to those positions only.
+        With `selected`, from `select`, each row attends to those positions only. With `window`, it
+        attends to that many, ending with its own, and earlier pages in its table are not read.
+        `distance_bias` [rows, heads, n] is added to the scaled scores of the latest n positions,
+        its own first. `sinks` [heads] are scores of positions with no value.
+
+        One softmax can span calls: `log_totals` [rows, heads] receives the log of its denominator,
+        and a call that is also given the earlier result as `add_to` continues both in place.
         """
 
     def select(
@@ -178,7 +207,8 @@ class Backend(Protocol):
         Returns int32 [rows, top_k]: ascending, then -1 where fewer positions are visible.
         """
 
-    def route(self, x: Array, router: Router) -> Routes: ...
+    def route(self, x: Array, router: Router, given: Ints | None = None) -> Routes:
+        """With `given` [rows, top_k], those are the experts, and the router only weighs them."""
 
     def experts(
         self,
