@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
     """A UTF-8 file, or standard input for `-`."""
     source = sys.stdin.fileno() if path == STDIN else path
     try:
-        with open(source, encoding="utf-8-sig", closefd=path != STDIN) as file:  # noqa: PTH123
+        with open(source, encoding="utf-8-sig", closefd=path != STDIN) as file:
             text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise WoodstarError(f"{path} is not UTF-8 text: save it as UTF-8") from None

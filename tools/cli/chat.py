@@ -89,7 +89,7 @@ class _Dialogue:
     last_speed: str = "no answer yet"
 
     async def run(self, kv: Path | None) -> None:
-        """A person may go on after an error. A script's later lines would rest on it, so it ends."""
+        """After an error a person may go on. A script ends, as its later lines rest on it."""
         self._greet(kv)
         while (line := await self.keyboard.read("> ")) is not None:
             try:
@@ -98,7 +98,7 @@ class _Dialogue:
                 if command := _COMMAND.fullmatch(line):
                     await self._obey(command[1], command[2] or "")
                 elif line:
-                    await self._answer(lambda: self.chat.send(line, self.sampling), line)  # noqa: B023
+                    await self._answer(lambda: self.chat.send(line, self.sampling), line)
             except WoodstarError as error:
                 if not self.keyboard.interactive:
                     raise

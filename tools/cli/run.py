@@ -110,8 +110,11 @@ class _Job:
                 chat = await stack.enter_async_context(opening)
                 for notice in chat.notices:
                     notify(notice)
-                send = chat.send_raw if self.raw or record.ids else chat.send
-                generation = send(record.ids or record.messages[0]["content"], self.sampling)
+                send = chat.send_raw if self.raw else chat.send
+                if record.ids:
+                    generation = chat.send_raw(record.ids, self.sampling)
+                else:
+                    generation = send(record.messages[0]["content"], self.sampling)
             else:
                 generation = engine.generate(self._encode(engine, record), self.sampling)
             stream = self.sampling.n == 1 and not self.as_json

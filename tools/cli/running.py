@@ -33,6 +33,11 @@ def on_interrupt(action: Callable[[], object]) -> Iterator[None]:
             _interrupt_actions.remove(action)
 
 
+def unwind_on_sigterm() -> None:
+    """For a command with no event loop, which has children to end or a partial file to remove."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 def run_async(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
     """Like `anyio.run`. After a signal it unwinds `work` and raises KeyboardInterrupt."""
     import anyio
@@ -60,6 +65,7 @@ def run_async(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
                             raise
                 group.cancel_scope.cancel()
 
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         anyio.run(supervise)
     except BaseExceptionGroup as errors:
@@ -67,14 +73,18 @@ def run_async(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         raise error from error.__cause__
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
     if not outcome:
         raise KeyboardInterrupt
     return outcome[0]
 
 
 @asynccontextmanager
-async def open_engine(model: str, options: Options) -> AsyncIterator["Engine"]:
-    """`Engine.open`, with progress on stderr and a notice if the weights are synthetic."""
+async def open_engine(
+    model: str, options: Options, *, announce: bool = True
+) -> AsyncIterator["Engine"]:
+    """`Engine.open`, with progress on stderr. Synthetic weights are announced, and traced so."""
     from woodstar.runtime.engine import Engine
 
     with ExitStack() as opening:
@@ -82,5 +92,6 @@ async def open_engine(model: str, options: Options) -> AsyncIterator["Engine"]:
             opening.close()
             if label := weights_label(engine.checkpoint):
                 engine.hooks.settings["weights"] = label
-                notify(f"note: {label}")
+                if announce:
+                    notify(f"note: {label}")
             yield engine

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from woodstar.runtime.options import format_size
 from woodstar.tools.cli.console import Meter, show
 from woodstar.tools.cli.options import count
+from woodstar.tools.cli.running import unwind_on_sigterm
 from woodstar.tools.synth.geometries import GEOMETRIES
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError
@@ -35,6 +36,7 @@ def synth(
     from woodstar.tools.synth import invent, writing
     from woodstar.tools.synth import widen as widening
 
+    unwind_on_sigterm()
     writing.check_target(out, 0)
     geometry = next((g for name, g in GEOMETRIES.items() if name == source.lower()), None)
     with Meter() as meter:

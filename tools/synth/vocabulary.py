@@ -1,4 +1,4 @@
-"""A made-up tokenizer of a given size, so that a synthetic model takes text and needs no download."""
+"""A made-up tokenizer of any size, so that a synthetic model takes text with no download."""
 
 from itertools import islice, product
 

@@ -41,7 +41,7 @@ def check_target(path: Path, size: int) -> None:
         raise WoodstarError(f"{path} exists already: remove it, or choose another name")
     if (free := shutil.disk_usage(path.parent).free) < size + HEADROOM:
         raise WoodstarError(
-            f"{path} needs {format_size(size + HEADROOM)}, and its disk has {format_size(free)} free"
+            f"{path} needs {format_size(size + HEADROOM)}, and only {format_size(free)} is free"
         )
 
 

@@ -1,0 +1,51 @@
+"""The `woodstar` command, in this process or in one of its own."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from woodstar.tools.cli import main
+
+PROGRAM = [sys.executable, "-m", "woodstar.tools.cli"]
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        """The line of a run that failed as it should: on stderr, last, and with no traceback."""
+        assert self.status != 0 and "Traceback" not in self.err
+        (line,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert self.err.endswith(line + "\n")
+        return line
+
+
+@pytest.fixture
+def woodstar(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return Ran(status, *capsys.readouterr())
+
+    return run
+
+
+def start(*arguments, **settings):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([*PROGRAM, *map(str, arguments)], **pipes | settings)
+
+
+def finish(process, stdin=None):
+    out, err = process.communicate(stdin, timeout=300)
+    return Ran(process.returncode, out.decode(), err.decode())

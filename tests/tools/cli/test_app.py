@@ -1,0 +1,98 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from tests.support import tiny
+from tests.support.command import finish, start
+from woodstar.tools.cli.app import app
+from woodstar.tools.cli.console import printable
+
+REPO = Path(__file__).parents[3]
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from woodstar.tools.cli import main; main(['--help']); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "typer" in loaded
+    assert not loaded & {"numpy", "numba", "anyio", "rich", "prompt_toolkit", "huggingface_hub"}
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["fly"], "No such command"),
+        (["run", "--rma", "1G"], "--ram"),
+        (["run", "--threads", "0"], "--threads"),
+        (["run", "-p", "hi", "--ram", "lots"], "not a size"),
+        (["run", "-p", "hi", "--top-p", "2"], "top_p"),
+        (["run", "-p", "hi", "--temperature", "nan"], "temperature"),
+        (["run", "-p", "hi", "--ids", "1"], "choose one"),
+        (["run", "-p", ""], "empty"),
+        (["run", "--ids", "1,x"], "whole numbers"),
+        (["run", "--ids", "1", "--system", "Be brief."], "chat template"),
+        (["run", "-p", "hi", "--template-kwargs", "{a}"], "not valid JSON"),
+        (["run", "-p", "hi", "--template-kwargs", "[]"], "JSON object"),
+        (["run", "-p", "hi", "--rebuild"], "--kv"),
+        (["run", "-p", "hi", "--kv", "a.coli_kv", "--best"], "one answer"),
+        (["run", "--prompt-file", "absent.txt"], "absent.txt: No such file"),
+        (["run", "--prompt-file", "."], "Is a directory"),
+        (["plan", "./absent.gguf"], "absent.gguf"),
+        (["bench", "conversation", "--modes", "warm"], "no mode 'warm'"),
+        (["bench", "conversation", "--turns", "101"], "only 100 turns"),
+        (["bench", "speed", "--llama-cpp", "."], "no llama-server"),
+    ],
+)
+def test_bad_usage_is_one_line_before_any_work(woodstar, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    ran = woodstar(*arguments)
+    assert cause in ran.error
+    assert ran.err.count("\n") == 1 and ran.out == "" and not any(tmp_path.iterdir())
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b]0;x\x07\r\n\tb\x9b2J é") == "a\\x1b]0;x\\x07\n\tb\\x9b2J é"
+
+
+def test_an_error_cannot_drive_the_terminal_or_span_lines(woodstar):
+    assert "a b\\x1b[2J" in woodstar("run", "--prompt-file", "a\nb\x1b[2J").error
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_stdout_is_one_line():
+    with Path("/dev/full").open("wb") as full, start("plan", tiny.gguf(), stdout=full) as process:
+        assert process.stderr.read() == b"error: No space left on device\n"
+    assert process.returncode == 1
+
+
+def test_plan_names_the_smallest_budget_which_then_works():
+    model = tiny.gguf()
+    refusal = finish(start("plan", model, "--ram", "50MiB")).error
+    smallest = re.search(r"\d+MiB", refusal)[0]
+    plan = finish(start("plan", model, "--ram", smallest, "--json")).json
+    assert plan["budget"] == plan["smallest_budget"]
+    ran = finish(start("run", model, "--ram", smallest, "-p", "hi", "--max-tokens", 4, "--json"))
+    assert 0 < ran.json["memory"]["peak_bytes"] <= plan["budget"]
+
+
+def test_plan_expects_less_of_a_slower_disk(woodstar):
+    def expected(rate):
+        paged = ["--expert-cache", "100KiB", "--read-limit", rate]
+        assert "tokens/s" in woodstar("plan", tiny.gguf(), *paged).out
+        return woodstar("plan", tiny.gguf(), *paged, "--json").json["expected"][0]
+
+    slow, fast = expected("1MB/s"), expected("2MB/s")
+    assert slow["rate"] == 1e6
+    assert fast["tokens_per_second"] == pytest.approx(2 * slow["tokens_per_second"], rel=0.01)
+
+
+def test_the_manual_names_every_option_of_these_commands_and_no_other():
+    commands = typer.main.get_command(app).commands
+    benches = [commands["bench"].commands[name] for name in ("conversation", "fork", "speed")]
+    documented = [*(commands[name] for name in ("run", "chat", "plan", "synth")), *benches]
+    flags = {flag for each in documented for option in each.params for flag in option.opts}
+    manual = set(re.findall(r"(?<=[` ])--[a-z-]+", (REPO / "docs/cli.md").read_text()))
+    assert manual - {"--help"} == {flag for flag in flags if flag.startswith("--")}

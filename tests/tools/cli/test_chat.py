@@ -1,0 +1,122 @@
+import os
+import pty
+import select
+
+import pytest
+
+from tests.support import tiny
+from tests.support.command import finish, start
+from woodstar.tools.cli import keyboard
+
+SHORT = ("--temperature", 0, "--ignore-eos", "--max-tokens", 8, "--threads", 1, "--no-persist")
+
+
+@pytest.fixture
+def chat(woodstar, monkeypatch):
+    """Runs a chat in which a person types `lines`. `asked` gets each prompt and its default."""
+
+    def run(*lines, flags=(), asked=None):
+        left = iter(lines)
+
+        class Person:
+            interactive = True
+
+            async def read(self, prompt, default=""):
+                if asked is not None:
+                    asked.append((prompt, default))
+                return next(left, None)
+
+        monkeypatch.setattr(keyboard, "Piped", Person)
+        ran = woodstar("chat", tiny.safetensors("deepseek_v3"), *SHORT, *flags)
+        assert ran.status == 0, ran.err
+        return ran
+
+    return run
+
+
+def test_undo_and_edit_leave_no_trace_of_what_they_replace(chat):
+    first, plain = chat("one").out, chat("one", "two").out
+    second = plain.removeprefix(first)
+    assert second != chat("two").out
+    assert chat("one", "wrong", "/undo", "two").out.endswith(second)
+    assert chat("one", "wrong", "/edit two").out.endswith(second)
+    assert chat("one", "two", "/retry").out == plain + second
+    asked = []
+    assert chat("one", "wrong", "/edit", "two", asked=asked).out.endswith(second)
+    assert ("edit> ", "wrong") in asked
+
+
+def test_a_retry_differs_although_the_seed_is_fixed(chat):
+    flags = ("--temperature", 1, "--seed", 5)
+    once = chat("one", flags=flags).out
+    twice = chat("one", "/retry", flags=flags).out
+    assert twice.startswith(once) and twice != once * 2
+
+
+def test_mistakes_are_reported_and_the_chat_goes_on(chat):
+    ran = chat("/undo", "/edit", "/retry", "/udno", "/think maybe", "", "/etc/hosts?", "/exit", "x")
+    assert ran.err.count("error: ") == 5
+    assert ran.out == chat("/etc/hosts?").out != ""
+
+
+def test_a_chat_is_new_unless_it_is_named(chat, tmp_path):
+    named = ("--kv", tmp_path / "a.coli_kv")
+    first = chat("one", flags=named)
+    second = chat("two", "/stats", flags=named)
+    assert "new chat" in first.err and "new chat" not in second.err
+    assert "resumed" in second.err and "user: one" in second.err and "(0 reused)" not in second.err
+    assert first.out + second.out == chat("one", "two").out
+
+
+def test_a_full_context_offers_to_drop_old_turns(chat):
+    small, turns = ("--context", 64), ["1" * 12, "2" * 12]
+    declined = chat(*turns, "3" * 20, "n", "/undo", flags=small)
+    assert "not sent" in declined.err and "1 left" in declined.err
+    accepted = chat(*turns, "3" * 20, "y", flags=small)
+    assert "forgot the oldest 1 of 2" in accepted.err
+    assert len(accepted.out) > len(declined.out)
+
+
+def test_a_message_that_could_never_fit_costs_no_turns(chat):
+    ran = chat("one", "x" * 80, "two", flags=("--context", 64))
+    assert "no room" in ran.err and ran.out == chat("one", "two").out
+
+
+def test_a_script_stops_at_its_first_error():
+    ran = finish(start("chat", tiny.gguf(), *SHORT), b"\xef\xbb\xbf/stats\r\n/undo\r\none\r\n")
+    assert "no turn" in ran.error and "no answer yet" in ran.err and ran.out == ""
+
+
+def test_on_a_terminal_ctrl_c_stops_the_answer_and_not_the_chat():
+    slow = ("--expert-cache", "200KiB", "--read-limit", "5MB/s", "--ignore-eos", "--no-persist")
+    ours, theirs = pty.openpty()
+    seen = b""
+
+    def wait_for(text):
+        nonlocal seen
+        while text not in seen:
+            assert select.select([ours], [], [], 300)[0], seen
+            seen += os.read(ours, 4096)
+        seen = seen.split(text, 1)[1]
+
+    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    with start("chat", tiny.safetensors(), *slow, **terminal, env=environment) as process:
+        try:
+            wait_for(b"Ctrl-C stops an answer")
+            wait_for(b">")
+            os.write(ours, b"hello\r")
+            wait_for(b"prefill")
+            wait_for(b"\xef\xbf\xbd")  # random bytes are seldom UTF-8, so the answer has begun
+            process.send_signal(2)
+            wait_for(b"(stopped)")
+            wait_for(b">")
+            os.write(ours, b"/undX\x7fo\r")
+            wait_for(b"0 left")
+            wait_for(b">")
+            os.write(ours, b"\x04")
+            assert process.wait(300) == 0
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)

@@ -1,0 +1,139 @@
+import json
+import signal
+
+import pytest
+
+from tests.support import bare, tiny, tiny_tokenizer
+from tests.support.command import finish, start
+from woodstar.tools.cli.console import printable
+
+GREEDY = ("--temperature", 0, "--ignore-eos", "--threads", 1)
+SHORT = (*GREEDY, "--max-tokens", 6)
+
+
+@pytest.fixture
+def model():
+    return tiny.safetensors("deepseek_v3")
+
+
+def ids_of(result):
+    return result["choices"][0]["token_ids"]
+
+
+def test_ids_give_the_tokens_that_transformers_chooses(woodstar, model):
+    prompt = [5, 9, 200, 31]
+    result = woodstar("run", model, "--ids", prompt, *SHORT, "--precision", "f32", "--json").json
+    answer = ids_of(result)
+    logits = bare.reference_logits(model, prompt + answer[:-1])
+    assert answer == logits[len(prompt) - 1 :].argmax(axis=1).tolist()
+    assert result["usage"] == {"prompt_tokens": 4, "cached_tokens": 0, "completion_tokens": 6}
+    assert len(result["choices"][0]["logprobs"]) == 6
+    assert {"expert_bytes_read", "kv_bytes_written"} <= result["io"].keys()
+    assert {"load_s", "prefill_s", "decode_s"} <= result["timing"].keys()
+
+
+def test_text_goes_to_stdout_made_safe_and_figures_to_stderr(woodstar, model):
+    arguments = ("run", model, "-p", "hi", "--seed", 1, "--max-tokens", 300, "--ignore-eos")
+    text = woodstar(*arguments, "--json").json["choices"][0]["text"]
+    ran = woodstar(*arguments)
+    assert printable(text) != text, "the sample must hold control characters"
+    assert ran.out.removesuffix("\n") == printable(text).removesuffix("\n")
+    assert all(word in ran.err for word in ("tokens/s", "read", "hit rate", "peak memory"))
+
+
+def test_every_way_to_give_a_prompt_agrees(woodstar, model, tmp_path):
+    file = tmp_path / "ma question é.txt"
+    file.write_bytes("\ufeffcafé\r\nau lait\r\n\r\n".encode())
+    framed = "<|system|>Be brief.<|end|><|user|>café\nau lait<|end|><|assistant|>"
+    expected = woodstar("run", model, "--raw", "-p", framed, *SHORT, "--json").json["choices"]
+    common = ("run", model, "--system", "Be brief.", *SHORT, "--json")
+    assert woodstar(*common, "-p", "café\nau lait").json["choices"] == expected
+    assert woodstar(*common, "--prompt-file", file).json["choices"] == expected
+    assert finish(start(*common), file.read_bytes()).json["choices"] == expected
+
+
+def test_think_and_template_variables_reach_the_template(woodstar, model, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ messages[0].content }}{{ mood }}{{ '??' if enable_thinking }}")
+
+    def length(*flags):
+        arguments = ("run", model, "-p", "1", "--chat-template", template, *SHORT, "--json")
+        return woodstar(*arguments, *flags).json["usage"]["prompt_tokens"]
+
+    assert (length("--think", "off"), length("--think", "on")) == (1, 3)
+    assert length("--think", "off", "--template-kwargs", '{"mood": "!!!"}') == 4
+
+
+def test_best_ranks_the_same_samples(woodstar, model):
+    arguments = ("run", model, "-p", "hi", "-n", 6, "--seed", 3, "--max-tokens", 5, "--ignore-eos")
+    plain = woodstar(*arguments, "--json").json["choices"]
+    ranked = woodstar(*arguments, "--best", "--json").json["choices"]
+    assert ranked == sorted(plain, key=lambda choice: -sum(choice["logprobs"])) != plain
+    assert woodstar(*arguments, "--best").out.startswith(f"[sample {ranked[0]['index'] + 1}, ")
+
+
+def test_a_batch_answers_in_order_as_single_runs_do(woodstar, model, tmp_path):
+    texts = ["long " * 60, "short", *map(str, range(40))]
+    lines = [{"prompt": texts[0]}, {"messages": [{"role": "user", "content": texts[1]}]}]
+    file = tmp_path / "prompts.jsonl"
+    file.write_text("\n".join(map(json.dumps, [*lines, *texts[2:], {"ids": [1, 2, 3]}])))
+    ran = woodstar("run", model, "--prompts", file, *SHORT, "--json")
+    batch = [json.loads(line)["choices"] for line in ran.out.splitlines()]
+    assert len(batch) == 43
+    for index in 0, 1, 41:
+        single = woodstar("run", model, "-p", texts[index], *SHORT, "--json")
+        assert batch[index] == single.json["choices"]
+    assert batch[42] == woodstar("run", model, "--ids", "1,2,3", *SHORT, "--json").json["choices"]
+
+
+def test_a_bad_line_stops_a_batch_before_any_answer(woodstar, model, tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text(f'"fine"\n\n[1, {len(tiny_tokenizer.TOKENS)}]\n')
+    ran = woodstar("run", model, "--prompts", file, *SHORT)
+    assert "line 3: token id" in ran.error and ran.out == ""
+
+
+def test_a_named_conversation_resumes_and_rebuilds(woodstar, model, tmp_path):
+    named = ("--kv", tmp_path / "a.coli_kv", *SHORT, "--json")
+    first = woodstar("run", model, "-p", "one", *named).json["usage"]
+    ran = woodstar("run", model, "-p", "two", *named)
+    assert "resumed" in ran.err
+    assert ran.json["usage"]["cached_tokens"] == first["prompt_tokens"] + 5
+
+    tuned = tiny.safetensors("deepseek_v3", seed=1)
+    assert "--rebuild" in woodstar("run", tuned, "-p", "three", *named).error
+    usage = woodstar("run", tuned, "-p", "three", *named, "--rebuild").json["usage"]
+    assert (
+        usage["cached_tokens"] == 0 and usage["prompt_tokens"] > ran.json["usage"]["prompt_tokens"]
+    )
+
+
+def test_the_store_is_kept_only_when_asked_for(woodstar, model, tmp_path):
+    def cached(*flags):
+        ran = woodstar("run", model, "-p", "x" * 80, *SHORT, "--json", *flags)
+        return ran.json["usage"]["cached_tokens"]
+
+    store = ("--cache-dir", tmp_path)
+    assert [cached(), cached(), cached(*store), cached(*store, "--no-persist")] == [0] * 4
+    assert cached(*store) > 64
+
+
+def test_an_answer_cut_by_the_context_says_so(woodstar, model):
+    assert "is full" in woodstar("run", model, "-p", "hi", *GREEDY, "--context", 32).err
+    assert "context of 32" in woodstar("run", model, "-p", "x" * 40, "--context", 32).error
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "terminate", "closed pipe"])
+def test_an_interrupted_answer_is_quiet_and_keeps_its_turn(woodstar, model, tmp_path, how):
+    named = ("--kv", tmp_path / "a.coli_kv")
+    slow = ("--expert-cache", "200KiB", "--read-limit", "5MB/s")
+    with start("run", model, "-p", "one", *named, *slow, "--ignore-eos", "--seed", 0) as process:
+        assert process.stdout.read(1)
+        if how == "closed pipe":
+            process.stdout.close()
+        else:
+            process.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
+        err = process.stderr.read().decode()
+    assert process.returncode in (1, 130) and "Traceback" not in err and "error" not in err
+    again = woodstar("run", model, "-p", "two", *named, *SHORT, "--json")
+    assert "1 turn" in again.err and 5 < again.json["usage"]["cached_tokens"] < 4000

@@ -1,0 +1,1 @@
+from tests.support.command import woodstar  # noqa: F401

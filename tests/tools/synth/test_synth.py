@@ -1,0 +1,135 @@
+import shutil
+import subprocess
+from dataclasses import asdict, replace
+from math import prod
+from typing import get_args
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support import peer, tiny
+from woodstar.pager.tensors import BLOCKS
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.text import Tokenizer
+from woodstar.tools.cli.synth import Format
+from woodstar.tools.synth import blocks, invent
+from woodstar.tools.synth.geometries import GEOMETRIES
+
+SHORT = ("-p", "Hello there", "--temperature", 0, "--max-tokens", 8, "--ignore-eos", "--threads", 1)
+
+
+@pytest.fixture
+def shrunk(monkeypatch):
+    """Every geometry, with its structure kept and its sizes cut."""
+    for name, real in GEOMETRIES.items():
+        sizes = {"hidden_size": 256, "intermediate_size": 288, "moe_intermediate_size": 256}
+        sizes |= {"vocab_size": 1200, "num_attention_heads": 2, "n_routed_experts": 16}
+        sizes["q_lora_rank"] = min(real.q_lora_rank, 256)
+        monkeypatch.setitem(GEOMETRIES, name, replace(real, **sizes))
+
+
+@pytest.mark.parametrize(
+    "name, config",
+    [
+        ("deepseek-v3", "DeepseekV3Config"),
+        ("glm-4.7-flash", "Glm4MoeLiteConfig"),
+        ("glm-5", "GlmMoeDsaConfig"),
+    ],
+)
+def test_geometries_are_the_defaults_of_transformers(name, config):
+    theirs = getattr(pytest.importorskip("transformers"), config)().to_dict()
+    ours = asdict(GEOMETRIES[name])
+    common = (ours.keys() & theirs.keys()) - {"max_position_embeddings"}
+    assert len(common) >= 16
+    assert {key: ours[key] for key in common} == {key: theirs[key] for key in common}
+
+
+@pytest.mark.parametrize(
+    "name, billions",
+    [("deepseek-v2-lite", 15.7), ("glm-4.7-flash", 30), ("deepseek-v3", 671), ("glm-5", 744)],
+)
+def test_geometries_have_their_published_sizes(name, billions):
+    weights = sum(prod(tensor.shape) for tensor in invent.tensors(GEOMETRIES[name], "Q4_K_M", 0))
+    assert weights / 1e9 == pytest.approx(billions, rel=0.005)
+
+
+@pytest.mark.parametrize("format", ["Q4_K", "Q5_0", "F32", *get_args(Format)[1:]])
+def test_random_blocks_have_the_spread_asked_for(format):
+    data = np.concatenate([*blocks.random_blocks(format, 1 << 18, 0.02, np.random.default_rng(0))])
+    weights = gguf.dequantize(data, gguf.GGMLQuantizationType[format])
+    assert weights.size == 1 << 18
+    assert abs(weights.mean()) < 5e-4 and weights.std() == pytest.approx(0.02, rel=0.05)
+
+
+@pytest.mark.parametrize("format", [name for name in BLOCKS if BLOCKS[name][0] > 1])
+def test_muted_blocks_are_zero(format):
+    data = np.random.default_rng(0).integers(256, size=(4, BLOCKS[format][1]), dtype=np.uint8)
+    assert not gguf.dequantize(blocks.muted(data, format), gguf.GGMLQuantizationType[format]).any()
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_a_synthetic_model_runs_and_says_that_it_is_random(woodstar, shrunk, tmp_path, name):
+    model = tmp_path / "made.gguf"
+    assert "random weights" in woodstar("synth", name, model, "--layers", 3).out
+    assert gguf.GGUFReader(model).fields["general.name"].contents().startswith(name)
+    ran = woodstar("run", model, *SHORT, "--json")
+    assert "random weights" in ran.err and "random weights" in ran.json["synthetic"]
+    assert np.isfinite(ran.json["choices"][0]["logprobs"]).all()
+
+
+def test_the_label_reaches_plans_and_traces(woodstar, shrunk, tmp_path):
+    model, trace = tmp_path / "made.gguf", tmp_path / "run.trace"
+    woodstar("synth", "glm-5", model, "--layers", 2)
+    woodstar("run", model, *SHORT, "--trace", trace)
+    for arguments in ("plan", model), ("trace", "summary", trace):
+        assert "random weights" in woodstar(*arguments).out
+        assert "random weights" in woodstar(*arguments, "--json").out
+
+
+def test_a_seed_fixes_the_file_and_its_tokenizer_keeps_text(woodstar, shrunk, tmp_path):
+    files = [tmp_path / f"{name}.gguf" for name in "abc"]
+    for file, seed in zip(files, (1, 1, 2), strict=True):
+        woodstar("synth", "deepseek-v3", file, "--layers", 2, "--seed", seed)
+    assert files[0].read_bytes() == files[1].read_bytes() != files[2].read_bytes()
+    tokenizer, text = Tokenizer.load(open_checkpoint(files[0])), "the café is on the hill\n"
+    ids = tokenizer.encode(text, special=False)
+    assert tokenizer.decode(ids) == text and len(ids) < 0.7 * len(text) and tokenizer.size == 1200
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v2"])
+def test_a_widened_model_gives_the_same_answer_from_larger_experts(woodstar, tmp_path, family):
+    narrow, wide = tiny.gguf(family), tmp_path / "wide.gguf"
+    assert "widened 3 times" in woodstar("synth", narrow, wide, "--widen", 3).out
+    answers = [woodstar("run", model, *SHORT, "--json").json["choices"] for model in (narrow, wide)]
+    assert answers[0] == answers[1]
+    sizes = [woodstar("plan", model, "--json").json["expert_bytes"] for model in (narrow, wide)]
+    assert sizes[1] == 3 * sizes[0]
+
+
+def test_nothing_is_overwritten_or_left_behind(woodstar, shrunk, tmp_path, monkeypatch):
+    kept, new = tmp_path / "kept.gguf", tmp_path / "new.gguf"
+    kept.write_text("mine")
+    assert "exists already" in woodstar("synth", "glm-5", kept).error
+    assert "only 78 layers" in woodstar("synth", "glm-5", new, "--layers", 79).error
+    assert "not one of" in woodstar("synth", "glm-6", new).error
+    assert "only a GGUF" in woodstar("synth", tiny.safetensors(), new, "--widen", 2).error
+
+    def interrupted(*_):
+        yield np.zeros(8, np.uint8)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(invent, "random_blocks", interrupted)
+    assert woodstar("synth", "glm-5", new, "--layers", 2).status == 130
+    usage = shutil.disk_usage(tmp_path)._replace(free=300 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "only 300.0 MiB is free" in woodstar("synth", "glm-5", new).error
+    assert list(tmp_path.iterdir()) == [kept] and kept.read_text() == "mine"
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_llama_cpp_runs_a_synthetic_model(woodstar, shrunk, tmp_path, name):
+    woodstar("synth", name, tmp_path / "made.gguf", "--layers", 3)
+    command = [peer.program("llama-bench"), "-m", tmp_path / "made.gguf", "-p", "8", "-n", "2"]
+    assert "tg2" in subprocess.check_output([*command, "-r", "1", "-t", "1"], text=True)

@@ -1,0 +1,1 @@
+"""Benchmarks. Whatever is measured runs in a process of its own."""

@@ -1,0 +1,83 @@
+"""The machine under a benchmark: its limits, its counters, and taking memory and caches away."""
+
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+import psutil
+
+from woodstar.pager import system
+from woodstar.runtime.options import MIB, format_size
+from woodstar.tools.bench.child import Child
+from woodstar.traces.errors import WoodstarError
+
+STREAM_BYTES = 1024 * MIB  # well past any processor's caches
+LEAST_SQUEEZED = 2048 * MIB  # with less, the OS itself would suffer
+SQUEEZE_TOLERANCE = 16 * MIB
+
+
+def describe() -> str:
+    cores, memory = psutil.cpu_count(logical=False), format_size(system.total_memory())
+    return f"{platform.system()} {platform.machine()}, {cores} cores, {memory}"
+
+
+def memory_rate(threads: int) -> float:
+    """Bytes a second that `threads` read from RAM: the best of several passes."""
+    region = system.Region(min(STREAM_BYTES, system.available_memory() // 4), huge=True)
+    region.array.fill(1)
+    parts, seconds = np.array_split(region.array, threads), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(8):
+            began = perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(perf_counter() - began)
+    return len(region.array) / min(seconds)
+
+
+def device_bytes(process: int | None = None) -> int:
+    """What a process has read from storage, by the OS's count; 0 where it keeps none."""
+    counters = getattr(psutil.Process(process), "io_counters", None)
+    return int(counters().read_bytes) if counters else 0
+
+
+def drop_from_page_cache(files: Iterable[Path]) -> None:
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # dirty pages would stay
+            system.drop_cached(file.fileno())
+
+
+def check_squeeze(room: int) -> None:
+    if room < LEAST_SQUEEZED:
+        raise WoodstarError(f"beside a peer, a budget is at least {format_size(LEAST_SQUEEZED)}")
+    if room > (available := system.available_memory()):
+        raise WoodstarError(f"{format_size(room)} is more than the {format_size(available)} free")
+    if psutil.swap_memory().total:
+        raise WoodstarError("memory cannot be held back from the peer while swap is on")
+
+
+@contextmanager
+def squeezed(room: int) -> Iterator[None]:
+    """Leave only `room` bytes available, page cache included, by holding the rest."""
+    check_squeeze(room)
+    with Child[None](_hold_all_but, room) as balloon:
+        next(iter(balloon))
+        yield
+        if not balloon.running:
+            raise WoodstarError("the OS ended the process that held memory back: the run is void")
+
+
+def _hold_all_but(emit: Callable[[None], None], room: int) -> None:
+    system.prefer_oom_kill()
+    held = []
+    while (spare := system.available_memory() - room) > SQUEEZE_TOLERANCE:
+        held.append(system.Region(min(spare, 1024 * MIB), huge=True))
+        held[-1].array[:: system.PAGE] = 1
+    emit(None)
+    sys.stdin.read()

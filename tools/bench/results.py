@@ -1,0 +1,101 @@
+"""A conversation benchmark's results: a line as each turn ends, then a summary and files."""
+
+import csv
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from woodstar.runtime.options import format_size
+from woodstar.tools.bench.conversation import MODES, REUSING, Cost, Row, Script
+from woodstar.tools.bench.plots import Medians, plot
+from woodstar.tools.bench.subject import Subject
+from woodstar.tools.cli.console import show, table
+
+_LINE = "{:8}{:>5}{:>8}{:>8}{:>13}{:>10}{:>14}{:>11}{:>12}{:>13}"
+_TITLES = ("mode", "turn", "prompt", "reused", "first token", "total", "experts read")
+_SUMMED = ("first_token_s", "total_s", "prefill_expert_bytes", "expert_bytes", "device_bytes")
+
+
+def record(
+    subject: Subject, script: Script, rows: Iterable[Row], folder: Path, *, as_json: bool
+) -> None:
+    """Write turns.csv and turns.json as the rows come, and plot.png after the last."""
+    seen: list[Row] = []
+    head = {**subject.settings, "cache_state": script.cache_state, "chunked": script.small_chunk}
+
+    def write_json(**more: object) -> str:
+        text = json.dumps({**head, **more, "turns": [_flat(row) for row in seen]}, default=str)
+        (folder / "turns.json").write_text(text + "\n", encoding="utf-8")
+        return text
+
+    if not as_json:
+        show(f"{subject.title}\n{script.cache_state}\n")
+        show(_LINE.format(*_TITLES, "KV read", "KV written", "peak memory"))
+    with (folder / "turns.csv").open("x", newline="", encoding="utf-8") as file:
+        names = ["mode", "repeat", "turn", *(field.name for field in fields(Cost)), "synthetic"]
+        sheet = csv.DictWriter(file, names)
+        sheet.writeheader()
+        for row in rows:
+            seen.append(row)
+            sheet.writerow({**_flat(row), "synthetic": subject.label})
+            file.flush()
+            write_json()
+            if not as_json:
+                show(_line(row))
+    medians = _medians(seen)
+    sums = {
+        mode: {name: sum(turns[turn][name] for turn in script.compared) for name in _SUMMED}
+        for mode, turns in medians.items()
+    }
+    plot(folder / "plot.png", subject, script, medians)
+    document = write_json(summary={"turns": list(script.compared), "sums": sums})
+    show(document if as_json else "\n" + _summary(script, sums))
+
+
+def _flat(row: Row) -> dict[str, Any]:
+    return {"mode": row.mode, "repeat": row.repeat, "turn": row.turn, **asdict(row.cost)}
+
+
+def _line(row: Row) -> str:
+    cost = row.cost
+    sizes = cost.expert_bytes, cost.kv_bytes_read, cost.kv_bytes_written, cost.peak_bytes
+    times = f"{cost.first_token_s:.2f} s", f"{cost.total_s:.2f} s"
+    tokens = cost.prompt_tokens, cost.reused_tokens
+    return _LINE.format(row.mode, row.turn, *tokens, *times, *map(format_size, sizes))
+
+
+def _medians(rows: list[Row]) -> Medians:
+    repeats: dict[str, dict[int, list[Cost]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        repeats[row.mode][row.turn].append(row.cost)
+    return {
+        mode: {
+            turn: {f.name: median(getattr(cost, f.name) for cost in costs) for f in fields(Cost)}
+            for turn, costs in turns.items()
+        }
+        for mode, turns in repeats.items()
+    }
+
+
+def _summary(script: Script, sums: dict[str, dict[str, float]]) -> str:
+    turns = script.compared
+    scope = f"turn {turns[0]}" if len(turns) == 1 else f"sum of {len(turns)} turns"
+    rows = [[scope, "first token", "total", "experts in prefill", "all experts", "from the device"]]
+    for mode, own in sums.items():
+        cells = [f"{v:.2f} s" if name.endswith("_s") else format_size(v) for name, v in own.items()]
+        chunks = f" of {script.small_chunk}" * (mode == "chunked")
+        rows.append([f"{mode}: {MODES[mode]}{chunks}", *cells])
+    for ours in (mode for mode in REUSING if mode in sums):
+        pairs = [("cold", ours), ("chunked", ours), (ours, "tail")]
+        for above, below in (pair for pair in pairs if sums.keys() >= set(pair)):
+            ratios = [_ratio(sums[above][name], sums[below][name]) for name in _SUMMED]
+            rows.append([f"{above} / {below}", *ratios])
+    return table(rows)
+
+
+def _ratio(above: float, below: float) -> str:
+    return f"{above / below:.2f}x" if below else "-"

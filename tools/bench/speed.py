@@ -1,0 +1,177 @@
+"""Prefill and decode, beside llama.cpp.
+
+Invariant: the peer is never at a disadvantage. It has the same file, threads, text and available
+memory, and its best flags; its runs alternate with ours; and we decode the tokens that it chose, so
+that both route alike while only we pay for being steered.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Any
+
+from woodstar.pager.probe import disk_rate
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.models import describe
+from woodstar.runtime.options import format_size
+from woodstar.tools.bench import machine
+from woodstar.tools.bench.child import Child
+from woodstar.tools.bench.peer import Peer
+from woodstar.tools.bench.subject import Subject
+from woodstar.tools.bench.trial import PHASES, Outcome, Speed, Trial, ours
+from woodstar.tools.cli.console import notify, table
+from woodstar.traces.errors import WoodstarError
+
+OURS = "woodstar"
+PROBE_S = 0.5
+WARM_TRIES = 2  # of each set of flags; such runs are short enough for a busy moment to spoil one
+CLOSE = 0.9  # flags that came this near the best stay in every round
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_rate: float
+    disk_rate: float
+
+
+@dataclass(frozen=True)
+class Row:
+    budget: int | None  # None: the model is in RAM, and warm
+    depth: int
+    phase: str
+    tokens: int
+    touched_bytes: int  # weights and KV that one decoded token reads from memory
+    runs: list[Speed]
+    peer_runs: dict[str, list[Speed]]  # by flags
+
+    @property
+    def best_flags(self) -> str | None:
+        return max(self.peer_runs, key=lambda flags: _rate(self.peer_runs[flags]), default=None)
+
+
+def measure_limits(subject: Subject) -> Limits:
+    extents = describe(open_checkpoint(subject.model)).expert_extents
+    disk = max(disk_rate(extents, PROBE_S) for _ in range(3))
+    return Limits(machine.memory_rate(subject.plan.threads), disk)
+
+
+def measure(
+    subject: Subject, trial: Trial, peer: Peer | None, flags: Sequence[str], repeats: int
+) -> Iterator[Row]:
+    plan = subject.plan
+    place = f"{'in RAM' if trial.warm else format_size(plan.budget)}, depth {trial.depth}"
+
+    def run(side: str, number: int, follow: Sequence[int] = ()) -> Outcome:
+        if not trial.warm:
+            machine.drop_from_page_cache(subject.files)
+        seeded = replace(trial, seed=number)
+        options = subject.options_for(f"{plan.budget}-{trial.depth}-{number}")
+        with machine.squeezed(plan.budget) if peer and not trial.warm else nullcontext():
+            if peer and side != OURS:
+                outcome = peer.run(side, seeded)
+            else:
+                outcome = Child[Outcome](ours, subject.model, options, seeded, follow).result()
+        rates = (f"{phase} {s.tokens_per_second:.4g}" for phase, s in outcome.speeds.items())
+        notify(f"{place}, {f'round {number}' if number else 'try'}, {side}: {', '.join(rates)}")
+        return outcome
+
+    if len(flags) > 1:
+        tries: list[tuple[str, Outcome]] = []
+        for each in [*flags] * (WARM_TRIES if trial.warm else 1):
+            try:
+                tries.append((each, run(each, 0)))
+            except WoodstarError as error:
+                notify(f"{place}, try, {each}: {error}")
+        flags = contenders(tries)
+    rounds: dict[str, list[Outcome]] = {side: [] for side in (*flags, OURS)}
+    for number in range(1, repeats + 1):
+        for each in flags:
+            rounds[each].append(run(each, number))
+        rounds[OURS].append(run(OURS, number, rounds[flags[0]][-1].tokens if flags else ()))
+
+    budget = None if trial.warm else plan.budget
+    touched = plan.dense_bytes + plan.token_bytes + trial.depth * plan.position_bytes
+    for phase, tokens in zip(PHASES, (len(trial.text) - trial.depth, trial.steps), strict=True):
+        speeds = {side: [each.speeds[phase] for each in runs] for side, runs in rounds.items()}
+        yield Row(budget, trial.depth, phase, tokens, touched, speeds.pop(OURS), speeds)
+
+
+def contenders(tries: Sequence[tuple[str, Outcome]]) -> list[str]:
+    """The flags that may be the best for either phase, the fastest to decode first."""
+    if not tries:
+        raise WoodstarError("llama.cpp ran with none of the flags that were tried")
+
+    def rate(flags: str, phase: str) -> float:
+        return max(run.speeds[phase].tokens_per_second for own, run in tries if own == flags)
+
+    tried = dict(tries)
+    best = {phase: max(rate(flags, phase) for flags in tried) for phase in PHASES}
+    close = [f for f in tried if any(rate(f, phase) >= CLOSE * best[phase] for phase in PHASES)]
+    return sorted(close, key=lambda flags: -rate(flags, "decode"))
+
+
+def as_json(row: Row, limits: Limits) -> dict[str, Any]:
+    def side(runs: list[Speed]) -> dict[str, Any]:
+        rate, rates = _rate(runs), [run.tokens_per_second for run in runs]
+        read_rate = median(run.bytes_per_token * run.tokens_per_second for run in runs)
+        decoding = row.phase == "decode"  # a prefill uses each weight for many tokens at once
+        return {
+            "tokens_per_second": rate,
+            "runs": rates,
+            "bytes_per_token": median(run.bytes_per_token for run in runs),
+            "disk_share": read_rate / limits.disk_rate,
+            "memory_share": rate * row.touched_bytes / limits.memory_rate if decoding else None,
+        }
+
+    flags = row.best_flags
+    return {
+        "budget": row.budget,
+        "depth": row.depth,
+        "phase": row.phase,
+        "tokens": row.tokens,
+        "woodstar": side(row.runs),
+        "peer": None if flags is None else {**side(row.peer_runs[flags]), "flags": flags},
+        "ratio": None if flags is None else _rate(row.runs) / _rate(row.peer_runs[flags]),
+    }
+
+
+def heading(subject: Subject, limits: Limits, peer: str | None, repeats: int) -> str:
+    limit = subject.options.read_limit
+    lines = [
+        f"{subject.plan.model}, {subject.plan.threads} threads, medians of {repeats}",
+        subject.label,
+        f"{machine.describe()}; memory reads at {limits.memory_rate / 1e9:.1f} GB/s "
+        f"and the disk at {limits.disk_rate / 1e9:.2f} GB/s",
+        limit and f"only our reads are limited, to {limit}",
+        peer and f"llama.cpp {peer}",
+    ]
+    return "\n".join(str(line) for line in lines if line)
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    """Of rows from `as_json`."""
+    titles = ["tokens/s", "least to most", "ratio", "read a token", "of disk", "of memory"]
+    lines = [["RAM", "work", "engine", *titles]]
+    for row in rows:
+        ram = "all" if row["budget"] is None else format_size(row["budget"])
+        work = f"{row['phase']} {row['tokens']}" + f" at {row['depth']}" * bool(row["depth"])
+        lines.append([ram, work, OURS, *_cells(row["woodstar"], row["ratio"])])
+        if peer := row["peer"]:
+            lines.append(["", "", f"llama.cpp {peer['flags']}", *_cells(peer, None)])
+    return table(lines, labels=3)
+
+
+def _cells(side: dict[str, Any], ratio: float | None) -> list[str]:
+    return [
+        f"{side['tokens_per_second']:.4g}",
+        f"{min(side['runs']):.4g} to {max(side['runs']):.4g}",
+        "" if ratio is None else f"{ratio:.2f}x",
+        format_size(side["bytes_per_token"]),
+        f"{side['disk_share']:.0%}",
+        "" if side["memory_share"] is None else f"{side['memory_share']:.0%}",
+    ]
+
+
+def _rate(runs: list[Speed]) -> float:
+    return median(run.tokens_per_second for run in runs)

@@ -1,0 +1,127 @@
+"""One timed prefill and decode, told in the same words for either engine.
+
+After `depth` tokens that are not timed, a trial prefills the text's next tokens. Then it goes back
+to just after the depth, and decodes from there.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import anyio
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.runtime.options import Options
+from woodstar.runtime.sampling import Sampling
+from woodstar.tools.bench import machine
+from woodstar.tools.cli.running import open_engine
+
+LEAD_IN = 16  # tokens of text that the decoded ones go on from
+TEMPERATURE, TOP_K = 0.8, 40  # greedy text soon loops, which would flatter any cache
+PHASES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Trial:
+    text: list[int]  # the depth, then the prompt
+    depth: int
+    steps: int  # of decoding
+    warm: bool  # whether the weights are in memory first, and the engine has run once
+    seed: int = 0
+
+    @property
+    def context(self) -> int:
+        return context_for(self.depth, len(self.text) - self.depth, self.steps)
+
+
+@dataclass(frozen=True)
+class Timed:
+    """What an engine says of one request, by its own clock."""
+
+    fed: int
+    prefill_s: float
+    tokens: list[int]
+    decode_s: float  # from the first token to the last
+    device_bytes: int
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    bytes_per_token: float  # from the device
+
+
+@dataclass(frozen=True)
+class Outcome:
+    speeds: dict[str, Speed]  # by phase
+    tokens: list[int]
+
+
+Complete: TypeAlias = Callable[[list[int], int], Awaitable[Timed]]  # prompt, tokens to sample
+
+
+def context_for(depth: int, prompt: int, steps: int) -> int:
+    return depth + max(prompt, LEAD_IN + steps) + 8
+
+
+async def warm_up(trial: Trial, complete: Complete) -> None:
+    """On other text, so that no state is left to reuse."""
+    if trial.warm:
+        await complete(trial.text[trial.depth :][::-1], 4)
+
+
+async def time_phases(trial: Trial, complete: Complete) -> Outcome:
+    """The engine already holds the state of the depth."""
+    prefill = await complete(trial.text, 1)
+    decode = await complete(trial.text[: trial.depth + LEAD_IN], trial.steps + 1)
+    steps = len(decode.tokens) - 1
+    speeds = {
+        "prefill": Speed(prefill.fed / prefill.prefill_s, prefill.device_bytes / prefill.fed),
+        "decode": Speed(steps / decode.decode_s, decode.device_bytes / (steps + decode.fed)),
+    }
+    return Outcome(speeds, decode.tokens)
+
+
+async def ours(
+    emit: Callable[[Outcome], None], model: str, options: Options, trial: Trial, follow: list[int]
+) -> None:
+    """Decodes the tokens in `follow`, if there are any, in place of its own choices."""
+
+    async def complete(prompt: list[int], tokens: int) -> Timed:
+        sampling = Sampling(
+            max_tokens=tokens,
+            temperature=TEMPERATURE,
+            top_k=TOP_K,
+            seed=trial.seed,
+            ignore_eos=True,
+        )
+        script = _Following(follow, engine.architecture.vocabulary)
+        constraint = (lambda: script) if tokens == len(follow) else None
+        before = machine.device_bytes()
+        result = await engine.generate(prompt, sampling, constraint=constraint).result()
+        usage, timing, read = result.usage, result.timing, machine.device_bytes() - before
+        fed = usage.prompt_tokens - usage.cached_tokens
+        return Timed(fed, timing.prefill_s, result.choices[0].token_ids, timing.decode_s, read)
+
+    async with open_engine(model, options, announce=False) as engine:
+        await warm_up(trial, complete)
+        read = -1
+        while trial.warm and read < (read := engine.hooks.totals.overall().expert_bytes_read):
+            await anyio.sleep(0.25)  # until the background reads of a model that fits have ended
+        if trial.depth:
+            await complete(trial.text[: trial.depth], 1)
+        emit(await time_phases(trial, complete))
+
+
+class _Following:
+    def __init__(self, tokens: list[int], vocabulary: int) -> None:
+        self._tokens, self._allowed = iter(tokens), np.zeros(vocabulary, np.bool_)
+        self.advance(0)
+
+    def mask(self) -> NDArray[np.bool_]:
+        return self._allowed
+
+    def advance(self, token: int) -> None:
+        self._allowed[token] = False
+        self._allowed[next(self._tokens, 0)] = True

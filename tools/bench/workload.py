@@ -1,0 +1,45 @@
+"""What the user says in a benchmark's conversation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from woodstar.tools.inputs import read_records, read_text
+from woodstar.traces.errors import WoodstarError
+
+BUILT_IN = Path(__file__).with_name("workload.jsonl")
+LONGEST_TOKEN = 16  # characters, with room to spare on average
+
+
+@dataclass(frozen=True)
+class Workload:
+    system: str | None
+    turns: list[str]
+
+
+def read_workload(path: Path | None) -> Workload:
+    """All the user's messages in a file, as one conversation. The model writes its own answers."""
+    system, turns = None, list[str]()
+    for record in read_records(path or BUILT_IN):
+        if record.ids:
+            raise WoodstarError(f"{record.place}: a workload holds text, not token ids")
+        for message in record.messages:
+            if message["role"] == "user":
+                turns.append(_text(record.place, message.get("content")))
+            elif message["role"] in ("system", "developer") and not turns:
+                system = _text(record.place, message.get("content"))
+    if not turns:
+        raise WoodstarError(f"{path} holds no message from a user")
+    return Workload(system, turns)
+
+
+def prose(path: Path | None, tokens: int) -> str:
+    """Enough of a text file, or of the built-in workload, for this many tokens."""
+    text = read_text(path).strip() if path else "\n\n".join(read_workload(None).turns)
+    return text[: tokens * LONGEST_TOKEN]
+
+
+def _text(place: str, content: object) -> str:
+    parts = content if isinstance(content, list) else [{"text": content}]
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        raise WoodstarError(f"{place}: a message's content is not text")
+    return "\n".join(part["text"] for part in parts)

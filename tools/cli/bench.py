@@ -1,0 +1,197 @@
+"""`woodstar bench`: conversation, fork and speed."""
+
+import json
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Literal, TypeAlias
+
+from typer import Option, Typer
+
+from woodstar.runtime.options import DEFAULT_MODEL, Options, parse_size
+from woodstar.tools.bench.workload import prose, read_workload
+from woodstar.tools.cli.console import notify, show
+from woodstar.tools.cli.options import Json, Model, count, model_options, shared, whole_numbers
+from woodstar.tools.cli.running import unwind_on_sigterm
+from woodstar.traces.errors import WoodstarError
+
+DEFAULT_TURNS = 10
+TEMPLATE_TOKENS = 16  # about what a chat template puts around one turn
+
+Repeat: TypeAlias = Annotated[int, count("Rounds. Medians are reported.")]
+Answer: TypeAlias = Annotated[int, count("The length of an answer.")]
+Text: TypeAlias = Annotated[
+    Path | None, Option(metavar="FILE", help="Text for the prompts. Default: the built-in one.")
+]
+
+app = Typer(no_args_is_help=True, help="Measure conversations, forks and speed.")
+app.callback()(unwind_on_sigterm)
+
+
+@app.command()
+@shared(options=model_options)
+def conversation(
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    workload: Annotated[
+        Path | None, Option(metavar="FILE", help="OpenAI messages, ShareGPT or MT-Bench.")
+    ] = None,
+    turns: Annotated[int | None, count(f"Default: {DEFAULT_TURNS}.")] = None,
+    preset: Annotated[
+        Literal["colibri"] | None, Option(help="A second turn that reuses 82% of its prompt.")
+    ] = None,
+    prompt_tokens: Annotated[int, count("The length of that second prompt.")] = 2000,
+    text: Text = None,
+    modes: Annotated[
+        str | None, Option(metavar="A,B", help="Of prefix, resume, cold, chunked and tail.")
+    ] = None,
+    cold_every: Annotated[int, count("Modes without reuse run only every Nth turn.")] = 1,
+    small_chunk: Annotated[int, count("The chunk of the mode `chunked`.")] = 64,
+    keep_cache: Annotated[
+        bool, Option("--keep-cache", help="Do not empty the caches between turns.")
+    ] = False,
+    max_tokens: Answer = 32,
+    repeat: Repeat = 1,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For CSV, JSON and plot. Default: a new folder.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time a chat without reuse, with reuse, and resumed from disk."""
+    from woodstar.runtime.sampling import Sampling
+    from woodstar.tools.bench import conversation as bench
+    from woodstar.tools.bench.results import record
+    from woodstar.tools.bench.subject import survey
+
+    usual = list(bench.MODES) if preset else [*bench.REUSING, "cold"]
+    chosen = (modes or "").lower().replace(",", " ").split() or usual
+    if unknown := set(chosen) - bench.MODES.keys():
+        raise WoodstarError(f"there is no mode {min(unknown)!r}: use {', '.join(bench.MODES)}")
+    if (workload or turns) if preset else text:
+        raise WoodstarError("--text goes with --preset; --workload and --turns go without it")
+    out = out or Path(f"bench-{datetime.now():%Y%m%d-%H%M%S}")
+    if out.exists() and any(out.iterdir()):
+        raise WoodstarError(f"{out} is not empty: choose another folder for --out")
+
+    if preset:
+        subject = survey(model, options, prose(text, prompt_tokens))
+        subject.needs(prompt_tokens + max_tokens, "the second turn")
+        said, system, compared = bench.colibri_turns(subject, prompt_tokens, max_tokens), None, [2]
+    else:
+        work = read_workload(workload)
+        if (turns := turns or min(DEFAULT_TURNS, len(work.turns))) > len(work.turns):
+            raise WoodstarError(f"the workload has only {len(work.turns)} turns")
+        said, system = [*work.turns[:turns]], work.system
+        compared = sorted({1, *range(cold_every, turns, cold_every), turns})
+        subject = survey(model, options, "\n".join([system or "", *work.turns[:turns]]))
+        longest = len(subject.text_ids) + turns * (max_tokens + TEMPLATE_TOKENS)
+        subject.needs(longest, f"{turns} turns")
+    sampling = Sampling(max_tokens=max_tokens, temperature=0, ignore_eos=bool(preset))
+    script = bench.Script(said, system, sampling, compared, small_chunk, keep_cache)
+    out.mkdir(parents=True, exist_ok=True)
+    record(subject, script, bench.run(subject, script, chosen, repeat, out), out, as_json=as_json)
+    notify(f"wrote turns.csv, turns.json and plot.png in {out}")
+
+
+@app.command()
+@shared(options=model_options)
+def fork(
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    n: Annotated[int, count("Samples.", "-n", "--samples", least=2)] = 16,
+    prompt_tokens: Annotated[int, count("The length of the prompt.")] = 2000,
+    text: Text = None,
+    max_tokens: Answer = 32,
+    repeat: Repeat = 1,
+    as_json: Json = False,
+) -> None:
+    """Time N samples by fork against N separate requests."""
+    from woodstar.runtime.sampling import Sampling
+    from woodstar.tools.bench import fork as bench
+    from woodstar.tools.bench.subject import survey
+
+    sampling = Sampling(n=n, max_tokens=max_tokens, temperature=1, seed=0, ignore_eos=True)
+    subject = survey(model, options, prose(text, prompt_tokens))
+    subject.needs(prompt_tokens + max_tokens, "a sample")
+    prompt = subject.passage(prompt_tokens)
+    runs: dict[str, list[bench.Cost]] = {mode: [] for mode in bench.MODES}
+    for number in range(1, repeat + 1):
+        for mode, costs in runs.items():
+            costs.append(bench.measure(subject, mode, number, prompt, sampling))
+            notify(f"round {number}, {mode}: {costs[-1].seconds:.2f} s")
+    medians = {mode: bench.median_of(costs) for mode, costs in runs.items()}
+    if as_json:
+        work = {"samples": n, "prompt_tokens": prompt_tokens, "cache_state": bench.CACHE_STATE}
+        modes = {mode: asdict(cost) for mode, cost in medians.items()}
+        show(json.dumps({**subject.settings, **work, "modes": modes}, default=str))
+    else:
+        work_done = f"{n} samples of {max_tokens} tokens after a prompt of {prompt_tokens}"
+        show(f"{subject.title}\n{work_done}; {bench.CACHE_STATE}\n\n{bench.summary(medians)}")
+
+
+@app.command()
+@shared(options=model_options)
+def speed(
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    llama_cpp: Annotated[
+        Path | None, Option(metavar="DIR", help="A llama.cpp build to run beside us.")
+    ] = None,
+    peer_flags: Annotated[
+        list[str] | None, Option(metavar="FLAGS", help="Try these flags only. May be repeated.")
+    ] = None,
+    budgets: Annotated[
+        str | None, Option(metavar="6GiB,3GiB", help="Page from a cold file. `all` is in RAM.")
+    ] = None,
+    depths: Annotated[str, Option(metavar="0,4096", help="Tokens already in the context.")] = "0",
+    prompt_tokens: Annotated[int, count("Tokens to prefill.", least=16)] = 512,
+    decode_tokens: Annotated[int, count("Tokens to decode.", least=4)] = 128,
+    text: Text = None,
+    repeat: Repeat = 3,
+    as_json: Json = False,
+) -> None:
+    """Time prefill and decode, beside llama.cpp at its best flags."""
+    from woodstar.tools.bench import machine
+    from woodstar.tools.bench import speed as bench
+    from woodstar.tools.bench.peer import Peer, find_server, flags_to_try
+    from woodstar.tools.bench.subject import survey
+    from woodstar.tools.bench.trial import Trial, context_for
+
+    server = find_server(llama_cpp) if llama_cpp else None
+    if peer_flags and not server:
+        raise WoodstarError("--peer-flags needs --llama-cpp DIR")
+    if budgets and options.ram:
+        raise WoodstarError("--ram and --budgets both give the budget: choose one")
+    sizes = (budgets or str(options.ram or "all")).split(",")
+    rams = [None if size.strip() == "all" else parse_size(size) for size in sizes]
+    deep = whole_numbers(depths, "--depths")
+    context = context_for(max(deep), prompt_tokens, decode_tokens)
+    options, words = replace(options, context=options.context or context), prose(text, context)
+    subjects = [survey(model, replace(options, ram=ram), words) for ram in rams]
+    first = subjects[0]
+    for ram, subject in zip(rams, subjects, strict=True):
+        subject.needs(context, "the deepest run")
+        if ram is None and subject.plan.cache_share < 1:
+            raise WoodstarError(f"{subject.plan.model} does not fit in RAM: give --budgets")
+        if server and ram:
+            machine.check_squeeze(ram)
+    if server and first.files[0].suffix != ".gguf":
+        raise WoodstarError("llama.cpp reads only GGUF: give a .gguf file or Hub id:QUANT")
+
+    limits, rows = bench.measure_limits(first), []
+    with TemporaryDirectory() as folder:
+        peer = Peer(server, first.files[0], first.plan.threads, Path(folder)) if server else None
+        for ram, subject in zip(rams, subjects, strict=True):
+            usual = flags_to_try(prompt_tokens, fits=subject.plan.cache_share == 1)
+            flags = (peer_flags or usual) if peer else []
+            for depth in deep:
+                trial = Trial(subject.passage(depth + prompt_tokens), depth, decode_tokens, not ram)
+                measured = bench.measure(subject, trial, peer, flags, repeat)
+                rows += [bench.as_json(row, limits) for row in measured]
+    version = peer.version() if peer else None
+    if as_json:
+        document = {**first.settings, "peer": version, "limits": asdict(limits), "rows": rows}
+        show(json.dumps(document, default=str))
+    else:
+        show(f"{bench.heading(first, limits, version, repeat)}\n\n{bench.summary(rows)}")
