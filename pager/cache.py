@@ -108,9 +108,10 @@ class Cache:
 
         Nothing may be held in a pool that shrinks.
         """
-        moves = []
-        for pool, quota in zip(self.pools, self.quotas(capacity), strict=True):
+        quotas, moves = dict(zip(self.pools, self.quotas(capacity), strict=True)), []
+        for pool, quota in quotas.items():  # all before any move, since a policy may raise
             self._evict(pool, pool.quota - len(pool.free) - quota)
+        for pool, quota in quotas.items():
             pool.free = np.flatnonzero(pool.keys[:quota] == EMPTY)[::-1].tolist()
             for slot in (quota + np.flatnonzero(pool.keys[quota:] != EMPTY)).tolist():
                 key, pool.keys[slot] = int(pool.keys[slot]), EMPTY

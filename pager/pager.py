@@ -73,7 +73,7 @@ class Pager:
         self._guessed: list[int] = []
         self._guesses_waiting: deque[int] = deque()
 
-        self._cache.quotas(capacity)
+        self._cache.quotas(capacity)  # refuses too little before anything is opened
         self._readers = open_readers(reader, all_extents(expert_extents), mirrors)
         self.reader = self._readers[0].name
         self._disk = Disk(self._readers, io_threads, read_limit, self.hooks)

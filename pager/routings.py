@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,13 +100,15 @@ def _add(visits: list[Visit], step: int, layer: int, top_k: int, phase: str, exp
 def _from_csv(path: Path) -> Routing:
     """BigMoeOnEdge's `route_trace v1`: sizes in comments, then a row for each chosen expert."""
     try:
-        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(", \t")]
-        comments = "\n".join(line for line in lines if line.lstrip('"').startswith("#"))
-        experts = re.search(r"\bn_expert=(\d+)", comments)
-        sizes = re.findall(r"\blayer=(\d+) expert_bytes=([1-9]\d*)", comments)
+        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(",; \t")]
+        comments = list(takewhile(lambda line: line.lstrip('"').startswith("#"), lines))
+        experts = re.search(r"\bn_expert=(\d+)", " ".join(comments))
+        sizes = re.findall(r"\blayer=(\d+) expert_bytes=([1-9]\d*)", " ".join(comments))
         if not experts or not sizes:
             raise WoodstarError(f"{path} is neither a Woodstar trace nor a route CSV")
-        rows = csv.DictReader(line for line in lines if not line.lstrip('"').startswith("#"))
+        header, *body = lines[len(comments) :]
+        separator = max(",;\t", key=header.count)
+        rows = csv.DictReader([header.lower().replace(" ", ""), *body], delimiter=separator)
         geometry = Geometry(int(experts[1]), {int(layer): int(size) for layer, size in sizes})
         return Routing(geometry, list(_csv_visits(rows)))
     except UnicodeDecodeError:

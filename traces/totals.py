@@ -1,7 +1,7 @@
 """Sums of events by request, phase, layer and expert. Live runs and trace files share this code."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class Counts:
         return Counts(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
-_TYPE_OF = {field.name: type(field.default) for field in fields(Counts)}
+_TYPE_OF = {name: type(zero) for name, zero in asdict(Counts()).items()}
 
 
 def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:

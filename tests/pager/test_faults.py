@@ -43,6 +43,20 @@ def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, 
         prefill(model, pager)
 
 
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_policy_that_raises_during_a_resize_leaves_the_cache_sound(model, monkeypatch, calls):
+    with Pager(model.extents, model.share(0.9)) as pager:
+        prefill(model, pager)
+        answers = iter(range(calls))
+        with monkeypatch.context() as patch:
+            patch.setattr(pager._cache.policy, "worth", lambda keys: keys + next(answers))
+            with pytest.raises(StopIteration):
+                pager.resize(model.share(0.3))
+        prefill(model, pager)
+        pager.resize(model.share(0.3))
+        prefill(model, pager)
+
+
 def test_short_reads_are_continued(model, monkeypatch):
     preadv = os.preadv
     monkeypatch.setattr(

@@ -123,7 +123,14 @@ def test_real_routing_gives_the_rates_of_an_independent_simulator(
     assert rates["default"] > next_use
 
 
-@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", ",,\r\n\r\n")])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        lambda text: "\ufeff" + text.replace("\n", ",,\r\n\r\n"),
+        lambda text: text.replace(",", "; ").replace("turn", "Turn"),
+    ],
+)
 def test_a_route_csv_is_read_as_passes_however_it_was_saved(tmp_path, saved):
     (tmp_path / "routes é.csv").write_bytes(saved(CSV).encode())
     routing = read_routing(tmp_path / "routes é.csv")
@@ -144,6 +151,7 @@ def test_a_route_csv_is_read_as_passes_however_it_was_saved(tmp_path, saved):
         (",expert\n", ",other\n", "no column 'expert'"),
         ("0,0,1,0,1,2\n", "", "bad row"),
         ("0,1,2,0,1,0", "0,1,2", "bad row"),
+        ("0,1,2,0,1,0", "#N/A,1,2,0,1,0", "bad row"),
     ],
 )
 def test_a_bad_route_csv_is_refused(tmp_path, old, new, message):

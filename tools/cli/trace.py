@@ -75,12 +75,15 @@ def replay(
     """
     from woodstar.pager.routings import read_routing
     from woodstar.tools.reports import sweep
+    from woodstar.tools.reports.summary import caveats
 
     rates = [parse_size(rate) for rate in _split(disk) or DISK_RATES]
     if not all(rates):
         raise WoodstarError("A disk's rate must be above zero")
     policies = list(dict.fromkeys([*_split(policy), *sweep.POLICIES]))
     routing = read_routing(file)
+    for caveat in caveats(routing.settings):
+        notify(f"warning: {caveat}")
     budgets = [sweep.ram_budget(routing, size) for size in _split(ram)]
     budgets += [sweep.cache_budget(routing, size) for size in _split(cache)]
     budgets = budgets or sweep.usual_budgets(routing)

@@ -80,7 +80,7 @@ class Summary:
         return f"Bottleneck: {cause}. {share:.0%} of the time went {doing[cause]}: {ADVICE[cause]}."
 
     def warnings(self) -> list[str]:
-        trace, notes = self.trace, []
+        trace, notes = self.trace, caveats(self.trace.settings)
         if not trace.complete:
             notes.append(
                 "The trace ends early: its run is still going, was killed, or it is damaged."
@@ -134,6 +134,11 @@ class Summary:
         covered = np.maximum.accumulate(np.append(self._busy_until, ends))
         self.disk_busy_s += float((ends - np.maximum(starts, covered[:-1])).clip(0).sum())
         self._busy_until = float(covered[-1])
+
+
+def caveats(settings: dict[str, Any]) -> list[str]:
+    """Synthetic weights carry a label, which goes wherever their figures do."""
+    return [f"Weights: {settings['weights']}"] if settings.get("weights") else []
 
 
 def _seconds(counts: Counts) -> dict[str, float]:

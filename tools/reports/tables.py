@@ -9,7 +9,7 @@ from woodstar.traces.totals import Counts
 
 Rows = list[Sequence[str]]
 _SETTINGS = (
-    *("model", "budget", "backend", "precision", "threads", "chunk"),
+    *("model", "weights", "budget", "backend", "precision", "threads", "chunk"),
     *("reader", "policy", "prefetch", "io_threads", "read_limit", "drives"),
 )
 

@@ -1,0 +1,39 @@
+"""Hooks and traces around a real engine."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import anyio
+
+from tests.support import tiny
+from woodstar.pager.replay import replay
+from woodstar.pager.routings import read_routing
+from woodstar.runtime import Engine, Sampling
+from woodstar.tools.reports.summary import Summary
+
+
+def test_the_documented_subscriber_sees_every_read():
+    page = (Path(__file__).parents[2] / "docs/profiling.md").read_text()
+    example = re.search(r"## Hooks\s+```python\n(.*?)```", page, re.S)[1]
+    scope = {"model": tiny.gguf("granitemoe")}
+    body = example.replace('ram="1GiB"', "threads=1") + "return hooks, reads"  # pytest is large
+    exec("async def example():\n" + textwrap.indent(body, "    "), scope)
+    hooks, reads = anyio.run(scope["example"])
+    assert sum(read.length for read in reads) == hooks.totals.overall().expert_bytes_read > 0
+
+
+def test_a_trace_of_a_batch_agrees_with_its_results_and_its_replay(tmp_path):
+    async def run():
+        options = {"expert_cache": "400KiB", "prefetch": False, "trace": tmp_path / "trace"}
+        async with Engine.open(tiny.gguf("granitemoe"), threads=1, **options) as engine:
+            sampling = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
+            batch = [engine.generate([first, 5, 6], sampling) for first in range(3)]
+            return [await generation.result() for generation in batch]
+
+    results = anyio.run(run)
+    summary, routing = Summary.of(tmp_path / "trace"), read_routing(tmp_path / "trace")
+    counts = summary.totals.overall()
+    assert counts.evictions > 0
+    assert counts.expert_bytes_read == sum(result.io.expert_bytes_read for result in results)
+    assert counts.expert_misses == replay(routing, routing.capacities).misses
