@@ -110,7 +110,7 @@ class Chat:
         else:
             added = self._engine.encode(prompt)
             # The last token was sampled but never fed, so a caller may well leave it out.
-            unfed = len(known) - bool(self._turns)
+            unfed = max(len(known) - 1, self._turns[-1].start) if self._turns else len(known)
             if added[:unfed] == known[:unfed]:
                 same = len(known) if added[: len(known)] == known else unfed
                 known, added = known[:same], added[same:]

@@ -23,7 +23,7 @@ from anyio.lowlevel import checkpoint
 from anyio.to_thread import run_sync
 
 from woodstar.kv.conversation import Conversation
-from woodstar.kv.keys import tainted_key
+from woodstar.kv.keys import content_key, tainted_key
 from woodstar.kv.state import State
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.events import Progress
@@ -42,6 +42,8 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 # A step takes the GIL back after each kernel, and waits this long for a thread busy in Python.
 SWITCH_INTERVAL_S = 0.0002
 
+_request_numbers = count()  # across engines, which may share hooks
+
 
 class ContextFull(WoodstarError):
     """The prompt leaves no room for an answer."""
@@ -55,10 +57,10 @@ class Engine:
         self.pager, self.hooks, self.load_s = parts.pager, parts.pager.hooks, load_s
         self._parts, self._worker, self._inbox = parts, worker, parts.scheduler.inbox
         self._loop = asyncio.get_running_loop()
-        self._numbers = count()
         self._live: list[Request] = []
         self._woken, self._stepped = anyio.Event(), anyio.Event()
         self._closing = False
+        parts.scheduler.announce = partial(self._loop.call_soon_threadsafe, self._announce)
 
     @classmethod
     @asynccontextmanager
@@ -129,7 +131,7 @@ class Engine:
         """Checked ids. For tools or thinking, use `chat_format.encode`. Safe in any thread."""
         if isinstance(prompt, str):
             ids = self.tokenizer.encode_prompt(prompt)
-        elif len(prompt) and isinstance(prompt[0], Mapping):
+        elif isinstance(next(iter(prompt), None), Mapping):
             ids = self.chat_format.encode(cast(Sequence[Mapping[str, Any]], prompt))
         else:
             ids = list(cast(Sequence[int], prompt))
@@ -145,15 +147,17 @@ class Engine:
         sampling: Sampling | None = None,
         *,
         embeddings: Mapping[int, Floats] | None = None,
+        hash_embeddings: bool = False,
         constraint: Callable[[], Constraint] | None = None,
         after: Prefix | None = None,
     ) -> Generation:
         """Queue a request, or refuse it at once.
 
-        `embeddings` stand in for the prompt's tokens at their positions. `constraint` is called
-        once for each sample. With `after`, the prompt goes on from a fork of that prefix.
+        `embeddings` stand in for the prompt's tokens at their positions. They taint the state,
+        unless `hash_embeddings` keys it on their content. `constraint` is called once for each
+        sample. With `after`, the prompt goes on from a fork of that prefix.
         """
-        request = self.request(prompt, sampling, embeddings, after)
+        request = self.request(prompt, sampling, embeddings, after, hash_embeddings)
         request.constraint = constraint
         return self.submit(request)
 
@@ -191,6 +195,16 @@ class Engine:
         """Wait until the saves that have begun are on disk."""
         await run_sync(await self._worker.run(self._parts.reuse.flusher))
 
+    async def empty_expert_cache(self) -> None:
+        """Drop all experts but one of each size, so that a benchmark starts from a known state."""
+
+        def empty() -> None:
+            capacity = self.pager.capacity
+            self.pager.resize(self.pager.geometry.smallest_capacity)
+            self.pager.resize(capacity)
+
+        await self._worker.run(empty)
+
     # The rest serves `Generation`, `Prefix` and `Chat`.
 
     def request(
@@ -199,6 +213,7 @@ class Engine:
         sampling: Sampling | None,
         embeddings: Mapping[int, Floats] | None = None,
         after: Prefix | None = None,
+        hashed: bool = False,
     ) -> Request:
         """A checked request, not yet submitted."""
         if after is not None and isinstance(prompt, str):  # no second beginning-of-text token
@@ -212,7 +227,8 @@ class Engine:
                 raise WoodstarError(f"an embedding at {position} is outside the prompt")
             if vector.shape != (hidden,) or not np.isfinite(vector).all():
                 raise WoodstarError(f"the embedding at {position} must be {hidden} finite numbers")
-            keys[position] = tainted_key(keys[position])
+            token = keys[position]
+            keys[position] = content_key(token, vector.tobytes()) if hashed else tainted_key(token)
         if after is not None:
             keys, vectors = after.keys + keys, {**after.embeddings, **vectors}
         if not keys:
@@ -225,7 +241,7 @@ class Engine:
                 f"the prompt has {len(keys)} tokens, which leaves no room in a context of {context}"
             )
         return Request(
-            id=next(self._numbers),
+            id=next(_request_numbers),
             keys=keys,
             sampling=sampling,
             max_tokens=room if sampling.max_tokens is None else min(sampling.max_tokens, room),
@@ -270,12 +286,16 @@ class Engine:
             self._loop.call_soon_threadsafe(lambda: self._woken.set())
 
     async def stepped(self) -> None:
-        """Wait for the end of the next step."""
+        """Wait until requests may have new events."""
         await self._stepped.wait()
 
     def _post(self, work: Callable[[], None]) -> None:
         self._inbox.append(work)
         self.wake()
+
+    def _announce(self) -> None:
+        self._stepped.set()
+        self._stepped = anyio.Event()
 
     def _close(self) -> None:
         self._closing = True
@@ -291,11 +311,10 @@ class Engine:
                         self._woken = anyio.Event()
                     busy = await self._worker.run(self._parts.scheduler.run)
                     self._live = [request for request in self._live if not request.done]
-                    self._stepped.set()
-                    self._stepped = anyio.Event()
+                    self._announce()
                     await (checkpoint() if busy else self._woken.wait())
         finally:
             self._close()
             for request in self._live:  # none, unless the scheduler itself failed
                 request.error, request.done = WoodstarError("the engine has stopped"), True
-            self._stepped.set()
+            self._announce()

@@ -30,7 +30,7 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class Prefilled:
-    """`done` of the prompt's `total` tokens have state, cached ones included."""
+    """`done` of the prompt's `total` tokens, cached ones included. Within a chunk, an estimate."""
 
     done: int
     total: int

@@ -45,6 +45,7 @@ class Plan:
 
     model: str
     family: str
+    layers: int
     budget: int
     smallest_budget: int
     runtime_bytes: int  # interpreter, kernels, tokenizer, fixed scratch and slack
@@ -161,6 +162,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     return Plan(
         model=name,
         family=architecture.family,
+        layers=architecture.layers,
         budget=budget,
         smallest_budget=smallest,
         runtime_bytes=runtime,

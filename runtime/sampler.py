@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.kv.keys import token_of
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.sampling import Constraint, Sampling
 from woodstar.traces.errors import WoodstarError
@@ -74,7 +75,9 @@ class Sampler:
         self._sampling = sampling
         self._constraint = constraint
         self._repetition = sampling.repetition_penalty or 1.0
-        self._prompt = np.unique(prompt if self._repetition != 1 else []).astype(np.intp)
+        self._prompt = np.fromiter(
+            set(map(token_of, prompt if self._repetition != 1 else ())), np.intp
+        )
         self._counts: Counter[int] = Counter()
         self._random = np.random.default_rng(
             None if sampling.seed is None else [int(sampling.seed) % 2**64, index]

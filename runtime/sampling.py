@@ -65,7 +65,8 @@ class Sampling:
         for name, (whole, least, greatest) in _RANGES.items():
             value = getattr(self, name)
             kinds = (int, np.integer) if whole else (int, float, np.number)
-            if value is not None and not (isinstance(value, kinds) and least <= value <= greatest):
+            unset = value is None and getattr(Sampling, name) is None
+            if not (unset or (isinstance(value, kinds) and least <= value <= greatest)):
                 kind = "a whole number" if whole else "a number"
                 end = "up" if greatest == math.inf else f"to {greatest}"
                 raise WoodstarError(f"{name} must be {kind} from {least} {end}, not {value!r}")

@@ -17,18 +17,15 @@ from woodstar.runtime.events import Prefilled, Started
 from woodstar.runtime.feeding import Feed, feed
 from woodstar.runtime.memory import Memory
 from woodstar.runtime.models import Model
-from woodstar.runtime.plan import Plan
+from woodstar.runtime.plan import LEAST_CHUNK, Plan
 from woodstar.runtime.request import Branch, Request, Sample
 from woodstar.runtime.reuse import Reuse
 from woodstar.runtime.text import Tokenizer
+from woodstar.runtime.watch import Abandoned, Watch
 from woodstar.traces.events import KvReuse, Phase, RequestEnd, RequestStart
 
 BURST_S = 0.02  # quick tokens go out a few at a time, since each trip to the event loop costs
 SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried state
-
-
-class _Abandoned(Exception):
-    """Most of the running step is for requests that were cancelled."""
 
 
 class Scheduler:
@@ -45,11 +42,15 @@ class Scheduler:
         self._carried = bool(reuse.pool.layout.carried)
         self._requests: list[Request] = []
         self._waiting: list[Sample] = []
+        self._given_up: tuple[list[int], int] = [], 0  # a prompt, and its chunk for next time
+        self.announce: Callable[[], object] = lambda: None  # tells callers of events in mid-step
         self.running: dict[Sample, State] = {}
         self.inbox: deque[Callable[[], None]] = deque()
 
     def add(self, request: Request) -> None:
         """Only the first sample is prefilled. The others are forked from it."""
+        prompt, chunk = self._given_up
+        request.chunk = chunk if request.keys == prompt else self._plan.chunk
         self._requests.append(request)
         self._waiting.append(request.samples[0])
         self._emit(RequestStart(request.id, len(request.keys), list(map(token_of, request.keys))))
@@ -83,7 +84,8 @@ class Scheduler:
         feeds = self._schedule(ready)
         try:
             logits = self._feed(feeds)
-        except _Abandoned:
+        except Abandoned:
+            self._note_impatience(feeds)
             return "news"
         except Exception as error:
             for request in {sample.request for sample in feeds}:
@@ -198,7 +200,9 @@ class Scheduler:
             chunk = self._plan.chunk_beside_streams if streams else self._plan.chunk
             room = max(self._memory.most_rows(len(streams) + chunk, scoring) - len(streams), 1)
             for sample in prompts:
-                if count := min(room, self._until_snapshot(sample, unfed[sample])):
+                if count := self._until_snapshot(
+                    sample, min(room, sample.request.chunk, unfed[sample])
+                ):
                     counts[sample] = count
                     room -= count
         self._memory.prepare(sum(counts.values()), scoring)
@@ -223,15 +227,14 @@ class Scheduler:
         return Feed(request.id, phase, state, keys, wanted, request.embeddings)
 
     def _feed(self, feeds: dict[Sample, Feed]) -> Floats:
-        rows = [(sample.request, len(fed.keys)) for sample, fed in feeds.items()]
-        half = sum(count for _, count in rows) / 2
+        watch = Watch(feeds, self._plan.layers, self.announce)
+        return feed(self._model, self._memory.pager, list(feeds.values()), watch)
 
-        def checkpoint() -> None:
-            # The others then run again, which costs them less than waiting would.
-            if sum(count for request, count in rows if request.cancelled) > half:
-                raise _Abandoned
-
-        return feed(self._model, self._memory.pager, list(feeds.values()), checkpoint)
+    def _note_impatience(self, feeds: dict[Sample, Feed]) -> None:
+        """A client that times out within a chunk and asks again must get further each time."""
+        for sample, fed in feeds.items():
+            if sample.request.cancelled and len(fed.keys) > LEAST_CHUNK:
+                self._given_up = sample.request.keys, max(len(fed.keys) // 4, LEAST_CHUNK)
 
     def _advance(self, sample: Sample, fed: Feed, logits: Floats) -> None:
         """Take a sample past what it has just fed."""

@@ -106,6 +106,7 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops)
         (Sampling, "top_p", 1.5),
         (Sampling, "top_k", 2.5),
         (Sampling, "n", 0),
+        (Sampling, "n", None),
         (Sampling, "max_tokens", "9"),
         (Sampling, "stop", [""]),
         (Sampling, "logit_bias", {1: float("inf")}),

@@ -1,6 +1,9 @@
+import math
+
 import pytest
 
 from tests.runtime.engine import support
+from woodstar.runtime import watch
 from woodstar.runtime.request import Sample
 
 
@@ -18,6 +21,11 @@ def _samples_keep_their_logits(monkeypatch):
         advance(sample, logits)
 
     monkeypatch.setattr(Sample, "advance", keeping)
+
+
+@pytest.fixture(autouse=True)
+def _no_timed_progress(monkeypatch):
+    monkeypatch.setattr(watch, "PROGRESS_INTERVAL_S", math.inf)
 
 
 @pytest.fixture

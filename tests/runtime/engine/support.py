@@ -94,8 +94,7 @@ def _bare(path, precision, forward):
 
 def cold_logits(path, ids, precision="fast", embeddings=None):
     bare = _bare(path, precision, Model.forward)
-    carried = [{RUNNING_SUM: np.zeros(1, np.float32)}]
-    return bare.step([(0, 0, ids)], embeddings=embeddings or {}, carried=carried)
+    return bare.step([(0, 0, ids)], embeddings=embeddings or {})
 
 
 async def checked(engine, generation, ids, embeddings=None):

@@ -133,6 +133,22 @@ async def test_other_weights_leave_the_file_untouched_until_it_is_rebuilt(path):
     assert result.usage.cached_tokens == len(rebuilt.ids) - 1
 
 
+async def test_a_rebuild_for_another_vocabulary_renders_the_transcript_again(path, tmp_path):
+    other = shutil.copytree(tiny.safetensors(seed=1), tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {token: 255 - id for token, id in vocabulary.items() if id < 256}
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    first, _ = await talk(path, "one", "two", system="sys")
+    async with opened(other) as engine, Chat.open(engine, path, rebuild=True) as chat:
+        await chat.undo()
+        await say(engine, chat.send("three", sampling()))
+        expected = engine.chat_format.render(chat.messages[:-1])
+        assert engine.tokenizer.decode(chat.ids[:-6]) == expected
+    resumed, _ = await talk(path, model=other)
+    assert resumed.messages[:3] == first.messages[:3] and said(resumed) == ["sys", "one", "three"]
+
+
 async def test_raw_ids_go_on_from_a_file_and_an_unrelated_prompt_never_wipes_it(path):
     async def send(ids):
         async with opened() as engine, Chat.open(engine, path) as chat:

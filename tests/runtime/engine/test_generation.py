@@ -176,6 +176,35 @@ async def test_a_cancel_is_seen_between_layers_and_finished_chunks_survive(state
         await check_pages(engine)
 
 
+async def test_a_client_that_keeps_timing_out_within_a_chunk_gets_further_each_time():
+    async with opened() as engine:
+        cached = []
+        for _ in range(4):
+            generation = engine.generate(prompt(1000), sampling(1))
+            batches = watch(engine, at_layer(1, lambda _: time_out()))
+
+            def time_out(batches=batches, generation=generation):
+                if rows(batches) > 300:
+                    generation.cancel()
+
+            result = await generation.result()
+            cached.append(result.usage.cached_tokens)
+    assert cached == [0, 0, 250, 250 + 4 * 64]
+
+
+async def test_a_long_chunk_reports_progress_while_it_runs(monkeypatch):
+    monkeypatch.setattr("woodstar.runtime.watch.PROGRESS_INTERVAL_S", -1)
+    heard = threading.Event()
+    async with opened() as engine:
+        watch(engine, at_layer(2, lambda _: heard.wait()))
+        done = []
+        async for event in engine.generate(prompt(300), sampling(1)):
+            if isinstance(event, Prefilled):
+                done.append(event.done)
+                heard.set()
+    assert done == [0, 100, 200, 300]
+
+
 async def test_a_request_cancelled_in_the_queue_never_runs():
     async with opened() as engine:
         batches = watch(engine)
@@ -237,6 +266,23 @@ async def test_teacher_forced_logits_come_in_blocks_and_leave_state_to_reuse():
         assert (await run(engine, [*ids, 1])).usage.cached_tokens == 150
     assert list(map(len, blocks)) == [64, 64, 22]
     assert np.concatenate(blocks).tobytes() == cold_logits(engine.path, ids).tobytes()
+
+
+async def test_the_torch_backend_gives_the_same_greedy_answer():
+    pytest.importorskip("torch")
+    answers = []
+    for backend in ("cpu", "torch"):
+        async with opened(backend=backend, precision="f32", chunk=16) as engine:
+            result = await engine.generate(prompt(40), sampling(temperature=0, n=2)).result()
+            answers += [choice.token_ids for choice in result.choices]
+    assert answers == answers[:1] * 4
+
+
+async def test_emptying_the_expert_cache_makes_the_next_request_read_again():
+    async with opened(prefetch=False, reuse=False) as engine:
+        first, warm = [(await run(engine, prompt(40))).io.expert_misses for _ in range(2)]
+        await engine.empty_expert_cache()
+        assert warm == 0 < first - 1 <= (await run(engine, prompt(40))).io.expert_misses
 
 
 async def test_every_read_belongs_to_a_request_and_hooks_and_the_trace_hear_of_it(tmp_path):

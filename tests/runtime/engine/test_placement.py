@@ -17,7 +17,7 @@ pytestmark = pytest.mark.anyio
 async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(seed):
     draw = random.Random(seed)
     family = tiny.FAMILIES[seed % len(tiny.FAMILIES)]
-    model = draw.choice([tiny.safetensors, tiny.gguf])(family)
+    model = draw.choice([tiny.safetensors, tiny.quantised])(family)
     precision = draw.choice(["fast", "fast", "f32"])
     plan = plan_model(model, Options(precision=precision, threads=3))
     settings = {

@@ -48,7 +48,7 @@ async def test_reused_and_forked_state_is_exact_to_the_token_and_the_bit(family)
 
 RESUME = """
 import asyncio, json, sys
-from woodstar.runtime import Chat, Engine
+from woodstar.runtime import Chat, Engine, Sampling
 
 async def main():
     for model, folder, ids in json.loads(sys.argv[1]):
@@ -57,7 +57,6 @@ async def main():
                 await chat.send_raw(ids[:50], Sampling(max_tokens=0)).result()
             await engine.generate(ids[::-1][:50], Sampling(max_tokens=0)).result()
 
-from woodstar.runtime import Sampling
 asyncio.run(main())
 """
 
@@ -156,6 +155,15 @@ async def test_state_after_an_embedding_is_never_reused_or_saved_for_its_ids(tmp
         assert await cached(engine, ids) == 40
         assert await cached(engine, ids, embeddings=one) == 40
     assert (cold_logits(engine.path, ids) != cold_logits(engine.path, ids, embeddings=one)).any()
+
+
+async def test_hashed_embeddings_are_reused_for_the_same_content_alone(tmp_path):
+    one, other = ({40: v} for v in np.random.default_rng(0).normal(size=(2, 64)))
+    penalised = sampling(repetition_penalty=1.2)
+    for embeddings, reused in ((one, 0), (one, 89), (other, 40)):
+        async with opened(cache_dir=tmp_path) as engine:
+            extras = {"embeddings": embeddings, "hash_embeddings": True}
+            assert await cached(engine, prompt(90), penalised, **extras) == reused
 
 
 @pytest.mark.parametrize("persist", [False, True])
