@@ -1,6 +1,6 @@
 """Where a tensor lies in a checkpoint, and how its bytes are laid out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
@@ -30,6 +30,7 @@ BLOCKS: dict[str, tuple[int, int]] = {
     "IQ4_XS": (256, 136),
     "MXFP4": (32, 17),
     "FP8": (1, 1),
+    "FP8_BF16": (1, 1),
     "FP8_E8M0": (1, 1),
     "FP4": (32, 16),
     "INT4": (32, 16),
@@ -43,6 +44,7 @@ BLOCKS: dict[str, tuple[int, int]] = {
 # that one scale covers. FP8 is E4M3. FP4 is E2M1 and INT4 is offset by 8, low nibble first in both.
 SCALES: dict[str, tuple[str, int, int]] = {
     "FP8": ("F32", 128, 128),
+    "FP8_BF16": ("BF16", 128, 128),
     "FP8_E8M0": ("F8_E8M0", 128, 128),
     "FP4": ("F8_E8M0", 1, 32),
     "INT4": ("BF16", 1, 32),
@@ -52,6 +54,11 @@ SCALES: dict[str, tuple[str, int, int]] = {
 def stored_bytes(format: str, weights: int) -> int:
     block_weights, block_bytes = BLOCKS[format]
     return weights // block_weights * block_bytes
+
+
+def scales_shape(format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    _, rows, columns = SCALES[format]
+    return (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,13 +78,22 @@ class Tensor:
     format: str
     shape: tuple[int, ...]
     extent: Extent
+    scales: "Tensor | None" = None  # for the formats in SCALES
+
+    @property
+    def scaled_rows(self) -> int:
+        """How many entries of the outermost axis share their scales."""
+        return SCALES[self.format][1] if self.scales and len(self.shape) == 2 else 1
 
     def rows(self, start: int, stop: int) -> "Tensor":
-        """A slice of the outermost axis."""
+        """A slice of the outermost axis, from a multiple of `scaled_rows`."""
         step = stored_bytes(self.format, prod(self.shape[1:]))
         extent = Extent(self.extent.path, self.extent.offset + start * step, (stop - start) * step)
-        return replace(self, shape=(stop - start, *self.shape[1:]), extent=extent)
+        shared = self.scaled_rows
+        scales = self.scales and self.scales.rows(start // shared, -(-stop // shared))
+        return Tensor(self.name, self.format, (stop - start, *self.shape[1:]), extent, scales)
 
     def item(self, index: int) -> "Tensor":
         """One entry of the outermost axis, such as one expert of a fused tensor."""
-        return replace(self.rows(index, index + 1), shape=self.shape[1:])
+        extent, scales = self.rows(index, index + 1).extent, self.scales and self.scales.item(index)
+        return Tensor(self.name, self.format, self.shape[1:], extent, scales)

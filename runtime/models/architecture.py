@@ -1,6 +1,7 @@
 """What a checkpoint's headers say about its model: enough to plan memory, and to refuse it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.pager import Pager
@@ -10,20 +11,23 @@ from woodstar.runtime.models.config import GGUF_KEYS, Config
 from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.model import Model
+from woodstar.runtime.models.scaled import check_quantisation, join_scales
 from woodstar.runtime.models.weights import Weights
 from woodstar.traces.errors import WoodstarError
 
 
 class Architecture:
     def __init__(self, checkpoint: Checkpoint, family: Family, config: Config) -> None:
-        self._checkpoint, self._family, self._config = checkpoint, family, config
-        config.choice("quantization_config", (None,))
+        self._family, self._config = family, config
+        check_quantisation(config)
         config.choice("hidden_act", ("silu",))
         if config.layers > len(checkpoint.tensors):
             raise config.refuse("num_hidden_layers", "the number of layers in the weights")
-        weights = Weights(checkpoint, family.names)
+        self._weights = partial(Weights, checkpoint, join_scales(checkpoint), family.names)
+        weights = self._weights("fast")
         self._outline = family.build(config, weights)
-        weights.refuse_unused(config.layers)
+        self._layouts: dict[Precision, StateLayout] = {"fast": self._outline.state_layout("fast")}
+        weights.refuse_unused(config.layers, family.ignored)
         tally = self._tally = weights.tally
 
         self.family = family.name
@@ -38,7 +42,10 @@ class Architecture:
         self.resident_bytes = tally.kept_bytes + tally.transient_bytes
 
     def state_layout(self, precision: Precision) -> StateLayout:
-        return self._outline.state_layout(precision)
+        if precision not in self._layouts:  # a layer sizes its carried state by the precision
+            outline = self._family.build(self._config, self._weights(precision))
+            self._layouts[precision] = outline.state_layout(precision)
+        return self._layouts[precision]
 
     def step_bytes(self, rows: int, wanted: int) -> int:
         """The most activation memory of a step of `rows`, with logits for `wanted` of them."""
@@ -57,8 +64,9 @@ class Architecture:
             if progress:
                 progress("load", done, total)
 
-        names, pooled = self._family.names, self._tally.pooled_bytes
-        weights = Weights(self._checkpoint, names, backend, report, pooled)
+        for name in self._family.extensions:
+            backend.extension(name)
+        weights = self._weights(backend.precision, backend, report, self._tally.pooled_bytes)
         decoder = self._family.build(self._config, weights)
         report(total)
         return Model(decoder, backend, pager)
@@ -79,5 +87,8 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         own = {key.removeprefix(f"{name}."): value for key, value in values.items()}
         config = Config(checkpoint.name, own, True, {**GGUF_KEYS, **family.gguf_keys}, f"{name}.")
     else:
-        config = Config(checkpoint.name, {**family.defaults, **values}, False, {})
+        inner = Config(checkpoint.name, values, False, {}).section(family.section).values
+        merged = {**family.defaults, **values, **inner}
+        own_keys = {shared: key for shared, key in family.json_keys.items() if key in merged}
+        config = Config(checkpoint.name, merged, False, own_keys)
     return Architecture(checkpoint, family, config)

@@ -7,24 +7,38 @@ A role is a tensor's name in GGUF, such as `attn_q.weight`; a family's table giv
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from woodstar.pager.tensors import BLOCKS, Extent, Tensor
 from woodstar.runtime.backends import FORMATS
-from woodstar.runtime.backends.base import Array, Backend, ExpertShape, Floats, Matrix, Norm, Stored
+from woodstar.runtime.backends.base import (
+    Array,
+    Backend,
+    ExpertShape,
+    Floats,
+    Ints,
+    Matrix,
+    Norm,
+    Precision,
+    Stored,
+)
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.traces.errors import WoodstarError
 
 # A role, with or without `.weight` or `.bias`, to its names in safetensors: the published first.
+# "blk" gives what the names in a layer begin with.
 Names: TypeAlias = Mapping[str, str | tuple[str, ...]]
-ExpertExtents: TypeAlias = list[tuple[Extent, Extent, Extent]]
+ExpertExtents: TypeAlias = list[tuple[Extent, ...]]  # gate, up and down, then any scales
 
 COMMON_NAMES: Names = {
+    "blk": "model.layers.{}.",
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -35,7 +49,8 @@ COMMON_NAMES: Names = {
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
 }
-_LAYER = re.compile(r"(?:blk|model\.layers)\.(\d+)\.")
+_LAYER = re.compile(r"(?:blk|[\w.]*layers)\.(\d+)\.")
+_INTEGERS = {"I32": np.int32, "I64": np.int64}
 _ALLOCATION_SLACK = 8192  # a partly used page at each end of a buffer
 _HUGE = 2**22  # NumPy asks for huge pages from this size up, and weights stream faster from them
 _LINE = 64
@@ -65,15 +80,22 @@ class Weights:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        tensors: Mapping[str, Tensor],
         names: Names,
+        precision: Precision,
         backend: Backend | None = None,
         on_read: Callable[[int], None] = lambda _: None,
         pooled_bytes: int = 0,
     ) -> None:
         self.checkpoint = checkpoint
+        self.precision = precision
         self.tally = Tally()
         self.layer = -1
-        self._names = {**COMMON_NAMES, **names}
+        self._tensors = tensors
+        self._names = {
+            role: (name,) if isinstance(name, str) else name
+            for role, name in {**COMMON_NAMES, **names}.items()
+        }
         self._backend = backend
         self._on_read = on_read
         pool = np.empty(pooled_bytes + _LINE, np.uint8)
@@ -85,8 +107,11 @@ class Weights:
         scoped.layer = layer
         return scoped
 
+    def extension(self, name: str) -> Any:
+        return self._backend and self._backend.extension(name)
+
     def __contains__(self, role: str) -> bool:
-        return any(name in self.checkpoint.tensors for name in self._candidates(role))
+        return any(name in self._tensors for name in self._candidates(role))
 
     def _candidates(self, role: str) -> list[str]:
         if self.checkpoint.kind == "gguf":
@@ -97,25 +122,29 @@ class Weights:
             if role in self._names
             else (self._names.get(stem, ()), f".{suffix}")
         )
-        prefix = "" if self.layer < 0 else f"model.layers.{self.layer}."
-        return [prefix + name + ending for name in ([names] if isinstance(names, str) else names)]
+        prefixes = [""] if self.layer < 0 else [p.format(self.layer) for p in self._names["blk"]]
+        return [prefix + name + ending for prefix in prefixes for name in names]
 
     def _refuse(self, name: str, fault: str) -> WoodstarError:
         return WoodstarError(f"{self.checkpoint.name}: the tensor {name} {fault}")
 
-    def _find(self, names: list[str], shape: tuple[int, ...] | None) -> Tensor:
-        tensor = next(filter(None, map(self.checkpoint.tensors.get, names)), None)
-        if tensor is None:
+    def _find(
+        self, names: list[str], shape: tuple[int, ...] | None, formats: Collection[str] = FORMATS
+    ) -> Tensor:
+        name = next((name for name in names if name in self._tensors), None)
+        if name is None:
             raise self._refuse(names[0], "is missing")
-        if tensor.format not in FORMATS:
+        tensor = self._tensors[name]
+        if tensor.format not in formats:
             raise self._refuse(tensor.name, f"has the unsupported type {tensor.format}")
         if shape is not None and tensor.shape != shape:
             fault = f"has shape {list(tensor.shape)} where the config implies {list(shape)}"
             raise self._refuse(tensor.name, fault)
         if not tensor.shape or tensor.shape[-1] % BLOCKS[tensor.format][0]:
             raise self._refuse(tensor.name, f"has rows that are not whole {tensor.format} blocks")
-        self.tally.names.add(tensor.name)
-        self.tally.formats.add(tensor.format)
+        self.tally.names.add(name)
+        if formats is FORMATS:
+            self.tally.formats.add(tensor.format)
         return tensor
 
     def tensor(self, role: str, *shape: int) -> Tensor:
@@ -126,45 +155,68 @@ class Weights:
         self.tally.kept_bytes += kept + _ALLOCATION_SLACK
         self.tally.transient_bytes = max(self.tally.transient_bytes, transient)
 
-    def _read(self, tensor: Tensor) -> Stored:
+    def _bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
         if self._backend is None:
-            return Stored(tensor.format, tensor.shape, np.empty(0, np.uint8))
+            return np.empty(0, np.uint8)
         data = self.checkpoint.read(tensor)
         self._on_read(self.tally.kept_bytes)
-        return Stored(tensor.format, tensor.shape, data)
+        return data
+
+    def _read(self, tensor: Tensor) -> Stored:
+        scales = None if tensor.scales is None else self._bytes(tensor.scales)
+        return Stored(tensor.format, tensor.shape, self._bytes(tensor), scales)
 
     def _keep(self, tensor: Tensor) -> Stored:
+        scales = None if tensor.scales is None else self._kept_bytes(tensor.scales)
+        return Stored(tensor.format, tensor.shape, self._kept_bytes(tensor), scales)
+
+    def _kept_bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
         length, start = tensor.extent.length, self.tally.pooled_bytes
         if length >= _HUGE:
             self._reserve(length)
-            return self._read(tensor)
+            return self._bytes(tensor)
         self._reserve(length, length)
         self.tally.pooled_bytes += length + -length % _LINE
-        data = self._read(tensor).data
+        data = self._bytes(tensor)
         pooled = self._pool[start : start + len(data)]
         pooled[:] = data
-        return Stored(tensor.format, tensor.shape, pooled)
+        return pooled
 
-    def _floats(self, role: str, width: int) -> Floats:
-        tensor = self.tensor(role, width)
-        self._reserve(4 * width, tensor.extent.length)
+    def floats(self, role: str, *shape: int) -> Floats:
+        """On the host, to be reworked and given to `array`. With no backend they are zeros."""
+        tensor = self.tensor(role, *shape)
+        self._reserve(4 * prod(shape), tensor.extent.length + 4 * prod(shape))
         if self._backend is None:
-            return np.zeros(width, np.float32)
+            return np.zeros(shape, np.float32)
         return self._backend.dequantise(self._read(tensor))
 
-    def vector(self, role: str, width: int) -> Array:
-        values = self._floats(role, width)
+    def integers(self, role: str, *shape: int) -> Ints:
+        """A table, on the host. With no backend it is zeros."""
+        tensor = self._find(self._candidates(role), shape, _INTEGERS)
+        self._reserve(4 * prod(shape), 2 * tensor.extent.length)
+        if self._backend is None:
+            return np.zeros(shape, np.int32)
+        values = self._bytes(tensor).view(_INTEGERS[tensor.format]).reshape(shape)
+        return values.clip(-1, 2**31 - 1).astype(np.int32)  # what is out of range stays so
+
+    def array(self, values: Floats) -> Array:
         return self._backend and self._backend.array(values)
 
-    def norm(self, role: str, width: int, eps: float, *, bias: bool = False) -> Norm:
-        weight = self.vector(f"{role}.weight", width)
+    def vector(self, role: str, *shape: int) -> Array:
+        return self.array(self.floats(role, *shape))
+
+    def norm(
+        self, role: str, width: int, eps: float, *, bias: bool = False, offset: float = 0
+    ) -> Norm:
+        """`offset` is added to the weights, for families that store them less one."""
+        weight = self.array(self.floats(f"{role}.weight", width) + np.float32(offset))
         return Norm(weight, eps, self.vector(f"{role}.bias", width) if bias else None)
 
     def part(self, role: str, *shape: int, bias: bool = False) -> Part:
         """A linear map. It has a bias if the file holds one; `bias` says that it must."""
         tensor = self.tensor(f"{role}.weight", *shape)
         biased = bias or f"{role}.bias" in self
-        return Part(self._keep(tensor), self._floats(f"{role}.bias", shape[0]) if biased else None)
+        return Part(self._keep(tensor), self.floats(f"{role}.bias", shape[0]) if biased else None)
 
     def stack(self, *parts: Part, exact: bool = False) -> Matrix:
         """One matrix whose outputs are those of the parts, side by side."""
@@ -182,6 +234,22 @@ class Weights:
 
     def matrix(self, role: str, *shape: int, bias: bool = False, exact: bool = False) -> Matrix:
         return self.stack(self.part(role, *shape, bias=bias), exact=exact)
+
+    def heads(self, role: str, heads: int, outputs: int, inputs: int) -> Matrix:
+        """A matrix for each head, whether the file gives the heads an axis or stacks their rows."""
+        shape = (heads, outputs, inputs)
+        flat = len(self.tensor(f"{role}.weight").shape) == 2
+        tensor = self.tensor(f"{role}.weight", *((heads * outputs, inputs) if flat else shape))
+        if outputs % tensor.scaled_rows:
+            return self.stack(Part(Stored("F32", shape, self._widened(tensor))))
+        return self.stack(Part(replace(self._keep(tensor), shape=shape)))
+
+    def _widened(self, tensor: Tensor) -> NDArray[np.uint8]:
+        """As F32, for a matrix that must be cut across its blocks of scales."""
+        self._reserve(4 * prod(tensor.shape), 2 * tensor.extent.length)
+        if self._backend is None:
+            return np.empty(0, np.uint8)
+        return self._backend.dequantise(self._read(tensor)).reshape(-1).view(np.uint8)
 
     def split_heads(
         self, role: str, heads: int, first: int, second: int, inputs: int
@@ -215,6 +283,8 @@ class Weights:
         shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
         if "ffn_gate_up_exps.weight" in self:
             fused = self.tensor("ffn_gate_up_exps.weight", count, 2 * inner, hidden)
+            if inner % fused.item(0).scaled_rows:
+                raise self._refuse(fused.name, "has scales that span its gate and up halves")
             down = self.tensor("ffn_down_exps.weight", count, hidden, inner)
             columns = [
                 [fused.item(expert).rows(0, inner) for expert in range(count)],
@@ -228,7 +298,10 @@ class Weights:
                 fault = f"is {odd.format} while the layer's first expert is {column[0].format}"
                 raise self._refuse(odd.name, fault)
         triples = list(zip(*columns, strict=True))
-        self.tally.experts[self.layer] = [(g.extent, u.extent, d.extent) for g, u, d in triples]
+        self.tally.experts[self.layer] = [
+            (*(t.extent for t in triple), *(t.scales.extent for t in triple if t.scales))
+            for triple in triples
+        ]
         gate, up, down = triples[0]
         return ExpertShape(hidden, inner, (gate.format, up.format, down.format))
 
@@ -246,10 +319,11 @@ class Weights:
             self.tally.names.update(self._candidates(f"{role}.weight"))
             self.tally.names.update(self._candidates(f"{role}.bias"))
 
-    def refuse_unused(self, layers: int) -> None:
+    def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
         """A tensor that no layer asked for is arithmetic that would be silently left out."""
-        for name in sorted(self.checkpoint.tensors.keys() - self.tally.names):
+        for name in sorted(self._tensors.keys() - self.tally.names):
             layer = _LAYER.match(name)
             predicts_ahead = layer is not None and int(layer[1]) >= layers
-            if not predicts_ahead and not name.endswith("rotary_emb.inv_freq"):
+            derived = name.endswith("rotary_emb.inv_freq")
+            if not (predicts_ahead or derived or name.startswith(ignored)):
                 raise self._refuse(name, "has no place in this architecture")

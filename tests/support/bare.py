@@ -1,11 +1,13 @@
 """A model run with no engine, pager or page pool, and transformers to compare it with."""
 
 import functools
+import json
 import weakref
 from types import SimpleNamespace
 
 import numpy as np
 
+from tests.support import tiny
 from woodstar.kv.layout import PAGE
 from woodstar.runtime.backends import open_backend
 from woodstar.runtime.backends.base import Placement
@@ -61,6 +63,10 @@ class Bare:
         layout, count = self.model.layout, sequences * -(-length // PAGE)
         self.pages = np.full((count, PAGE * layout.position_elements), np.nan, layout.dtype)
         self.tables = ints(np.random.default_rng(0).permutation(count)).reshape(sequences, -1)
+        self.carried = [
+            {each: np.zeros(each.size, np.float32) for each in layout.carried}
+            for _ in range(sequences)
+        ]
 
     def batch(self, pieces, wanted=None, **extras):
         """`pieces` lists (sequence, first position, ids). All rows are wanted by default."""
@@ -69,7 +75,10 @@ class Bare:
         sequences = [sequence for sequence, _, piece in pieces for _ in piece]
         placement = Placement(ints(positions), ints(sequences), self.tables)
         wanted = ints(range(len(ids)) if wanted is None else wanted)
-        return Batch(ids, placement, self.pages, wanted, **extras)
+        for sequence, start, _ in pieces:
+            for state in self.carried[sequence].values() if start == 0 else ():
+                state[:] = 0
+        return Batch(ids, placement, self.pages, wanted, **{"carried": self.carried} | extras)
 
     def step(self, pieces, wanted=None, **extras):
         return self.model.forward(self.batch(pieces, wanted, **extras))
@@ -88,12 +97,21 @@ class Bare:
 
 
 def reference_model(folder):
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    return (tiny.SPECS[family].reference or transformers_model)(folder)
+
+
+def transformers_model(folder, **options):
     """transformers in float32. It must find every weight it expects, under the published names."""
     import torch
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        **options,
     )
     assert not report["missing_keys"] and not report["mismatched_keys"], report
     return model.requires_grad_(False)

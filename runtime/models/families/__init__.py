@@ -1,21 +1,18 @@
-"""The supported families, by `model_type` and by GGUF architecture."""
+"""The supported families. Each module here lists its own by `model_type` and GGUF architecture."""
 
-from woodstar.runtime.models.families import deepseek, glm, granitemoe
+from importlib import import_module
+from pkgutil import iter_modules
+
 from woodstar.runtime.models.family import Family
 
-MODEL_TYPES: dict[str, Family] = {
-    "deepseek_v2": deepseek.V2,
-    "deepseek_v3": deepseek.V3,
-    "deepseek_v32": deepseek.V32,
-    "glm4_moe_lite": glm.LITE,
-    "glm_moe_dsa": glm.DSA,
-    "granitemoe": granitemoe.GRANITE,
-    "kimi_k2": deepseek.V3,
-}
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
 
-GGUF_ARCHITECTURES: dict[str, Family] = {
-    "deepseek2": deepseek.GGUF,
-    "deepseek32": deepseek.V32,
-    "glm-dsa": glm.DSA,
-    "granitemoe": granitemoe.GRANITE,
-}
+
+def _gather(table: str) -> dict[str, Family]:
+    return dict(
+        sorted(entry for module in _MODULES for entry in vars(module).get(table, {}).items())
+    )
+
+
+MODEL_TYPES = _gather("MODEL_TYPES")
+GGUF_ARCHITECTURES = _gather("GGUF_ARCHITECTURES")

@@ -148,3 +148,6 @@ V2 = Family("deepseek_v2", _v2, NAMES, GGUF_KEYS, {"n_shared_experts": 2, "rms_n
 V3 = Family("deepseek_v3", v3, NAMES, GGUF_KEYS, V3_DEFAULTS)
 V32 = Family("deepseek_v32", _v32, NAMES, GGUF_KEYS, V3_DEFAULTS)
 GGUF = Family("deepseek2", _gguf, NAMES, GGUF_KEYS)
+
+MODEL_TYPES = {"deepseek_v2": V2, "deepseek_v3": V3, "deepseek_v32": V32, "kimi_k2": V3}
+GGUF_ARCHITECTURES = {"deepseek2": GGUF, "deepseek32": V32}

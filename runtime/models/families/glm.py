@@ -40,3 +40,6 @@ def _dsa(config: Config, weights: Weights) -> Decoder:
 
 LITE = Family("glm4_moe_lite", deepseek.v3, deepseek.NAMES, deepseek.GGUF_KEYS, LITE_DEFAULTS)
 DSA = Family("glm_moe_dsa", _dsa, deepseek.NAMES, deepseek.GGUF_KEYS, DSA_DEFAULTS)
+
+MODEL_TYPES = {"glm4_moe_lite": LITE, "glm_moe_dsa": DSA}
+GGUF_ARCHITECTURES = {"glm-dsa": DSA}

@@ -58,3 +58,5 @@ def build(config: Config, weights: Weights) -> Decoder:
 GRANITE = Family(
     "granitemoe", build, NAMES, GGUF_KEYS, {"attention_multiplier": 1.0, "rms_norm_eps": 1e-6}
 )
+
+MODEL_TYPES = GGUF_ARCHITECTURES = {"granitemoe": GRANITE}

@@ -1,8 +1,9 @@
 """Feed-forward layers: a dense SwiGLU, and a mixture of routed and shared experts."""
 
+from dataclasses import replace
 from typing import Literal
 
-from woodstar.runtime.backends.base import Array, Backend, Norm, Router
+from woodstar.runtime.backends.base import SWIGLU, Array, Backend, Gate, Norm, Router
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import FeedForward
 from woodstar.runtime.models.step import Step
@@ -10,7 +11,10 @@ from woodstar.runtime.models.weights import Weights
 
 
 class SwiGLU:
-    def __init__(self, config: Config, weights: Weights, inner: int, suffix: str = "") -> None:
+    def __init__(
+        self, config: Config, weights: Weights, inner: int, suffix: str = "", gate: Gate = SWIGLU
+    ) -> None:
+        self.gate = gate
         hidden, bias = config.hidden, config.flag("mlp_bias")
         self.gate_up = weights.stack(
             weights.part(f"ffn_gate{suffix}", inner, hidden, bias=bias),
@@ -22,14 +26,18 @@ class SwiGLU:
     def __call__(
         self, backend: Backend, x: Array, add_to: Array, norm: Norm | None = None, scale: float = 1
     ) -> None:
-        inner = backend.swiglu(backend.linear(x, self.gate_up, norm=norm))
+        inner = backend.swiglu(
+            backend.linear(x, self.gate_up, norm=norm), *[self.gate] * (self.gate != SWIGLU)
+        )
         backend.linear(inner, self.down, add_to=add_to, scale=scale)
 
 
 class Dense(FeedForward):
-    def __init__(self, config: Config, weights: Weights) -> None:
+    def __init__(
+        self, config: Config, weights: Weights, *, inner: int = 0, gate: Gate = SWIGLU
+    ) -> None:
         self.norm = weights.norm("ffn_norm", config.hidden, config.number("rms_norm_eps"))
-        self.mlp = SwiGLU(config, weights, config.count("intermediate_size"))
+        self.mlp = SwiGLU(config, weights, inner or config.count("intermediate_size"), gate=gate)
         self.tile_floats = self.mlp.tile_floats
 
     def __call__(self, step: Step) -> None:
@@ -41,7 +49,7 @@ def read_router(
     config: Config,
     weights: Weights,
     experts: int,
-    scoring: Literal["softmax", "sigmoid"],
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"],
     *,
     normalise: bool,
     biased: bool = False,
@@ -87,12 +95,13 @@ class Mixture(FeedForward):
         inner: int,
         shared: int = 0,
         residual_scale: float = 1.0,
+        gate: Gate = SWIGLU,
     ) -> None:
         hidden = config.hidden
         self.layer, self.router, self.residual_scale = weights.layer, router, residual_scale
         self.norm = weights.norm("ffn_norm", hidden, config.number("rms_norm_eps"))
-        self.shape = weights.experts(experts, hidden, inner)
-        self.shared = SwiGLU(config, weights, shared * inner, "_shexp") if shared else None
+        self.shape = replace(weights.experts(experts, hidden, inner), gate=gate)
+        self.shared = SwiGLU(config, weights, shared * inner, "_shexp", gate) if shared else None
         self.tile_floats = self.shared.tile_floats if self.shared else 0
         self.chunk_floats = 5 * hidden + 4 * experts + 16 * router.top_k
 

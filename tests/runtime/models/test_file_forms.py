@@ -1,12 +1,14 @@
 """However a checkpoint is laid out, it gives the logits of its weights."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
 
 from tests.support import tiny
 from tests.support.bare import Bare, prompt, reference_logits, reference_model
-from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny import write_gguf
 
 IDS = prompt(70)
 
@@ -33,12 +35,12 @@ def test_fused_shards_as_transformers_saves_them(family, tmp_path):
 
 
 def test_kimi_k2_is_deepseek_v3(tmp_path):
-    config = tiny.config("deepseek_v3", model_type="kimi_k2")
+    config = tiny.config("deepseek_v3")
     tensors = tiny.weights(config)
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
-    assert_matches(
-        tiny.write_safetensors(tmp_path, config, tensors), tiny.safetensors("deepseek_v3")
-    )
+    folder = tiny.write_safetensors(tmp_path, config, tensors)
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
+    assert_matches(folder, tiny.safetensors("deepseek_v3"))
 
 
 def test_layers_for_multi_token_prediction_are_ignored(tmp_path):
@@ -50,7 +52,7 @@ def test_layers_for_multi_token_prediction_are_ignored(tmp_path):
     assert_matches(write_gguf(tmp_path / "m.gguf", longer, tensors, "F32", metadata=extra), plain)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.GGUF_FAMILIES)
 def test_gguf(family, backend):
     assert_matches(tiny.gguf(family, format="F32"), tiny.safetensors(family), backend)
 
@@ -69,8 +71,7 @@ def test_early_gguf_of_glm_5_2_gets_its_schedule_of_indexers(tmp_path):
 
 @pytest.mark.parametrize("split", [True, False], ids=["split", "unsplit"])
 def test_quantised_gguf_gives_the_logits_of_its_dequantised_weights(split, tmp_path, backend):
-    config = tiny.config("deepseek_v3")
-    path = write_gguf(tmp_path / "mixed.gguf", config, tiny.weights(config), "mixed", split=split)
+    path = tiny.gguf("deepseek_v3", unsplit=not split)
     reader, writer = gguf.GGUFReader(path), gguf.GGUFWriter(tmp_path / "f32.gguf", "deepseek2")
     for key, field in reader.fields.items():
         if key.startswith("deepseek2."):
@@ -88,7 +89,6 @@ def test_quantised_gguf_gives_the_logits_of_its_dequantised_weights(split, tmp_p
     np.testing.assert_allclose(mixed.logits(IDS), expected, atol=2e-4, rtol=0)
 
 
-def test_older_gguf_with_unsplit_keys_and_values(tmp_path):
-    config = tiny.config("deepseek_v2")
-    path = write_gguf(tmp_path / "m.gguf", config, tiny.weights(config), "F32", split=False)
+def test_older_gguf_with_unsplit_keys_and_values():
+    path = tiny.gguf("deepseek_v2", format="F32", unsplit=True)
     assert_matches(path, tiny.safetensors("deepseek_v2"))

@@ -51,4 +51,4 @@ def test_carried_state_sees_every_row_once_even_when_few_are_wanted(bare):
 
 def test_a_batch_without_its_carried_state_is_refused(bare):
     with pytest.raises(ValueError, match="carried state is missing"):
-        bare.logits([1])
+        bare.step([(0, 0, [1])], carried=())

@@ -18,16 +18,7 @@ pytestmark = pytest.mark.real
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTIONS = Path(__file__).parents[4] / "shared" / "data" / "mt_bench.jsonl"
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-CASES = [
-    *((family, {}) for family in tiny.FAMILIES),
-    ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False, "rope_scaling": YARN}),
-    ("deepseek_v2", {"q_lora_rank": None, "topk_method": "greedy", "n_group": 1, "topk_group": 1}),
-    ("deepseek_v3", {"norm_topk_prob": False, "tie_word_embeddings": True, "rope_scaling": None}),
-    ("deepseek_v3", {"rope_scaling": tiny.YARN | {"beta_fast": 1.0, "beta_slow": 1.0}}),
-    ("deepseek_v3", {"rope_scaling": YARN | {"attention_factor": 1.4, "truncate": False}}),
-    ("glm_moe_dsa", {"indexer_types": None}),
-]
+CASES = [(name, each) for name in tiny.GGUF_FAMILIES for each in tiny.SPECS[name].converted]
 # The converter refuses a tokenizer that it has not seen, and for DeepSeek V3.2 one with no BOS.
 CONVERT = """
 import runpy, sys
@@ -45,9 +36,12 @@ for folder in folders:
 
 
 @pytest.fixture(scope="module")
-def converted(tmp_path_factory):
+def converted(request, tmp_path_factory):
+    """One run of the converter, for the cases that were selected."""
     script, root = peer.source("convert_hf_to_gguf.py"), tmp_path_factory.mktemp("converted")
-    for index, (family, options) in enumerate(CASES):
+    items = (item for item in request.session.items if "converted" in item.fixturenames)
+    for index in {item.callspec.params["case"] for item in items}:
+        family, options = CASES[index]
         shutil.copytree(tiny.safetensors(family, **options), root / str(index))
     done = subprocess.run(
         [sys.executable, "-c", CONVERT, script, *root.iterdir()], capture_output=True, text=True

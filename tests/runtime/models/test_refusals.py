@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import tiny
 from tests.support.bare import Bare, ints
-from tests.support.tiny_gguf import write_gguf
+from tests.support.families.latent import YARN
+from tests.support.tiny import write_gguf
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.models import describe
 from woodstar.traces.errors import WoodstarError
@@ -26,7 +27,7 @@ def altered(path, config=(), tensors=None):
     return replace(checkpoint, config={**checkpoint.config, **dict(config)}, tensors=tensors)
 
 
-@pytest.mark.parametrize("make", [tiny.safetensors, tiny.gguf])
+@pytest.mark.parametrize("make", [tiny.safetensors, tiny.quantised])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_describing_reads_no_weight(family, make, monkeypatch):
     checkpoint = open_checkpoint(make(family))
@@ -62,8 +63,8 @@ def test_describing_reads_no_weight(family, make, monkeypatch):
         ("deepseek_v3", {"topk_group": 5}, "topk_group is 5"),
         ("deepseek_v3", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
         ("deepseek_v3", {"qk_rope_head_dim": 15}, "qk_rope_head_dim is 15"),
-        ("deepseek_v3", {"rope_scaling": tiny.YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "'fp8'"),
+        ("deepseek_v3", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types is ['dense']"),
         ("glm_moe_dsa", {"indexer_types": ["shared"] * 4}, "first layer has its own indexer"),
         ("glm_moe_dsa", {"indexer_types": ["full", "half"] * 2}, "indexer_types is"),

@@ -15,7 +15,8 @@ def assert_same_bits(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("make", "precision"), [(tiny.gguf, "fast"), (tiny.gguf, "f32"), (tiny.safetensors, "fast")]
+    ("make", "precision"),
+    [(tiny.quantised, "fast"), (tiny.quantised, "f32"), (tiny.safetensors, "fast")],
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_and_rows_are_bit_identical_under_any_schedule(family, make, precision):
@@ -39,3 +40,5 @@ def test_logits_and_rows_are_bit_identical_under_any_schedule(family, make, prec
             assert_same_bits(bare.step(pieces, wanted), np.array(targets)[wanted])
         for plane in bare.model.layout.planes:
             assert_same_bits(bare.stored(plane, LENGTHS[0]), alone.stored(plane, LENGTHS[0]))
+        for carried, state in bare.carried[0].items():
+            assert_same_bits(state, alone.carried[0][carried])

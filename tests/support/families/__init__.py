@@ -1,0 +1,1 @@
+"""Tiny checkpoints. Each module ends with `TINY`, a `spec.Tiny` for each `model_type`."""
