@@ -65,11 +65,16 @@ class Routes:
 
 @dataclass(frozen=True, slots=True)
 class Gate:
-    """g * sigmoid(alpha * g) * (u + offset), with g at most `limit` and u within it either way."""
+    """g * sigmoid(alpha * g) * (u + offset), with g at most `limit` and u within it either way.
+
+    A soft limit s that is not 0 replaces its factor f, outside the sigmoid, with s * tanh(f / s).
+    """
 
     limit: float = inf
     alpha: float = 1.0
     offset: float = 0.0
+    soft_gate_limit: float = 0.0
+    soft_up_limit: float = 0.0
 
 
 SWIGLU = Gate()

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from woodstar.kv.layout import Plane, StateLayout
 from woodstar.runtime.backends.base import (
+    SWIGLU,
     ExpertShape,
     Floats,
+    Gate,
     Ints,
     Norm,
     Placement,
@@ -35,10 +37,10 @@ from woodstar.runtime.backends.cpu.kernels.team import Team
 from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
 from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit
 from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
-from woodstar.runtime.backends.cpu.weights import Formats, Parts
+from woodstar.runtime.backends.cpu.weights import ExpertLayer, Formats, Parts, gate_settings
 
 _FLOAT = np.dtype(np.float32)
-_ABSENT = np.empty(0, _FLOAT)
+_ABSENT, _NO_ROWS, _NO_HEADS = (np.empty((0,) * axes, _FLOAT) for axes in (1, 2, 3))
 _EVERY_POSITION = np.empty((0, 0), np.int32)
 
 
@@ -62,8 +64,8 @@ class CpuBackend:
         self._team = Team(threads, {name: rows[name] for name in ROUTINES})
         self.leader = self._team.leader
         self._extension = functools.cache(lambda name: load_extension(name).Operations(self))
-        self._planes: Planes | None = None
-        self._experts: dict[ExpertShape, Parts] = {}
+        self._planes: dict[int, Planes] = {}  # by the id of the layout, which they keep
+        self._experts: dict[ExpertShape, ExpertLayer] = {}
         self._routers: dict[int, tuple[int, NDArray[Any], Router]] = {}  # by id, so each is kept
 
     def close(self) -> None:
@@ -116,9 +118,9 @@ class CpuBackend:
     def linear_heads(self, x: Floats, matrix: Parts, out: Floats) -> None:
         matmul.linear_heads(self.leader, x, matrix.address, out)
 
-    def swiglu(self, gate_up: Floats) -> Floats:
+    def swiglu(self, gate_up: Floats, gate: Gate = SWIGLU) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), _FLOAT)
-        rowwise.swiglu(self.leader, gate_up, out)
+        rowwise.swiglu(self.leader, gate_settings(gate), gate_up, out)
         return out
 
     def rope(
@@ -127,9 +129,8 @@ class CpuBackend:
         rowwise.rope(self.leader, x, turns, interleaved, x if out is None else out)
 
     def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> PagedCache:
-        if self._planes is None or self._planes.layout is not layout:
-            self._planes = Planes(layout)
-        return PagedCache(self._planes, pages, placement, *self._page_loops[layout.dtype])
+        planes = self._planes.get(id(layout)) or self._planes.setdefault(id(layout), Planes(layout))
+        return PagedCache(planes, pages, placement, *self._page_loops[layout.dtype])
 
     def store(self, cache: PagedCache, plane: Plane, x: Floats) -> None:
         pages.store(self.leader, cache.address, cache.planes[plane], x)
@@ -144,17 +145,31 @@ class CpuBackend:
         scale: float,
         value_width: int,
         selected: Ints | None = None,
+        window: int = 0,
+        distance_bias: Floats | None = None,
+        sinks: Floats | None = None,
+        log_totals: Floats | None = None,
+        add_to: Floats | None = None,
     ) -> Floats:
         rows, heads, _ = queries.shape
-        out, running = (
-            np.empty((rows, heads, value_width), _FLOAT),
-            np.empty(2 * rows * heads, _FLOAT),
-        )
-        if selected is None or cache.longest <= selected.shape[1]:  # then every position is chosen
+        out = np.empty((rows, heads, value_width), _FLOAT) if add_to is None else add_to
+        if selected is None or cache.longest // keys.every <= selected.shape[1]:
             selected = _EVERY_POSITION
-        planes = cache.planes[keys], cache.planes[values]
         attention.attend(
-            self.leader, cache.address, *planes, queries, scale, selected, running, out
+            self.leader,
+            cache.address,
+            cache.planes[keys],
+            cache.planes[values],
+            queries,
+            scale,
+            selected,
+            window,
+            _NO_HEADS if distance_bias is None else distance_bias,
+            _ABSENT if sinks is None else sinks,
+            _NO_ROWS if log_totals is None else log_totals,
+            add_to is not None,
+            np.empty(2 * rows * heads, _FLOAT),
+            out,
         )
         return out
 
@@ -165,11 +180,15 @@ class CpuBackend:
         indexer.select(self.leader, cache.address, cache.planes[keys], queries, weights, out)
         return out
 
-    def route(self, x: Floats, router: Router) -> Routes:
+    def route(self, x: Floats, router: Router, given: Ints | None = None) -> Routes:
         address = (self._routers.get(id(router)) or self._describe_router(router))[0]
         shape, logits = (len(x), router.top_k), np.empty((len(x), router.matrix.outputs), _FLOAT)
         chosen, weights = np.empty(shape, np.int32), np.empty(shape, _FLOAT)
-        routing.route(self.leader, x, address, logits, chosen, weights)
+        if given is not None:
+            chosen[:] = given
+            if chosen.size and not 0 <= chosen.min() <= chosen.max() < logits.shape[1]:
+                raise ValueError("route: a given expert does not exist")
+        routing.route(self.leader, x, address, logits, given is not None, chosen, weights)
         return Routes(chosen, weights)
 
     def _describe_router(self, router: Router) -> tuple[int, NDArray[Any], Router]:
@@ -184,7 +203,7 @@ class CpuBackend:
             raise ValueError("the router's bias does not match its experts")
         fields = (
             *(router.matrix.address, router.matrix.count, 0 if bias is None else bias.ctypes.data),
-            *(router.scoring == "sigmoid", router.normalise),
+            *(routing.SCORINGS.index(router.scoring), router.normalise),
             *(router.groups, router.top_groups, router.group_score_terms, router.scale),
         )
         record = np.array([fields], routing.ROUTER)
@@ -200,8 +219,8 @@ class CpuBackend:
         add_to: Floats,
         scale: float = 1.0,
     ) -> None:
-        if (parts := self._experts.get(shape)) is None:
-            parts = self._experts[shape] = self._formats.expert(shape)
+        if (layer := self._experts.get(shape)) is None:
+            layer = self._experts[shape] = self._formats.expert(shape)
         sums, picks = np.zeros(x.shape), 0
         for wave in waves:
             words: list[int] = []
@@ -210,7 +229,7 @@ class CpuBackend:
                 words += resident.addresses
             table = np.array(words, np.int64)
             picks += experts.add_wave(
-                self.leader, x, routes.experts, routes.weights, parts.address, table, sums
+                self.leader, x, routes.experts, routes.weights, layer.address, table, sums
             )
         if picks != routes.experts.size:
             raise RuntimeError("the waves did not hold each routed expert once")

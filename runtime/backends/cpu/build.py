@@ -149,7 +149,7 @@ def open_cpu(
     # Attention reads float16 and float32 pages as it would weights, and routers are exact.
     units = {Unit(), Unit("F16"), Unit("F32")}
     units |= {Unit(name, exact=precision == "f32").plainest(target) for name in formats}
-    units |= {Unit(name, exact=True).plainest(target) for name in formats if name == "BF16"}
+    units |= {Unit(name, exact=True).plainest(target) for name in {"BF16"} & set(formats)}
     tasks = {unit: f"{target.isa}.{unit.name}" for unit in units}
     folder = _ensure([*sorted(tasks.values()), _CORE], progress)
     libraries = {u: Library((folder / task).read_bytes(), target) for u, task in tasks.items()}

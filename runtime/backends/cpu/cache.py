@@ -15,7 +15,10 @@ class Planes:
 
     def __init__(self, layout: StateLayout) -> None:
         self.layout = layout
-        rows = [(offset, plane.heads, plane.width) for plane, offset in layout.offsets.items()]
+        rows = [
+            (offset, plane.heads, plane.width, plane.every)
+            for plane, offset in layout.offsets.items()
+        ]
         self._records = np.array(rows, kernels.PLANE)
         start, size = self._records.ctypes.data, kernels.PLANE.itemsize
         self.addresses = {plane: start + i * size for i, plane in enumerate(layout.offsets)}

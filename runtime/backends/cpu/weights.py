@@ -1,16 +1,18 @@
 """Describes weights to the kernels: their shape, their address and the loops that read them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from functools import cache
 from math import prod
 
 import numpy as np
 
-from woodstar.pager.tensors import BLOCKS, stored_bytes
-from woodstar.runtime.backends.base import ExpertShape, Floats, Stored
-from woodstar.runtime.backends.cpu.kernels import matmul
+from woodstar.pager.tensors import BLOCKS, SCALES, stored_bytes
+from woodstar.runtime.backends.base import ExpertShape, Floats, Gate, Stored
+from woodstar.runtime.backends.cpu.kernels import experts, matmul
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_WIDTH, PADDED_BYTES, STRIP
-from woodstar.runtime.backends.cpu.vector.formats import FORMATS
-from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit
+from woodstar.runtime.backends.cpu.vector.library import FORMATS, Library, Target, Unit
+from woodstar.runtime.backends.scaled import dequantise_scaled, scale_shape, widen
 from woodstar.traces.errors import WoodstarError
 
 
@@ -25,6 +27,22 @@ class Parts:
         self._referents = referents
         self.address, self.count = self._array.ctypes.data, len(records)
         self.outputs = sum(record["outputs"] for record in records)
+
+
+class ExpertLayer:
+    """An `experts.LAYER` record, likewise."""
+
+    def __init__(self, shape: ExpertShape, parts: Parts) -> None:
+        biases = [len(bias) for bias in (shape.gate_up_bias, shape.down_bias) if bias is not None]
+        entry_words = 7 if set(shape.formats) & set(SCALES) else 4
+        fields = parts.address, gate_settings(shape.gate).ctypes.data, shape.interleaved
+        self._record = np.array([(*fields, min(biases, default=0), entry_words)], experts.LAYER)
+        self._parts, self.address = parts, self._record.ctypes.data
+
+
+@cache
+def gate_settings(gate: Gate) -> Floats:
+    return np.array(astuple(gate), np.float32)
 
 
 class Formats:
@@ -45,7 +63,10 @@ class Formats:
         if too_wide or min(outputs, inputs) < 1 or inputs % BLOCKS[format][0]:
             raise WoodstarError(f"a {format} matrix of {outputs} x {inputs} is not supported")
         arithmetic, library = unit.arithmetic(self._target), self._libraries[unit]
+        scale_format, scale_rows, columns = SCALES.get(format, ("U8", 1, 0))
         return {
+            "scale_rows": scale_rows,
+            "scale_row_bytes": stored_bytes(scale_format, -(-inputs // columns)) if columns else 0,
             "heads": 1,
             "outputs": outputs,
             "inputs": inputs,
@@ -67,31 +88,39 @@ class Formats:
             *heads, outputs, inputs = part.shape
             record = self._describe(part.format, outputs, inputs, exact)
             record |= {"weights": part.data.ctypes.data, "heads": prod(heads)}
+            if part.scales is not None:
+                record["scales"] = part.scales.ctypes.data
+            if prod(heads) > 1 and record["scale_rows"] > 1 and outputs % STRIP:
+                raise WoodstarError(f"{part.format} heads of {outputs} rows are not supported")
             records.append(record | {"bias": 0 if bias is None else bias[column:].ctypes.data})
             column += outputs
         if bias is not None and (bias.shape != (column,) or not bias.flags.c_contiguous):
             raise ValueError("the bias does not match the matrix")
         return Parts(records, parts, bias)
 
-    def expert(self, shape: ExpertShape) -> Parts:
-        """Gate, up and down. The pager supplies their addresses."""
+    def expert(self, shape: ExpertShape) -> ExpertLayer:
+        """The pager supplies the matrices' addresses."""
         sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
         pairs = zip(shape.formats, sizes, strict=True)
-        return Parts([self._describe(format, *size, exact=False) for format, size in pairs])
+        gate, up, down = (self._describe(format, *size, exact=False) for format, size in pairs)
+        for bias, parts in (shape.gate_up_bias, [gate, up]), (shape.down_bias, [down]):
+            if bias is None:
+                continue
+            if bias.shape[1:] != (len(parts) * parts[0]["outputs"],) or not bias.flags.c_contiguous:
+                raise ValueError("a bias does not match its experts")
+            for index, part in enumerate(parts):
+                part["bias"] = bias.ctypes.data + 4 * index * part["outputs"]
+        return ExpertLayer(shape, Parts([gate, up, down], shape))
 
     def dequantise(self, leader: int, stored: Stored) -> Floats:
         _check_size(stored)
-        data, block = stored.data, FORMATS[stored.format]
-        if stored.format == "BF16":
-            values = np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-        elif stored.format in ("F16", "F32"):
-            values = data.view(np.float16 if stored.format == "F16" else np.float32).astype(
-                np.float32
-            )
-        else:
-            values = np.empty(prod(stored.shape), np.float32)
-            expand = self._libraries[self._unit(stored.format)]["expand"]
-            matmul.dequantise(leader, expand, data.ctypes.data, block.size, block.weights, values)
+        if stored.format in SCALES:
+            return dequantise_scaled(stored)
+        if BLOCKS[stored.format][0] == 1:
+            return widen(stored.format, stored.data).reshape(stored.shape)
+        values, block = np.empty(prod(stored.shape), np.float32), FORMATS[stored.format]
+        expand, data = self._libraries[self._unit(stored.format)]["expand"], stored.data.ctypes.data
+        matmul.dequantise(leader, expand, data, block.size, block.weights, values)
         return values.reshape(stored.shape)
 
 
@@ -100,3 +129,8 @@ def _check_size(stored: Stored) -> None:
     expected = (stored_bytes(stored.format, prod(stored.shape)),)
     if not whole_blocks or stored.data.shape != expected or not stored.data.flags.c_contiguous:
         raise ValueError(f"these bytes are not {stored.format} weights of shape {stored.shape}")
+    if stored.format in SCALES:
+        size = stored_bytes(SCALES[stored.format][0], prod(scale_shape(stored)))
+        scales = stored.scales
+        if scales is None or scales.shape != (size,) or not scales.flags.c_contiguous:
+            raise ValueError(f"{stored.format} weights of shape {stored.shape} lack their scales")

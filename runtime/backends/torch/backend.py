@@ -5,7 +5,7 @@ their checkpoint's format and are widened a few rows at a time, so memory follow
 the kernels, it does not promise the same bits at every batch size.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from math import inf, prod
@@ -19,9 +19,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from woodstar.kv.layout import PAGE, Plane, StateLayout
+from woodstar.pager.tensors import SCALES
 from woodstar.runtime.backends.base import (
+    SWIGLU,
     ExpertShape,
     Floats,
+    Gate,
+    Ints,
     Norm,
     Placement,
     Precision,
@@ -30,8 +34,14 @@ from woodstar.runtime.backends.base import (
     Routes,
     Stored,
 )
+from woodstar.runtime.backends.scaled import dequantise_scaled
 
 _WORKING_FLOATS = 2**20  # the most weights or attention scores that are held at once
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
 
 
 @dataclass(frozen=True)
@@ -54,25 +64,40 @@ class Cache:
         columns = self.pages[:, start : start + plane.heads * PAGE * plane.width]
         return columns.view(-1, plane.heads, PAGE, plane.width).transpose(1, 2)
 
-    def history(self, plane: Plane, rows: Tensor) -> Tensor:
-        """All that the last of one sequence's rows can see: [positions, heads, width]."""
-        length = int(self.positions[rows[-1]]) + 1
-        table = self.page_tables[self.sequences[rows[0]], : -(-length // PAGE)]
-        return self.plane(plane)[table].flatten(0, 1)[:length].float()
+    def history(self, plane: Plane, rows: Tensor, indices: Tensor) -> Tensor:
+        """Some of the stored rows of one sequence: [indices, heads, width]."""
+        positions = (indices + 1) * plane.every - 1
+        pages = self.page_tables[self.sequences[rows[0]], positions // PAGE]
+        return self.plane(plane)[pages, positions % PAGE].float()
 
-    def runs(self, heads: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """A few rows of one sequence at a time, and which positions [rows, positions] they see."""
+    def runs(self, plane: Plane, heads: int, window: int = 0) -> Iterator[tuple[Tensor, ...]]:
+        """A few rows of one sequence, the stored rows in their reach, and how far back each lies."""
+        latest = (self.positions + 1) // plane.every - 1
         for sequence in set(self.sequences.tolist()):
             own = (self.sequences == sequence).nonzero()[:, 0]
-            scores_a_row = heads * (int(self.positions[own[-1]]) + 1)
+            scores_a_row = heads * (int(latest[own[-1]]) + 2)
             for rows in torch.split(own, max(_WORKING_FLOATS // scores_a_row, 1)):
-                positions = self.positions[rows]
-                yield rows, torch.arange(int(positions[-1]) + 1) <= positions[:, None]
+                start = max(int(latest[rows[0]]) + 1 - window, 0) if window else 0
+                indices = torch.arange(start, int(latest[rows[-1]]) + 1)
+                yield rows, indices, latest[rows, None] - indices
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
     """The indices of each row's highest scores, with ties going to the lowest index."""
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def _some_rows(stored: Stored, start: int, stop: int) -> Stored:
+    rows, scales = prod(stored.shape[:-1]), stored.scales
+    if scales is not None:
+        block = SCALES[stored.format][1]
+        scales = scales.reshape(-(-rows // block), -1)[start // block : -(-stop // block)].ravel()
+    data = stored.data.reshape(rows, -1)[start:stop].ravel()
+    return Stored(stored.format, (stop - start, stored.shape[-1]), data, scales)
+
+
+def _soften(x: Tensor, limit: float) -> Tensor:
+    return limit * torch.tanh(x / limit) if limit else x
 
 
 class TorchBackend:
@@ -99,6 +124,8 @@ class TorchBackend:
         return torch.empty(shape)
 
     def dequantise(self, stored: Stored) -> Floats:
+        if stored.scales is not None:
+            return dequantise_scaled(stored)
         rows = stored.data.reshape(prod(stored.shape[:-1]), -1)
         values = gguf.dequantize(rows, gguf.GGMLQuantizationType[stored.format])
         return np.array(values, np.float32).reshape(stored.shape)
@@ -108,11 +135,10 @@ class TorchBackend:
 
     def _multiply(self, x: Tensor, stored: Stored) -> Tensor:
         outputs, inputs = stored.shape
-        rows, step = stored.data.reshape(outputs, -1), max(_WORKING_FLOATS // inputs, 1)
+        step = max(_WORKING_FLOATS // inputs // 128, 1) * 128  # whole blocks of scales
         product = torch.empty(len(x), outputs)
         for start in range(0, outputs, step):
-            some = rows[start : start + step]
-            weights = self.dequantise(Stored(stored.format, (len(some), inputs), some.reshape(-1)))
+            weights = self.dequantise(_some_rows(stored, start, min(start + step, outputs)))
             product[:, start : start + step] = x @ torch.from_numpy(weights).T
         return product
 
@@ -143,12 +169,15 @@ class TorchBackend:
 
     def linear_heads(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         (stored,) = matrix.parts
-        for head, data in enumerate(stored.data.reshape(stored.shape[0], -1)):
-            out[:, head] = self._multiply(x[:, head], Stored(stored.format, stored.shape[1:], data))
+        heads, outputs, _ = stored.shape
+        for head in range(heads):
+            own = _some_rows(stored, head * outputs, (head + 1) * outputs)
+            out[:, head] = self._multiply(x[:, head], own)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def swiglu(self, gate_up: Tensor, gate: Gate = SWIGLU) -> Tensor:
+        g, u = gate_up.clamp(max=gate.limit).chunk(2, dim=-1)
+        u = _soften(u.clamp(min=-gate.limit), gate.soft_up_limit)
+        return _soften(g, gate.soft_gate_limit) * torch.sigmoid(gate.alpha * g) * (u + gate.offset)
 
     def rope(
         self, x: Tensor, turns: Tensor, *, interleaved: bool, out: Tensor | None = None
@@ -175,40 +204,62 @@ class TorchBackend:
         scale: float,
         value_width: int,
         selected: Tensor | None = None,
+        window: int = 0,
+        distance_bias: Tensor | None = None,
+        sinks: Tensor | None = None,
+        log_totals: Tensor | None = None,
+        add_to: Tensor | None = None,
     ) -> Tensor:
-        mixed = torch.empty(*queries.shape[:2], value_width)
-        for rows, visible in cache.runs(queries.shape[1]):
+        count, heads, _ = queries.shape
+        mixed = torch.zeros(count, heads, value_width) if add_to is None else add_to
+        totals = torch.empty(count, heads) if log_totals is None else log_totals
+        if add_to is None:
+            totals[:] = -inf if sinks is None else sinks
+        for rows, indices, distances in cache.runs(keys, heads, window):
+            if not len(indices):
+                continue
+            visible = (distances >= 0) & (distances < (window or inf))
             if selected is not None:  # the padding, -1, marks a spare last column
-                chosen = torch.zeros(len(rows), visible.shape[1] + 1, dtype=torch.bool)
+                chosen = torch.zeros(len(rows), len(indices) + 1, dtype=torch.bool)
                 chosen[torch.arange(len(rows))[:, None], selected[rows]] = True
                 visible &= chosen[:, :-1]
             grouped = torch.unflatten(queries[rows], 1, (keys.heads, -1))
-            scores = torch.einsum("rghw,pgw->rghp", grouped, cache.history(keys, rows)) * scale
-            shares = scores.masked_fill(~visible[:, None, None], -inf).softmax(dim=-1)
-            stored = cache.history(values, rows)[..., :value_width]
-            mixed[rows] = torch.einsum("rghp,pgw->rghw", shares, stored).flatten(1, 2)
+            scores = torch.einsum("rghw,pgw->rghp", grouped, cache.history(keys, rows, indices))
+            scores = scores.flatten(1, 2) * scale
+            if distance_bias is not None:
+                reach = distances.clamp(0, distance_bias.shape[2])[:, None].expand_as(scores)
+                scores += functional.pad(distance_bias[rows], (0, 1)).gather(2, reach)
+            scores = torch.cat(
+                [totals[rows, :, None], scores.where(visible[:, None], -inf)], dim=-1
+            )
+            totals[rows], shares = scores.logsumexp(dim=-1), scores.softmax(dim=-1).nan_to_num()
+            grouped = torch.unflatten(shares[..., 1:], 1, (keys.heads, -1))
+            stored = cache.history(values, rows, indices)[..., :value_width]
+            added = torch.einsum("rghp,pgw->rghw", grouped, stored).flatten(1, 2)
+            mixed[rows] = mixed[rows] * shares[..., :1] + added
         return mixed
 
     def select(
         self, cache: Cache, queries: Tensor, weights: Tensor, keys: Plane, top_k: int
     ) -> Tensor:
         selected = torch.full((len(queries), top_k), -1, dtype=torch.int32)
-        for rows, visible in cache.runs(queries.shape[1]):
-            matches = torch.relu(queries[rows] @ cache.history(keys, rows)[:, 0].T)
-            scores = torch.einsum("rh,rhp->rp", weights[rows], matches)
-            best = _best(scores.masked_fill(~visible, -inf), top_k).sort().values
+        for rows, indices, distances in cache.runs(keys, queries.shape[1]):
+            matches = torch.relu(queries[rows] @ cache.history(keys, rows, indices)[:, 0].T)
+            scores, visible = torch.einsum("rh,rhp->rp", weights[rows], matches), distances >= 0
+            best = _best(scores.where(visible, -inf), top_k).sort().values
             selected[rows, : best.shape[1]] = best.where(visible.gather(1, best), -1).int()
         return selected
 
-    def route(self, x: Tensor, router: Router) -> Routes:
-        logits = self.linear(x, router.matrix)
-        scores = logits.softmax(dim=-1) if router.scoring == "softmax" else logits.sigmoid()
+    def route(self, x: Tensor, router: Router, given: Ints | None = None) -> Routes:
+        scores = _SCORINGS[router.scoring](self.linear(x, router.matrix))
         merit = scores if router.bias is None else scores + router.bias
         grouped = torch.unflatten(merit, 1, (router.groups, -1))
         group_merit = grouped.topk(router.group_score_terms).values.sum(dim=-1)
         barred = torch.ones_like(group_merit, dtype=torch.bool)
         barred.scatter_(1, _best(group_merit, router.top_groups), False)
         experts = _best(grouped.masked_fill(barred[..., None], -inf).flatten(1), router.top_k)
+        if given is not None:
+            experts = torch.tensor(given).long()
         weights = scores.gather(1, experts)
         if router.normalise:
             weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
@@ -230,10 +281,18 @@ class TorchBackend:
         total = torch.zeros(x.shape, dtype=torch.float64)
         for wave in waves:
             for resident in wave:
-                gate, up, down = map(Stored, shape.formats, shapes, resident.buffers)
+                buffers, scales = resident.buffers, resident.buffers[3:] or [None] * 3
+                gate, up, down = map(Stored, shape.formats, shapes, buffers, scales)
+                biases = shape.gate_up_bias, shape.down_bias
+                first_bias, last_bias = (b if b is None else b[resident.expert] for b in biases)
                 routed = (chosen == resident.expert).nonzero()
                 for some in torch.split(routed, max(_WORKING_FLOATS // max(shapes[0]), 1)):
                     rows, ranks = some.T
-                    inner = self.swiglu(self.linear(x[rows], self.matrix(gate, up)))
-                    total[rows] += self._multiply(inner, down) * routes.weights[rows, ranks, None]
+                    both = self.linear(x[rows], self.matrix(gate, up, bias=first_bias))
+                    if shape.interleaved:
+                        both = torch.cat([both[:, 0::2], both[:, 1::2]], dim=1)
+                    y = self.linear(
+                        self.swiglu(both, shape.gate), self.matrix(down, bias=last_bias)
+                    )
+                    total[rows] += y * routes.weights[rows, ranks, None]
         add_to += total.mul_(scale)

@@ -1,4 +1,4 @@
-"""Each weight format against the gguf package's dequantiser, on each instruction set."""
+"""Each weight format against the gguf package's dequantiser or torch's types, on each instruction set."""
 
 import numpy as np
 import pytest
@@ -7,14 +7,14 @@ from tests.runtime.backends.helpers import (
     BEST,
     OTHER_SETS,
     cpu,
-    gguf_values,
+    true_values,
     normal,
     random_weights,
     relative_error,
 )
 from woodstar.pager.tensors import BLOCKS
 from woodstar.runtime.backends import FORMATS
-from woodstar.runtime.backends.cpu.vector import formats
+from woodstar.runtime.backends.cpu.vector import library
 from woodstar.runtime.backends.cpu.vector.library import Target, Unit, optimised
 
 # Between them these take every path of the arithmetic. The rest take long to compile for each set.
@@ -27,20 +27,20 @@ CASES = [(format, BEST) for format in sorted(FORMATS)] + [
 
 
 def test_every_listed_format_has_a_kernel():
-    assert set(formats.FORMATS) == FORMATS
+    assert set(library.FORMATS) == FORMATS
 
 
 @pytest.mark.parametrize(("format", "isa"), CASES)
 def test_dequantising_is_exact(format, isa):
     stored = random_weights(np.random.default_rng(0), format, 37, 512)
-    np.testing.assert_array_equal(cpu(format, isa=isa).dequantise(stored), gguf_values(stored))
+    np.testing.assert_array_equal(cpu(format, isa=isa).dequantise(stored), true_values(stored))
 
 
 @pytest.mark.parametrize(("format", "isa"), CASES)
 def test_a_product_is_right_and_ignores_its_batch(format, isa):
     rng, backend = np.random.default_rng(1), cpu(format, isa=isa)
     widths = {1: (24, 288, 600), 32: (32, 288, 608), 256: (256, 512, 768)}[BLOCKS[format][0]]
-    for outputs, inputs in zip((5, 64, 83), widths, strict=True):
+    for outputs, inputs in zip((5, 64, 147), widths, strict=True):
         stored = random_weights(rng, format, outputs, inputs)
         # Values that int8 and bfloat16 hold exactly, so that only a fault can cause an error.
         x = rng.integers(-127, 128, (19, inputs)).astype(np.float32)
@@ -48,23 +48,23 @@ def test_a_product_is_right_and_ignores_its_batch(format, isa):
         x *= np.repeat(2.0 ** rng.integers(-9, -5, (19, 3)), 256, axis=1)[:, :inputs]
         matrix = backend.matrix(stored)
         assert (
-            relative_error(backend.linear(x, matrix), x @ gguf_values(stored).T.astype(float))
+            relative_error(backend.linear(x, matrix), x @ true_values(stored).T.astype(float))
             < 2e-6
         )
 
         x = normal(rng, 19, inputs)
         whole = backend.linear(x, matrix)
-        assert relative_error(whole, x @ gguf_values(stored).T) < 0.012
+        assert relative_error(whole, x @ true_values(stored).T) < 0.012
         for size in 1, 2, 3, 7:
             pieces = [backend.linear(x[i : i + size], matrix) for i in range(0, len(x), size)]
             assert np.concatenate(pieces).tobytes() == whole.tobytes()
 
 
-@pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "BF16"])
+@pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "BF16", "FP8", "FP4"])
 def test_f32_precision_does_not_round_activations(format):
     rng, backend = np.random.default_rng(2), cpu(format, precision="f32")
     stored, x = random_weights(rng, format, 40, 512), normal(rng, 11, 512)
-    expected = x @ gguf_values(stored).T.astype(float)
+    expected = x @ true_values(stored).T.astype(float)
     assert relative_error(backend.linear(x, backend.matrix(stored)), expected) < 1e-6
 
 

@@ -1,5 +1,8 @@
 """Each CPU operation against the torch reference, and its bits against its batch and threads."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -15,7 +18,7 @@ from tests.runtime.backends.helpers import (
     scattered_pages,
 )
 from woodstar.kv.layout import Plane, StateLayout
-from woodstar.runtime.backends.base import ExpertShape, Norm, Placement, Router, Routes
+from woodstar.runtime.backends.base import ExpertShape, Gate, Norm, Placement, Router, Routes
 from woodstar.runtime.backends.torch.backend import TorchBackend
 
 
@@ -76,6 +79,20 @@ def test_swiglu_over_a_wide_range(isa):
     agree(lambda b, rng: b.swiglu(b.array(normal(rng, 7, 128))), isa=isa)
 
 
+@pytest.mark.parametrize("gate", [Gate(2, 1.7, 1), Gate(soft_gate_limit=4, soft_up_limit=2)])
+def test_swiglu_with_limits(gate):
+    agree(lambda b, rng: b.swiglu(b.array(normal(rng, 7, 90) * 3), gate))
+
+
+def test_linear_heads_with_block_scales():
+    def operation(b, rng):
+        out, x = b.empty(4, 5, 64), b.array(rng.integers(-9, 9, (4, 5, 160)).astype(np.float32))
+        b.linear_heads(x, b.matrix(random_weights(rng, "FP8", 5, 64, 160)), out)
+        return out
+
+    agree(operation, formats=["FP8"])
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope_in_place(interleaved):
     def operation(b, rng):
@@ -97,6 +114,7 @@ def test_stored_halves_round_as_numpy_does_and_saturate(isa):
 
 
 ROUTERS = [
+    {"scoring": "sqrtsoftplus", "normalise": True, "bias": True},
     {"scoring": "softmax", "normalise": True},
     {"scoring": "softmax", "normalise": False, "scale": 2.5, "groups": 4, "top_groups": 2},
     {
@@ -125,6 +143,18 @@ def test_routing(settings):
     np.testing.assert_allclose(ours.weights, reference.weights, rtol=1e-5)
 
 
+def test_given_experts_are_only_weighed():
+    given = np.array([[7, 0], [2, 5]], np.int32)
+
+    def operation(b, rng):
+        router = Router(b.matrix(random_weights(rng, "F32", 8, 32)), 2, "sqrtsoftplus", True)
+        routes = b.route(b.array(normal(rng, 2, 32)), router, given)
+        np.testing.assert_array_equal(routes.experts, given)
+        return routes.weights
+
+    agree(operation)
+
+
 @pytest.mark.parametrize("value", [0.0, np.nan])
 def test_routing_ties_go_to_the_lowest_experts(value):
     matrix = cpu().matrix(random_weights(np.random.default_rng(0), "F32", 8, 32))
@@ -145,6 +175,9 @@ def run_experts(b, shape, rows=slice(None), order=range(4), wave_size=4):
     )
     needed = [resident(expert, weights[expert]) for expert in order if expert in chosen]
     waves = [needed[i : i + wave_size] for i in range(0, len(needed), wave_size)]
+    if shape.interleaved:
+        first, last = (b.array(normal(rng, 4, n)) for n in (2 * shape.inner, shape.hidden))
+        shape = replace(shape, gate_up_bias=first, down_bias=last)
     b.experts(x, Routes(chosen, scores), shape, waves, add_to=out, scale=0.7)
     return out
 
@@ -154,6 +187,7 @@ def run_experts(b, shape, rows=slice(None), order=range(4), wave_size=4):
     [
         (ExpertShape(40, 24, ("F32", "F16", "F32")), 2e-6),
         (ExpertShape(768, 96, ("Q4_K", "Q8_0", "Q8_0")), 0.02),
+        (ExpertShape(160, 96, ("FP4", "FP4", "FP8"), Gate(2, 1.7, 1), interleaved=True), 0.02),
     ],
 )
 def test_experts_are_right_in_any_order_of_arrival(shape, tolerance):
@@ -176,15 +210,19 @@ ATTENTIONS = {  # key heads, query heads, key width, value width, whether keys a
     "odd widths": (3, 3, 24, 40, False, 0),
     "latent": (1, 20, 288, 256, True, 0),
     "sparse": (1, 3, 64, 48, True, 300),
+    "window": (2, 4, 32, 32, False, 0),
+    "compressed": (1, 3, 64, 64, True, 70),
 }
 
 
 def run_attention(b, kind, dtype="float16", rows=slice(None)):
     key_heads, heads, width, value_width, shared, top_k = ATTENTIONS[kind]
     rng, count = np.random.default_rng(0), sum(LENGTHS)
-    keys, index = Plane(0, "key", key_heads, width), Plane(0, "index", 1, 40)
+    every = 4 if kind == "compressed" else 1
+    keys = Plane(0, "key", key_heads, width, every=every)
+    index, recent = Plane(0, "index", 1, 40, every=every), Plane(1, "key", key_heads, width)
     values = keys if shared else Plane(0, "value", key_heads, value_width)
-    layout = StateLayout(tuple(dict.fromkeys([keys, values, index])), (), dtype, 1)
+    layout = StateLayout(tuple(dict.fromkeys([keys, values, index, recent])), (), dtype, 1)
     pages, tables = scattered_pages(rng, layout, LENGTHS)
     cache = b.cache(layout, pages, placement(LENGTHS, tables))
     for plane in layout.planes:
@@ -195,9 +233,15 @@ def run_attention(b, kind, dtype="float16", rows=slice(None)):
         queries, weights = (b.array(normal(rng, count, 30, *n)[rows]) for n in ([40], []))
         selected = b.select(cache, queries, weights, index, top_k)
     queries = b.array(normal(rng, count, heads, width)[rows])
-    return b.attend(
-        cache, queries, keys, values, scale=0.3, value_width=value_width, selected=selected
-    )
+    attend = partial(b.attend, cache, queries, scale=0.3, value_width=value_width)
+    if kind not in ("window", "compressed"):
+        return attend(keys, values, selected=selected)
+    bias, sinks = b.array(normal(rng, count, heads, 20)[rows]), b.array(normal(rng, heads))
+    totals = b.empty(len(queries), heads)
+    out = attend(recent, recent, window=50, distance_bias=bias, sinks=sinks, log_totals=totals)
+    if kind == "compressed":
+        attend(keys, values, selected=selected, log_totals=totals, add_to=out)
+    return out
 
 
 @pytest.mark.parametrize("isa", [BEST, *OTHER_SETS])

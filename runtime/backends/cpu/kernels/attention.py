@@ -14,6 +14,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     Heads,
     IndexRows,
     Record,
+    Rows,
     Vector,
     address,
     call,
@@ -23,6 +24,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     int64_fields,
     integers,
     kernel,
+    optional,
     padded,
     record_at,
     words,
@@ -34,8 +36,8 @@ from woodstar.runtime.backends.cpu.kernels.pages import (
     load_query,
     locate,
     plane_at,
-    position_of,
     score_pages,
+    visible_rows,
 )
 from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import (
@@ -50,22 +52,24 @@ from woodstar.runtime.backends.cpu.sizes import (
 _LOG2_E = math.log2(math.e)
 
 # One call's settings. A query is numbered row * group + its head within the group.
-_call_at = record_at(
-    int64_fields(
-        *("cache", "keys", "values", "group", "value_width", "partial_step"),
-        *("selected", "top_k", "running"),
-    )
+_CALL = int64_fields(
+    *("cache", "keys", "values", "heads", "group", "value_width", "partial_step", "running"),
+    *("selected", "top_k", "window", "sinks", "log_totals", "continues"),
+    *("bias", "bias_row_step", "bias_head_step", "bias_length"),
 )
-# Adjacent queries of one sequence, for every key head.
-_tile_at = record_at(int64_fields("first", "count", "extent"))
-_TILES = 128  # their offset in the jobs' scratch, after the call
+_call_at = record_at(_CALL)
+# Adjacent queries of one sequence, for every key head, and the rows that any of them attends to.
+_tile_at = record_at(int64_fields("first", "count", "start", "stop"))
+_TILES = _CALL.itemsize  # their offset in the jobs' scratch, after the call
 
 
 @inner
-def _extent(work: Record, row: int) -> int:
-    """How many positions a row attends to."""
-    visible = position_of(cache_at(work.cache, 0), row) + 1
-    return min(visible, work.top_k) if work.selected else visible
+def _bounds(work: Record, row: int) -> tuple[int, int]:
+    """The stored rows that a row attends to, or the entries of its selection."""
+    visible = visible_rows(cache_at(work.cache, 0), plane_at(work.keys, 0), row)
+    if work.selected:
+        return 0, min(visible, work.top_k)
+    return max(0, visible - work.window) if work.window else 0, visible
 
 
 @inner
@@ -79,12 +83,32 @@ def _load_queries(
 
 
 @inner
+def _mask(work: Record, query: int, head: int, start: int, count: int, at: int) -> None:
+    """Hide the scores, of `count` rows from `start`, that a query can't see, and bias the rest."""
+    row, member = divmod(query, work.group)
+    (low, high), scores = _bounds(work, row), floats(at)
+    if work.bias_length:
+        head = head * work.group + member
+        bias = floats(work.bias + row * work.bias_row_step + head * work.bias_head_step)
+        for i in range(max(0, high - work.bias_length - start), min(count, high - start)):
+            scores[i] += bias[high - 1 - start - i] * np.float32(_LOG2_E)
+    for i in range(min(count, low - start)):
+        scores[i] = -np.inf
+    for i in range(max(0, high - start), count):
+        scores[i] = -np.inf
+
+
+@inner
 def _attend_segment(
     me: Record, work: Record, tile: Record, head: int, start: int, out: int
 ) -> None:
     """For each query, write its largest score, its sum of weights and, a line on, its values."""
     cache, keys, values = cache_at(work.cache, 0), plane_at(work.keys, 0), plane_at(work.values, 0)
-    row, count = tile.first // work.group, min(SEGMENT, tile.extent - start)
+    row, stop = tile.first // work.group, min(start + SEGMENT, tile.stop)
+    start = max(start, tile.start // PAGE * PAGE)
+    count = stop - start
+    if count <= 0:
+        return
     selected = work.selected + 4 * row * work.top_k if work.selected else 0
     pages, listed = ceil_div(count, PAGE), words(me.pages)
 
@@ -100,15 +124,13 @@ def _attend_segment(
             cache, values, row, head, start, count, selected, spare, value_pages
         )
     for page in range(2):
-        following = min(start + SEGMENT + page * PAGE, tile.extent - 1)
+        following = min(stop + page * PAGE, tile.stop - 1)
         listed[2 * pages + page] = locate(cache, keys, row, head, following - following % PAGE)
 
     score_pages(me, cache, keys.width, key_step, count, tile.count)
     for index in range(tile.count):
         scores = me.scores + index * SCORES_STEP
-        visible = _extent(work, (tile.first + index) // work.group) - start
-        for masked in range(max(visible, 0), pages * PAGE):
-            floats(scores)[masked] = -np.inf
+        _mask(work, tile.first + index, head, start, pages * PAGE, scores)
         call(me.exponentiate, scores, pages * PAGE, out + index * work.partial_step)
     call(
         cache.mix,
@@ -118,28 +140,33 @@ def _attend_segment(
 
 
 @inner
-def _merge(work: Record, query: int, head: int, start: int, partial: int, out: Heads) -> None:
-    row, member = divmod(query, work.group)
-    extent, head = _extent(work, row), head * work.group + member
-    if start >= extent:
-        return
-    running = floats(work.running + 8 * (row * out.shape[1] + head))
-    target, values = floats(address(out[row, head])), floats(partial + 64)
-    largest, total = floats(partial)[0], floats(partial)[1]
-    if start == 0:
-        for i in range(work.value_width):
-            target[i] = values[i]
-    else:
+def _merge(
+    work: Record, tile: Record, index: int, head: int, start: int, partial: int, out: Heads
+) -> None:
+    """Fold in a segment, having begun the query's softmax at its tile's first; end at the last."""
+    row, member = divmod(tile.first + index, work.group)
+    head = head * work.group + member
+    slot, (low, high) = row * work.heads + head, _bounds(work, row)
+    running, target = floats(work.running + 8 * slot), floats(address(out[row, head]))
+    if start <= tile.start:
+        earlier = floats(work.sinks)[head] if work.sinks else -np.inf
+        running[0] = (floats(work.log_totals)[slot] if work.continues else earlier) * _LOG2_E
+        running[1] = 1
+        for i in range(0 if work.continues else work.value_width):
+            target[i] = 0
+    if low < start + SEGMENT and start < high:
+        largest, total, values = floats(partial)[0], floats(partial)[1], floats(partial + 64)
         one, shrink = np.float32(1), np.exp2(-abs(largest - running[0]))
         old, new = (shrink, one) if largest > running[0] else (one, shrink)
-        largest, total = max(largest, running[0]), running[1] * old + total * new
+        running[0], running[1] = max(largest, running[0]), running[1] * old + total * new
         for i in range(work.value_width):
             target[i] = target[i] * old + values[i] * new
-    running[0], running[1] = largest, total
-    if start + SEGMENT >= extent:
-        inverse = np.float32(1) / total
+    if start + SEGMENT >= tile.stop:
+        inverse = np.float32(1) / running[1]
         for i in range(work.value_width):
             target[i] *= inverse
+        if work.log_totals:
+            floats(work.log_totals)[slot] = running[0] / _LOG2_E + np.log(running[1])
 
 
 @parallel
@@ -147,11 +174,10 @@ def _by_tile(me: Record, task: int, tiles: int, q: Heads, scale: float, out: Hea
     head, work = task // tiles, _call_at(me.jobs, 0)
     tile = _tile_at(me.jobs + _TILES, task % tiles)
     _load_queries(me, work, tile, head, q, scale)
-    for start in range(0, tile.extent, SEGMENT):
+    for start in range(tile.start // SEGMENT * SEGMENT, max(tile.stop, 1), SEGMENT):
         _attend_segment(me, work, tile, head, start, me.partial)
         for index in range(tile.count):
-            partial = me.partial + index * work.partial_step
-            _merge(work, tile.first + index, head, start, partial, out)
+            _merge(work, tile, index, head, start, me.partial + index * work.partial_step, out)
 
 
 @parallel
@@ -171,7 +197,7 @@ def _merge_segments(
     (head, index), work = divmod(task, tile.count), _call_at(me.jobs, 0)
     for segment in range(segments):
         partial = me.shared + ((head * segments + segment) * tile.count + index) * work.partial_step
-        _merge(work, tile.first + index, head, first + segment * SEGMENT, partial, out)
+        _merge(work, tile, index, head, first + segment * SEGMENT, partial, out)
 
 
 @inner
@@ -183,8 +209,9 @@ def _run_tiles(me: Record, tiles: int, heads: int, q: Heads, scale: float, out: 
     for index in range(tiles):  # too few to share out, as in decoding
         tile = _tile_at(me.jobs + _TILES, index)
         most = SHARED_BYTES // (heads * tile.count * step)
-        for first in range(0, tile.extent, most * SEGMENT):
-            segments = min(most, ceil_div(tile.extent - first, SEGMENT))
+        stop = max(tile.stop, 1)
+        for first in range(tile.start // SEGMENT * SEGMENT, stop, most * SEGMENT):
+            segments = min(most, ceil_div(stop - first, SEGMENT))
             _by_segment(me, heads * segments, tile, first, segments, q, scale)
             _merge_segments(me, heads * tile.count, tile, first, segments, out)
 
@@ -194,8 +221,8 @@ def _check_selection(work: Record, cache: Record, selected: IndexRows) -> None:
     if len(selected) != cache.rows:
         raise ValueError("attend: the selection is for other rows")
     for row in range(cache.rows):
-        for index in range(_extent(work, row)):
-            if not 0 <= selected[row, index] <= position_of(cache, row):
+        for index in range(_bounds(work, row)[1]):
+            if not 0 <= selected[row, index] < visible_rows(cache, plane_at(work.keys, 0), row):
                 raise ValueError("attend: a selected position is not visible")
 
 
@@ -208,10 +235,15 @@ def attend(
     q: Heads,
     scale: float,
     selected: IndexRows,
+    window: int,
+    bias: Heads,
+    sinks: Vector,
+    log_totals: Rows,
+    continues: bool,
     running: Vector,
     out: Heads,
 ) -> None:
-    """`selected` may be empty. `running` is room for two floats for each query."""
+    """An empty array stands for none. `running` is room for two floats for each query."""
     me, cache = thread_at(leader, 0), cache_at(cache_address, 0)
     (rows, heads, width), key_heads = q.shape, plane_at(keys, 0).heads
     if rows != cache.rows or width != plane_at(keys, 0).width or width > MAX_HEAD_WIDTH:
@@ -220,12 +252,23 @@ def attend(
         raise ValueError("attend: the heads don't match")
     if not out.shape[2] <= plane_at(values, 0).width <= MAX_HEAD_WIDTH:
         raise ValueError("attend: the values are too narrow")
-    address(q)
+    if out.shape[:2] != (rows, heads) or (bias.size and bias.shape[:2] != (rows, heads)):
+        raise ValueError("attend: shapes differ")
+    is_dense = log_totals.shape == (rows, heads) and log_totals.strides[0] == 4 * heads
+    if (continues or log_totals.size) and not is_dense:
+        raise ValueError("attend: the totals must be one contiguous [rows, heads]")
+    if selected.size and (window or bias.size):
+        raise ValueError("attend: a selection takes no window or bias")
+    address(q), address(out)
     work, group = _call_at(me.jobs, 0), heads // key_heads
     work.cache, work.keys, work.values, work.group = cache_address, keys, values, group
     work.value_width, work.partial_step = out.shape[2], 4 * padded(out.shape[2]) + 64
     work.selected, work.top_k = address(selected) if selected.size else 0, selected.shape[1]
-    work.running = address(running)
+    work.heads, work.running, work.window = heads, address(running), window
+    work.sinks, work.continues = optional(sinks, heads), continues
+    work.log_totals = address(log_totals) if log_totals.size else 0
+    work.bias, work.bias_length = address(bias), bias.shape[2]
+    work.bias_row_step, work.bias_head_step = bias.strides[0], bias.strides[1]
     if selected.size:
         _check_selection(work, cache, selected)
 
@@ -239,7 +282,8 @@ def attend(
         for first in range(row * group, stop * group, size):
             tile = _tile_at(me.jobs + _TILES, tiles)
             tile.first, tile.count = first, min(size, stop * group - first)
-            tile.extent = _extent(work, (first + tile.count - 1) // group)
+            tile.start = _bounds(work, first // group)[0]
+            tile.stop = _bounds(work, (first + tile.count - 1) // group)[1]
             tiles += 1
             if tiles == MAX_JOBS or first + tile.count == rows * group:
                 _run_tiles(me, tiles, key_heads, q, scale, out)

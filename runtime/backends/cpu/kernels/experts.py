@@ -20,14 +20,15 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     kernel,
     padded,
     record_at,
+    words,
 )
 from woodstar.runtime.backends.cpu.kernels.matmul import (
     PART_BYTES,
     encode_staged,
     encoded_bytes,
+    new_job,
     part_at,
     run_jobs,
-    set_job,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
 from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
@@ -36,10 +37,14 @@ from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_B
 _GRID = 2.0**30
 _COLUMNS = 512  # of the sums, for one task
 
+# A layer's experts: three parts, the gate's settings, and the words of each entry in a wave.
+LAYER = int64_fields("parts", "gate", "interleaved", "biased_experts", "entry_words")
+_layer_at = record_at(LAYER)
+
 # A batch is a list of picks, each one row's use of one expert, grouped in runs by expert.
 _pick_at = record_at(np.dtype([("row", np.int32), ("weight", np.float32)], align=True))
-_run_at = record_at(int64_fields("gate", "up", "down", "first", "count"))
-_PICKS, _RUNS = JOBS_BYTES // 2, JOBS_BYTES * 3 // 4  # offsets in the jobs' scratch
+_run_at = record_at(int64_fields("entry", "first", "count"))
+_PICKS, _RUNS = JOBS_BYTES * 3 // 4, JOBS_BYTES * 7 // 8  # offsets in the jobs' scratch
 
 
 @parallel
@@ -53,8 +58,10 @@ def _encode_input(
 
 
 @parallel
-def _activate(me: Record, pick: int, down: Record, gate_up: int, encoded: int, picks: int) -> None:
-    stage_swiglu(me, gate_up + pick * _row_step(2 * down.inputs), down.inputs)
+def _activate(me: Record, pick: int, layer: Record, gate_up: int, encoded: int, picks: int) -> None:
+    down = part_at(layer.parts, 2)
+    row = gate_up + pick * _row_step(2 * down.inputs)
+    stage_swiglu(me, layer.gate, row, down.inputs, layer.interleaved != 0)
     encode_staged(me, down, encoded, pick, picks)
 
 
@@ -83,7 +90,22 @@ def _pick_bytes(parts: int) -> int:
 
 
 @inner
-def _run_batch(me: Record, x: Rows, parts: int, runs: int, picks: int, sums: Sums) -> None:
+def _add_job(
+    me: Record, index: int, layer: Record, run: Record, matrix: int, encoded: int, picks: int
+) -> Record:
+    """For a run's gate (0), up (1) or down (2) matrix."""
+    at, entry = layer.parts + matrix * PART_BYTES, words(run.entry)
+    job = new_job(me, index, at, encoded, run.first, run.count, picks)
+    job.weights = entry[1 + matrix]
+    job.scales = entry[4 + matrix] if layer.entry_words > 4 else 0
+    if job.bias:
+        job.bias += entry[0] * part_at(at, 0).outputs * (4 if matrix == 2 else 8)
+    return job
+
+
+@inner
+def _run_batch(me: Record, x: Rows, layer: Record, runs: int, picks: int, sums: Sums) -> None:
+    parts = layer.parts
     gate, up, down = part_at(parts, 0), part_at(parts, 1), part_at(parts, 2)
     for_gate = me.shared
     for_up = for_gate + (0 if up.encoding == gate.encoding else picks * encoded_bytes(gate))
@@ -94,17 +116,16 @@ def _run_batch(me: Record, x: Rows, parts: int, runs: int, picks: int, sums: Sum
     step = _row_step(2 * down.inputs)
     for index in range(2 * runs):
         run, is_up = _run_at(me.jobs + _RUNS, index // 2), index % 2
-        part, out = parts + is_up * PART_BYTES, outputs + run.first * step + is_up * 4 * down.inputs
-        weights, encoded = (run.up, for_up) if is_up else (run.gate, for_gate)
-        set_job(me, index, part, weights, encoded, run.first, run.count, picks, out, step)
+        job = _add_job(me, index, layer, run, is_up, for_up if is_up else for_gate, picks)
+        job.out, job.out_step = outputs + run.first * step + is_up * 4 * down.inputs, step
     run_jobs(me, 2 * runs, 1.0, False)
 
-    _activate(me, picks, down, outputs, for_down, picks)
-    step, part = _row_step(down.outputs), parts + 2 * PART_BYTES
+    _activate(me, picks, layer, outputs, for_down, picks)
+    step = _row_step(down.outputs)
     for index in range(runs):
         run = _run_at(me.jobs + _RUNS, index)
-        out = outputs + run.first * step
-        set_job(me, index, part, run.down, for_down, run.first, run.count, picks, out, step)
+        job = _add_job(me, index, layer, run, 2, for_down, picks)
+        job.out, job.out_step = outputs + run.first * step, step
     run_jobs(me, runs, 1.0, False)
     _collect(me, ceil_div(down.outputs, _COLUMNS), outputs, picks, sums)
 
@@ -115,14 +136,18 @@ def add_wave(
     x: Rows,
     chosen: IndexRows,
     weights: Rows,
-    parts: int,
+    at: int,
     wave: Addresses,
     sums: Sums,
 ) -> int:
     """Add a wave's experts to `sums`, and count their picks.
 
-    `wave` holds four words an expert: its number, and where its gate, up and down weights lie.
+    An entry of `wave` is an expert's number, where its three matrices lie, and where any scales do.
     """
+    layer = _layer_at(at, 0)
+    parts = layer.parts
+    if len(wave) % layer.entry_words:
+        raise ValueError("experts: an expert lacks a matrix or its scales")
     if x.shape != sums.shape or x.shape[1] != part_at(parts, 0).inputs:
         raise ValueError("experts: shapes differ")
     if chosen.shape != weights.shape or len(chosen) != len(x):
@@ -131,8 +156,10 @@ def add_wave(
     me, top_k = thread_at(leader, 0), chosen.shape[1]
     capacity = min(MAX_TOKENS, SHARED_BYTES // _pick_bytes(parts))
     runs = picks = total = 0
-    for entry in range(0, len(wave) - 3, 4):
+    for entry in range(0, len(wave), layer.entry_words):
         expert, remaining, row, rank = wave[entry], 0, 0, -1
+        if layer.biased_experts and not 0 <= expert < layer.biased_experts:
+            raise ValueError("experts: an expert has no bias")
         for index in range(len(chosen)):
             for place in range(top_k):
                 remaining += chosen[index, place] == expert
@@ -140,11 +167,10 @@ def add_wave(
         while remaining:
             count = ceil_div(remaining, ceil_div(remaining, capacity))
             if picks + count > capacity:
-                _run_batch(me, x, parts, runs, picks, sums)
+                _run_batch(me, x, layer, runs, picks, sums)
                 runs = picks = 0
             run = _run_at(me.jobs + _RUNS, runs)
-            run.gate, run.up, run.down = wave[entry + 1], wave[entry + 2], wave[entry + 3]
-            run.first, run.count = picks, count
+            run.entry, run.first, run.count = address(wave) + 8 * entry, picks, count
             while picks < run.first + count:
                 row, rank = (row, rank + 1) if rank + 1 < top_k else (row + 1, 0)
                 if chosen[row, rank] == expert:
@@ -153,7 +179,7 @@ def add_wave(
                     picks += 1
             runs, remaining = runs + 1, remaining - count
     if picks:
-        _run_batch(me, x, parts, runs, picks, sums)
+        _run_batch(me, x, layer, runs, picks, sums)
     return total
 
 

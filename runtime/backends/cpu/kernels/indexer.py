@@ -22,8 +22,8 @@ from woodstar.runtime.backends.cpu.kernels.pages import (
     list_pages,
     load_query,
     plane_at,
-    position_of,
     score_pages,
+    visible_rows,
 )
 from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, MAX_QUERIES, SEGMENT, SHARED_BYTES
@@ -42,7 +42,7 @@ def _score(
     top_k: int,
 ) -> None:
     row, start = first_row + task // segments, task % segments * SEGMENT
-    visible = position_of(cache, row) + 1
+    visible = visible_rows(cache, keys, row)
     count, totals = min(SEGMENT, visible - start), me.shared + 4 * SEGMENT * task
     if visible <= top_k or count <= 0:
         return
@@ -66,10 +66,10 @@ def _score(
 
 @parallel
 def _keep_best(
-    me: Record, task: int, cache: Record, first_row: int, step: int, out: IndexRows
+    me: Record, task: int, cache: Record, keys: Record, first_row: int, step: int, out: IndexRows
 ) -> None:
     row, top_k = first_row + task, out.shape[1]
-    visible = position_of(cache, row) + 1
+    visible = visible_rows(cache, keys, row)
     if visible <= top_k:
         for i in range(top_k):
             out[row, i] = i if i < visible else -1
@@ -108,11 +108,11 @@ def select(
     address(q)
     segments = 1
     for row in range(rows):
-        segments = max(segments, position_of(cache, row) // SEGMENT + 1)
+        segments = max(segments, ceil_div(visible_rows(cache, keys, row), SEGMENT))
     step = 4 * SEGMENT * segments
     if step > SHARED_BYTES:
         raise ValueError("select: the context is too long")
     for first in range(0, rows, SHARED_BYTES // step):
         count = min(SHARED_BYTES // step, rows - first)
         _score(me, count * segments, cache, keys, first, segments, q, weights, out.shape[1])
-        _keep_best(me, count, cache, first, step, out)
+        _keep_best(me, count, cache, keys, first, step, out)

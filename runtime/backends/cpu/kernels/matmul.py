@@ -29,9 +29,13 @@ from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYT
 PART = int64_fields(
     *("weights", "heads", "outputs", "inputs", "row_bytes", "bias"),
     *("multiply", "encode", "encoding", "record_bytes"),
+    *("scales", "scale_rows", "scale_row_bytes"),  # where scales lie apart, and the rows to one
     "entry",  # among the upcoming matrices
 )
-JOB = int64_fields("part", "weights", "x", "span_step", "tokens", "out", "out_step", "first_strip")
+JOB = int64_fields(
+    *("part", "weights", "scales", "bias", "first_row", "first_strip"),
+    *("x", "span_step", "tokens", "out", "out_step"),
+)
 PART_BYTES = PART.itemsize
 part_at, job_at = record_at(PART), record_at(JOB)
 
@@ -50,43 +54,53 @@ def encode_staged(me: Record, part: Record, encoded: int, index: int, count: int
 
 
 @inner
-def set_job(
-    me: Record,
-    index: int,
-    part: int,
-    weights: int,
-    encoded: int,
-    first: int,
-    tokens: int,
-    count: int,
-    out: int,
-    out_step: int,
-) -> None:
-    """Job `index` takes `tokens` of the `count` encoded tokens, from `first`."""
-    job, size = job_at(me.jobs, index), part_at(part, 0).record_bytes
-    job.part, job.weights, job.tokens = part, weights, tokens
-    job.x, job.span_step = encoded + first * size, count * size
-    job.out, job.out_step = out, out_step
+def new_job(
+    me: Record, index: int, at: int, encoded: int, first: int, tokens: int, count: int
+) -> Record:
+    """A job for the part `at` and `tokens` of the `count` encoded tokens, from `first`."""
+    job, part = job_at(me.jobs, index), part_at(at, 0)
+    job.part, job.first_row, job.tokens = at, 0, tokens
+    job.weights, job.scales, job.bias = part.weights, part.scales, part.bias
+    job.x, job.span_step = encoded + first * part.record_bytes, count * part.record_bytes
+    return job
+
+
+@inner
+def _job_of(me: Record, strip: int, jobs: int) -> int:
+    low, high = 0, jobs
+    while high - low > 1:
+        middle = (low + high) // 2
+        if job_at(me.jobs, middle).first_strip <= strip:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@inner
+def _weights_of(job: Record) -> int:
+    return job.weights + job.first_row * part_at(job.part, 0).row_bytes  # type: ignore[no-any-return]
 
 
 @parallel
 def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
-    index, stop = 0, jobs
-    while stop - index > 1:
-        middle = (index + stop) // 2
-        index, stop = (
-            (middle, stop) if job_at(me.jobs, middle).first_strip <= strip else (index, middle)
-        )
+    index = _job_of(me, strip, jobs)
     job = job_at(me.jobs, index)
     part = part_at(job.part, 0)
     first = (strip - job.first_strip) * STRIP
     count = min(STRIP, part.outputs - first)
     skipped = min(STRIP - count, first)  # a last, short strip is moved back over finished rows
     row_bytes = part.row_bytes
-    weights = job.weights + (first - skipped) * row_bytes
+    weights = _weights_of(job) + (first - skipped) * row_bytes
     ahead = weights + STRIP * row_bytes
     if first + STRIP >= part.outputs:
-        ahead = job_at(me.jobs, index + 1).weights if index + 1 < jobs else weights
+        ahead = _weights_of(job_at(me.jobs, index + 1)) if index + 1 < jobs else weights
+    scale_step = part.scale_row_bytes if part.scale_rows == 1 else 0  # else the strip shares them
+    scales = job.scales + (job.first_row + first) // part.scale_rows * part.scale_row_bytes
+    scales -= skipped * scale_step
+    if part.outputs < STRIP and scale_step:
+        copy(me.queries, scales, count * scale_step)
+        scales = me.queries
     if part.outputs < STRIP or part.inputs % 32:
         wider = row_bytes * padded(part.inputs) // part.inputs
         clear(me.padded, STRIP * wider)
@@ -96,17 +110,17 @@ def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
     call(
         part.multiply,
         *(weights, row_bytes, padded(part.inputs), job.x, job.span_step, job.tokens),
-        *(me.sums, 4 * STRIP, me.unpacked, ahead),
+        *(me.sums, 4 * STRIP, me.unpacked, ahead, scales, scale_step),
     )
-    factor, bias = np.float32(scale), floats(part.bias + 4 * first)
+    factor, bias = np.float32(scale), floats(job.bias + 4 * first)
     for token in range(job.tokens):
         source, target = me.sums + 4 * (token * STRIP + skipped), job.out + token * job.out_step
-        if count == STRIP and not (add or part.bias or factor != 1):
+        if count == STRIP and not (add or job.bias or factor != 1):
             copy(target + 4 * first, source, 4 * STRIP)
             continue
         sums, out = floats(source), floats(target + 4 * first)
         for i in range(count):
-            value = factor * (sums[i] + bias[i] if part.bias else sums[i])
+            value = factor * (sums[i] + bias[i] if job.bias else sums[i])
             out[i] = out[i] + value if add else value
 
 
@@ -174,13 +188,11 @@ def project(
             tokens, end = min(size, len(x) - row), column
             _encode(me, tokens, part, address(x[row]), x.strides[0], 0, tokens, norm, eps)
             for index in range(start, stop):
-                one, at = part_at(parts, index), parts + index * PART_BYTES
-                target = address(out[row]) + 4 * end
-                job = index - start
-                set_job(
-                    me, job, at, one.weights, me.shared, 0, tokens, tokens, target, out.strides[0]
+                job = new_job(
+                    me, index - start, parts + index * PART_BYTES, me.shared, 0, tokens, tokens
                 )
-                end += one.outputs
+                job.out, job.out_step = address(out[row]) + 4 * end, out.strides[0]
+                end += part_at(parts, index).outputs
             run_jobs(me, stop - start, scale, add)
         start, column = stop, end
     for index in range(count):
@@ -216,9 +228,9 @@ def linear_heads(leader: int, x: Heads, at: int, out: Heads) -> None:
         count = heads * tokens
         _encode(me, count, part, address(x[row]), x.strides[0], x.strides[1], tokens, 0, 0.0)
         for head in range(heads):
-            weights = part.weights + head * part.outputs * part.row_bytes
-            target, first = address(out[row, head]), head * tokens
-            set_job(me, head, at, weights, me.shared, first, tokens, count, target, out.strides[0])
+            job = new_job(me, head, at, me.shared, head * tokens, tokens, count)
+            job.out, job.out_step = address(out[row, head]), out.strides[0]
+            job.first_row = head * part.outputs
         run_jobs(me, heads, 1.0, False)
     note_use(me, part)
 

@@ -30,7 +30,7 @@ CACHE = int64_fields(
     *("pages", "page_bytes", "element_bytes", "multiply", "mix"),
     *("rows", "positions", "sequences", "tables", "table_length"),
 )
-PLANE = int64_fields("offset", "heads", "width")
+PLANE = int64_fields("offset", "heads", "width", "every")
 cache_at, plane_at = record_at(CACHE), record_at(PLANE)
 SCORES_STEP = 4 * (SEGMENT + 16)
 
@@ -77,6 +77,11 @@ def position_of(cache: Record, row: int) -> int:
 
 
 @inner
+def visible_rows(cache: Record, plane: Record, row: int) -> int:
+    return (position_of(cache, row) + 1) // plane.every  # type: ignore[no-any-return]
+
+
+@inner
 def locate(cache: Record, plane: Record, row: int, head: int, position: int) -> int:
     """The address of a position in the sequence that `row` belongs to."""
     table = integers(cache.sequences)[row] * cache.table_length
@@ -118,16 +123,17 @@ def list_pages(
 ) -> int:
     """List the pages of `count` rows from `start`, and return the bytes from row to row.
 
-    `start` counts positions, or entries of `selected` if that is given. Rows that cannot be read in
+    `start` counts the plane's rows, or entries of `selected` if that is given. Rows that cannot be read in
     place are gathered into `spare`.
     """
     size, step = plane.width * cache.element_bytes, padded(plane.width) * cache.element_bytes
-    in_place = size == step and not selected
+    in_place = size == step and plane.every == 1 and not selected
     for first in range(0, count, PAGE):
         page = locate(cache, plane, row, head, start + first) if in_place else spare + first * step
         words(listing)[first // PAGE] = page
     for i in range(0 if in_place else count):
-        position = int(integers(selected)[start + i]) if selected else start + i
+        index = integers(selected)[start + i] if selected else start + i
+        position = (index + 1) * plane.every - 1
         copy(spare + i * step, locate(cache, plane, row, head, position), size)
         clear(spare + i * step + size, step - size)
     return step  # type: ignore[no-any-return]
@@ -153,5 +159,5 @@ def score_pages(me: Record, cache: Record, width: int, step: int, count: int, qu
         call(
             cache.multiply,
             *(pages[page], step, padded(width), me.queries, 4 * SPAN * queries, queries),
-            *(me.scores + 4 * first, SCORES_STEP, me.unpacked, pages[page + 2]),
+            *(me.scores + 4 * first, SCORES_STEP, me.unpacked, pages[page + 2], 0, 0),
         )

@@ -19,13 +19,15 @@ from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
 ROUTER = np.dtype(
     [
         *int64_fields(
-            *("parts", "count", "bias", "sigmoid", "normalise"),
+            *("parts", "count", "bias", "scoring", "normalise"),
             *("groups", "top_groups", "group_score_terms"),
         ).descr,
         ("scale", np.float64),
     ],
     align=True,
 )
+SCORINGS = "softmax", "sigmoid", "sqrtsoftplus"
+_SOFTMAX, _SIGMOID = 0, 1
 _router_at = record_at(ROUTER)
 _LOWEST = np.finfo(np.float32).min
 
@@ -58,28 +60,47 @@ def _limit_groups(me: Record, router: Record, choice: int, experts: int) -> None
             floats(choice)[expert] = _LOWEST
 
 
+@inner
+def _score(scoring: int, logits: int, experts: int) -> None:
+    scores, one = floats(logits), np.float32(1)
+    if scoring == _SOFTMAX:
+        largest, total = scores[0], np.float32(0)
+        for i in range(experts):
+            largest = max(largest, scores[i])
+        for i in range(experts):
+            scores[i] = np.exp(scores[i] - largest)
+            total += scores[i]
+        for i in range(experts):
+            scores[i] /= total
+    elif scoring == _SIGMOID:
+        for i in range(experts):
+            scores[i] = one / (one + np.exp(-scores[i]))
+    else:
+        for i in range(experts):
+            scores[i] = np.sqrt(max(scores[i], np.float32(0)) + np.log1p(np.exp(-abs(scores[i]))))
+
+
 @parallel
 def _choose(
-    me: Record, row: int, router: Record, logits: Rows, chosen: IndexRows, weights: Rows
+    me: Record,
+    row: int,
+    router: Record,
+    logits: Rows,
+    given: bool,
+    chosen: IndexRows,
+    weights: Rows,
 ) -> None:
     experts, scores, choice = logits.shape[1], floats(address(logits[row])), floats(me.row)
-    largest, total = scores[0], np.float32(0)
+    _score(router.scoring, address(logits[row]), experts)
     for i in range(experts):
-        largest = max(largest, scores[i])
-    for i in range(experts):
-        scores[i] = np.exp(-scores[i] if router.sigmoid else scores[i] - largest)
-        total += scores[i]
-    for i in range(experts):
-        scores[i] = (
-            np.float32(1) / (np.float32(1) + scores[i]) if router.sigmoid else scores[i] / total
-        )
         biased = scores[i] + floats(router.bias)[i] if router.bias else scores[i]
         choice[i] = biased if biased > _LOWEST else _LOWEST  # even NaNs give distinct experts
     if router.top_groups < router.groups:
         _limit_groups(me, router, me.row, experts)
     kept = 1e-20
     for rank in range(chosen.shape[1]):
-        chosen[row, rank] = _take_best(me.row, experts)[0]
+        if not given:
+            chosen[row, rank] = _take_best(me.row, experts)[0]
         kept += scores[chosen[row, rank]]
     factor = router.scale / kept if router.normalise else router.scale
     for rank in range(chosen.shape[1]):
@@ -87,9 +108,11 @@ def _choose(
 
 
 @kernel
-def route(leader: int, x: Rows, at: int, logits: Rows, chosen: IndexRows, weights: Rows) -> None:
+def route(
+    leader: int, x: Rows, at: int, logits: Rows, given: bool, chosen: IndexRows, weights: Rows
+) -> None:
     me, router = thread_at(leader, 0), _router_at(at, 0)
     if chosen.shape != weights.shape or len(chosen) != len(x) or chosen.shape[1] > logits.shape[1]:
         raise ValueError("route: shapes differ")
     project(me, x, router.parts, router.count, 0, 0.0, 1.0, False, logits)
-    _choose(me, len(x), router, logits, chosen, weights)
+    _choose(me, len(x), router, logits, given, chosen, weights)

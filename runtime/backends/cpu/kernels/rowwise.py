@@ -90,26 +90,28 @@ def rope(leader: int, x: Heads, turns: Rows, interleaved: bool, out: Heads) -> N
 
 
 @inner
-def stage_swiglu(me: Record, gate_up: int, width: int) -> None:
-    """Stage silu(gate) * up, from a row that holds the gate and then the other factor."""
-    stage(me, gate_up, width)
-    up = gate_up + 4 * width
-    if width % 32:
-        copy(me.padded, up, 4 * width)
-        clear(me.padded + 4 * width, 4 * 32)
-        up = me.padded
-    call(me.swiglu, me.row, up, padded(width), me.row)
+def stage_swiglu(me: Record, gate: int, gate_up: int, width: int, interleaved: bool) -> None:
+    """Stage the gated product of a row's two halves, or of its even and odd values."""
+    if interleaved:
+        for i in range(width):
+            floats(me.row)[i] = floats(gate_up)[2 * i]
+            floats(me.padded)[i] = floats(gate_up)[2 * i + 1]
+    else:
+        copy(me.row, gate_up, 4 * width)
+        copy(me.padded, gate_up + 4 * width, 4 * width)
+    call(me.swiglu, gate, me.row, me.padded, padded(width), me.row)
+    clear(me.row + 4 * width, 4 * (padded(width) - width))
 
 
 @parallel
-def _swiglu(me: Record, row: int, gate_up: Rows, out: Rows) -> None:
-    stage_swiglu(me, address(gate_up[row]), out.shape[1])
+def _swiglu(me: Record, row: int, gate: int, gate_up: Rows, out: Rows) -> None:
+    stage_swiglu(me, gate, address(gate_up[row]), out.shape[1], False)
     copy(address(out[row]), me.row, 4 * out.shape[1])
 
 
 @kernel
-def swiglu(leader: int, gate_up: Rows, out: Rows) -> None:
+def swiglu(leader: int, gate: Vector, gate_up: Rows, out: Rows) -> None:
     if gate_up.shape != (len(out), 2 * out.shape[1]) or out.shape[1] > MAX_WIDTH:
         raise ValueError("swiglu: shapes differ")
     address(gate_up), address(out)
-    _swiglu(thread_at(leader, 0), len(out), gate_up, out)
+    _swiglu(thread_at(leader, 0), len(out), address(gate), gate_up, out)

@@ -12,9 +12,8 @@ from functools import reduce
 from itertools import product
 
 from woodstar.runtime.backends.cpu.sizes import SPAN
-from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, Block, Quantised
+from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, Block, Floating, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import F32, I8, I16, I32, Value
-from woodstar.runtime.backends.cpu.vector.formats import BF16
 from woodstar.runtime.backends.cpu.vector.isa import Portable
 
 Panel = Iterator[Value]  # the operands of one vector of outputs
@@ -110,8 +109,25 @@ class BFloat16(Arithmetic):
             v.store(record + (unit * self.unit + i * v.lanes) * 2, rounded.cast("trunc", I16))
 
     def operands(self, block: Block) -> Panel:
-        assert isinstance(block, BF16)
-        return (block.pairs[index] for index in range(16))
+        assert isinstance(block, Floating)
+        yield from (block.pair(index) for index in range(16))
+        if block.has_factor:
+            yield block.factor().view(I32)
+
+    def _add(
+        self,
+        v: Portable,
+        sums: list[Value],
+        panels: Sequence[Panel],
+        records: Sequence[Value],
+        unit: Value,
+    ) -> list[Value]:
+        assert issubclass(self.block, Floating)
+        if not self.block.has_factor:
+            return super()._add(v, sums, panels, records, unit)
+        products = super()._add(v, [v.constant(v.floats)] * len(sums), panels, records, unit)
+        factors = [next(panel).view(F32) for panel in panels] * len(records)
+        return list(map(v.fma, products, factors, sums))
 
     def _step(self, v: Portable, total: Value, weights: Value, x: Value) -> Value:
         return v.dot_bfloat16(total, weights, x)
@@ -241,6 +257,6 @@ class Int8(Arithmetic):
 def choose_arithmetic(block: type[Block], isa: type[Portable], exact: bool) -> Arithmetic:
     if not exact and issubclass(block, Quantised):
         return Int8(block)
-    if not exact and block is BF16 and isa.has_bfloat16:
+    if not exact and issubclass(block, Floating) and isa.has_bfloat16:
         return BFloat16(block)
     return Float32(block)

@@ -59,7 +59,6 @@ class Field:
 class Block:
     """A subclass is named as its format is."""
 
-    formats: ClassVar[dict[str, type["Block"]]] = {}
     weights: ClassVar[int]
     size: ClassVar[int]
 
@@ -67,14 +66,32 @@ class Block:
         if cls.__name__ in BLOCKS:
             cls.weights = max(32, BLOCKS[cls.__name__][0])
             cls.size = stored_bytes(cls.__name__, cls.weights)
-            Block.formats[cls.__name__] = cls
 
-    def __init__(self, v: Portable, rows: Sequence[Value]) -> None:
-        self.v, self.rows = v, rows
+    def __init__(self, v: Portable, rows: Sequence[Value], scales: Sequence[Value] = ()) -> None:
+        """`rows` are the block's addresses, and `scales` those of its scale, if that lies apart."""
+        self.v, self.rows, self.scales_at = v, rows, scales
 
     def weight(self, index: int) -> Value:
         """One weight of each row, as float32."""
         raise NotImplementedError
+
+
+class Floating(Block):
+    """Weights that bfloat16 holds exactly, but for one factor that all the block's rows share."""
+
+    has_factor = False
+
+    def pair(self, index: int) -> Value:
+        """Weights 2 * index and 2 * index + 1 as bfloat16."""
+        raise NotImplementedError
+
+    def factor(self) -> Value:
+        raise NotImplementedError
+
+    def weight(self, index: int) -> Value:
+        pair = self.pair(index // 2)
+        value = (pair & 0xFFFF0000 if index % 2 else pair << 16).view(F32)
+        return value * self.factor() if self.has_factor else value
 
 
 class Quantised(Block):

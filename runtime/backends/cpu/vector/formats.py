@@ -5,6 +5,7 @@ from woodstar.runtime.backends.cpu.vector.blocks import (
     EACH_BYTE,
     Block,
     Field,
+    Floating,
     Quantised,
     power_of_two,
 )
@@ -25,12 +26,11 @@ class F16(Block):
         return self.pairs.half(2 * index)
 
 
-class BF16(Block):
+class BF16(Floating):
     pairs = Field(0, 16)
 
-    def weight(self, index: int) -> Value:
-        pair = self.pairs[index // 2]
-        return (pair & 0xFFFF0000 if index % 2 else pair << 16).view(emitter.F32)
+    def pair(self, index: int) -> Value:
+        return self.pairs[index]
 
 
 class _StepFirst(Quantised):
@@ -90,20 +90,20 @@ class Q5_1(Q4_1):
         return super().codes(word) | _fifth_bits(self.head.bits(4, 4 * word, 4))
 
 
-class _Tabled(_Nibbles):
-    """Nibbles index the signed table that the gguf package holds for the format."""
+def looked_up(block: Quantised, format: str, nibbles: Value) -> Value:
+    """Codes from the signed table that the gguf package holds for a format."""
+    from gguf import quants  # slow to import, and needed only while compiling
 
-    table_of = "IQ4_NL"
+    return block.v.lookup(
+        [value + block.bias for value in getattr(quants, format).kvalues], nibbles
+    )
+
+
+class IQ4_NL(_Nibbles):
+    top, bias = 255, 128
 
     def codes(self, word: int) -> Value:
-        from gguf import quants  # slow to import, and needed only while compiling
-
-        table = [value + self.bias for value in getattr(quants, self.table_of).kvalues]
-        return self.v.lookup(table, super().codes(word))
-
-
-class IQ4_NL(_Tabled):
-    top, bias = 255, 128
+        return looked_up(self, "IQ4_NL", super().codes(word))
 
 
 class IQ4_XS(IQ4_NL):
@@ -113,9 +113,12 @@ class IQ4_XS(IQ4_NL):
         return (self.head.bits(4, 4 * group, 4) | self.head.bits(2, 2 * group, 2) << 4) - 32
 
 
-class MXFP4(_Tabled):
-    top, bias, table_of = 24, 12, "MXFP4"  # the table is doubled, and the step halved
+class MXFP4(_Nibbles):
+    top, bias = 24, 12  # the table is doubled, and the step halved
     nibbles = Field(1, 4)
+
+    def codes(self, word: int) -> Value:
+        return looked_up(self, "MXFP4", super().codes(word))
 
     def step(self) -> Value:
         return power_of_two(self.head.bits(0))
@@ -207,6 +210,3 @@ class Q6_K(Quantised):
 
     def scale(self, group: int) -> Value:
         return self.scales.signed_byte(group)
-
-
-FORMATS = Block.formats

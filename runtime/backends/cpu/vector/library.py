@@ -8,12 +8,19 @@ from inspect import signature
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from woodstar.runtime.backends.cpu.vector import rows, strips
+from woodstar.pager.tensors import BLOCKS, SCALES
+from woodstar.runtime.backends.cpu.vector import formats, rows, scaled, strips
 from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, choose_arithmetic
-from woodstar.runtime.backends.cpu.vector.blocks import Quantised
+from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import I64
-from woodstar.runtime.backends.cpu.vector.formats import FORMATS
 from woodstar.runtime.backends.cpu.vector.isa import INSTRUCTION_SETS
+
+FORMATS = {
+    name: block
+    for module in (formats, scaled)
+    for name, block in vars(module).items()
+    if name in BLOCKS and isinstance(block, type) and issubclass(block, Block)
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class Unit:
             "encode": partial(strips.encode, arithmetic),
             "multiply": partial(strips.multiply, arithmetic),
         }
-        if issubclass(arithmetic.block, Quantised):
+        if issubclass(arithmetic.block, Quantised) and self.format not in SCALES:
             routines["expand"] = partial(strips.expand, arithmetic.block)
         return routines
 

@@ -18,10 +18,22 @@ def sum_squares(v: Portable, x: Value, count: Value, out: Value) -> None:
     v.store(out, (totals[0].value + totals[1].value).reduce(operator.add))
 
 
-def swiglu(v: Portable, gate: Value, up: Value, count: Value, out: Value) -> None:
+def swiglu(v: Portable, settings: Value, gate: Value, up: Value, count: Value, out: Value) -> None:
+    """`settings` points to the fields of a `Gate`, as float32."""
+    limit, alpha, offset, *soft_limits = (v.load(settings + 4 * i, F32) for i in range(5))
+
+    def soften(x: Value, bound: Value) -> Value:
+        result = Variable(x)
+        with v.when(bound > 0.0):
+            growth = v.exp2(x / bound * (2 * log2(e)))
+            result.value = (growth - 1.0) / (growth + 1.0) * bound
+        return result.value
+
     with v.loop(count * 4, 4 * v.lanes) as at:
-        x = v.load(gate + at, v.floats)
-        v.store(out + at, x / (v.exp2(x * -log2(e)) + 1.0) * v.load(up + at, v.floats))
+        g, u = (v.load(side + at, v.floats).at_most(limit) for side in (gate, up))
+        denominator = v.exp2(g * (alpha * -log2(e))) + 1.0
+        g, u = map(soften, (g, u.at_least(limit * -1.0)), soft_limits)
+        v.store(out + at, g / denominator * (u + offset))
 
 
 def to_halves(v: Portable, x: Value, count: Value, out: Value) -> None:

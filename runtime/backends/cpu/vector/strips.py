@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import count
 
+from woodstar.pager.tensors import SCALES, stored_bytes
 from woodstar.runtime.backends.cpu.sizes import SPAN, STRIP
 from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, Float32, Panel
 from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
@@ -61,8 +62,13 @@ def multiply(
     out_step: Value,
     scratch: Value,
     ahead: Value,
+    scales: Value,
+    scale_step: Value,
 ) -> None:
-    """out[token][STRIP] = weights[STRIP] @ x[span][token], prefetching the strip at `ahead`."""
+    """out[token][STRIP] = weights[STRIP] @ x[span][token], prefetching the strip at `ahead`.
+
+    `scales` and the step from one row's to the next matter only where scales lie apart.
+    """
     block = arithmetic.block
     vector_bytes = 4 * v.lanes
     operands_in_block = block.weights // arithmetic.inputs_per_operand
@@ -70,7 +76,12 @@ def multiply(
 
     def unpack(first_row: Value, at: Value) -> Panel:
         start = weights + first_row * row_bytes + at // block.weights * block.size
-        return arithmetic.operands(block(v, [start + row_bytes * r for r in range(v.lanes)]))
+        rows, own_scales = [start + row_bytes * r for r in range(v.lanes)], []
+        if block.__name__ in SCALES:
+            format, _, columns = SCALES[block.__name__]
+            start = scales + first_row * scale_step + at // columns * stored_bytes(format, 1)
+            own_scales = [start + scale_step * r for r in range(v.lanes)]
+        return arithmetic.operands(block(v, rows, own_scales))
 
     def ahead_of(first_row: Value, rows: int, at: Value) -> Value:
         return ahead + first_row * row_bytes + at // block.weights * (rows * block.size)
@@ -122,6 +133,9 @@ def multiply(
                         add(panels, first_row, start + at, token.value, size)
                     token.value += size
 
+    if block.__name__ in SCALES:
+        with v.loop(scale_step * STRIP, LINE) as line:
+            v.prefetch(scales + scale_step * STRIP + line)
     with v.loop(tokens) as token:
         for row in range(0, STRIP, v.lanes):
             v.store(out + token * out_step + 4 * row, v.constant(v.floats))
