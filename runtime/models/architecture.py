@@ -20,7 +20,7 @@ class Architecture:
     def __init__(self, checkpoint: Checkpoint, family: Family, config: Config) -> None:
         self._family, self._config = family, config
         check_quantisation(config)
-        config.choice("hidden_act", ("silu",))
+        config.choice("hidden_act", (family.activation,))
         if config.layers > len(checkpoint.tensors):
             raise config.refuse("num_hidden_layers", "the number of layers in the weights")
         self._weights = partial(Weights, checkpoint, join_scales(checkpoint), family.names)

@@ -16,6 +16,7 @@ class Family:
     gguf_keys: Mapping[str, str]  # config.json's key to GGUF's, beyond those that all share
     defaults: Mapping[str, object] = field(default_factory=dict)  # where config.json has no key
     json_keys: Mapping[str, str] = field(default_factory=dict)  # a shared key to this family's own
+    activation: str = "silu"  # the one `hidden_act` that it computes
     section: str = ""  # where a multimodal config.json keeps the language model's settings
     extensions: tuple[str, ...] = ()  # loaded before the weights, so that the budget counts them
     ignored: tuple[str, ...] = ()  # how the names of tensors that are never used begin

@@ -91,6 +91,7 @@ class Weights:
         self.precision = precision
         self.tally = Tally()
         self.layer = -1
+        self._norm_offset = 0.0
         self._tensors = tensors
         self._names = {
             role: (name,) if isinstance(name, str) else name
@@ -106,6 +107,12 @@ class Weights:
         scoped = copy(self)
         scoped.layer = layer
         return scoped
+
+    def with_norm_offset(self, offset: float) -> "Weights":
+        """The same weights, with `offset` added to those of norms, which some store less one."""
+        shifted = copy(self)
+        shifted._norm_offset = offset
+        return shifted
 
     def extension(self, name: str) -> Any:
         return self._backend and self._backend.extension(name)
@@ -183,12 +190,17 @@ class Weights:
         return pooled
 
     def floats(self, role: str, *shape: int) -> Floats:
-        """On the host, to be reworked and given to `array`. With no backend they are zeros."""
-        tensor = self.tensor(role, *shape)
+        """On the host, to be reworked and given to `array`. With no backend they are zeros.
+
+        The file may add axes of length 1, or leave them out.
+        """
+        tensor = self.tensor(role)
+        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+            self.tensor(role, *shape)
         self._reserve(4 * prod(shape), tensor.extent.length + 4 * prod(shape))
         if self._backend is None:
             return np.zeros(shape, np.float32)
-        return self._backend.dequantise(self._read(tensor))
+        return self._backend.dequantise(self._read(tensor)).reshape(shape)
 
     def integers(self, role: str, *shape: int) -> Ints:
         """A table, on the host. With no backend it is zeros."""
@@ -205,11 +217,8 @@ class Weights:
     def vector(self, role: str, *shape: int) -> Array:
         return self.array(self.floats(role, *shape))
 
-    def norm(
-        self, role: str, width: int, eps: float, *, bias: bool = False, offset: float = 0
-    ) -> Norm:
-        """`offset` is added to the weights, for families that store them less one."""
-        weight = self.array(self.floats(f"{role}.weight", width) + np.float32(offset))
+    def norm(self, role: str, width: int, eps: float, *, bias: bool = False) -> Norm:
+        weight = self.array(self.floats(f"{role}.weight", width) + np.float32(self._norm_offset))
         return Norm(weight, eps, self.vector(f"{role}.bias", width) if bias else None)
 
     def part(self, role: str, *shape: int, bias: bool = False) -> Part:

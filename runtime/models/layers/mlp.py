@@ -1,13 +1,25 @@
 """Feed-forward layers: a dense SwiGLU, and a mixture of routed and shared experts."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from woodstar.runtime.backends.base import SWIGLU, Array, Backend, Gate, Norm, Router
+from woodstar.runtime.backends.base import (
+    SWIGLU,
+    Array,
+    Backend,
+    Gate,
+    Norm,
+    ResidentExpert,
+    Router,
+    Routes,
+)
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import FeedForward
 from woodstar.runtime.models.step import Step
 from woodstar.runtime.models.weights import Weights
+
+Waves: TypeAlias = Iterable[Sequence[ResidentExpert]]
 
 
 class SwiGLU:
@@ -96,17 +108,22 @@ class Mixture(FeedForward):
         shared: int = 0,
         residual_scale: float = 1.0,
         gate: Gate = SWIGLU,
+        width: int = 0,  # of the routed experts' input and output, if not the model's
     ) -> None:
         hidden = config.hidden
         self.layer, self.router, self.residual_scale = weights.layer, router, residual_scale
         self.norm = weights.norm("ffn_norm", hidden, config.number("rms_norm_eps"))
-        self.shape = replace(weights.experts(experts, hidden, inner), gate=gate)
+        self.shape = replace(weights.experts(experts, width or hidden, inner), gate=gate)
         self.shared = SwiGLU(config, weights, shared * inner, "_shexp", gate) if shared else None
         self.tile_floats = self.shared.tile_floats if self.shared else 0
         self.chunk_floats = 5 * hidden + 4 * experts + 16 * router.top_k
 
     def __call__(self, step: Step) -> None:
-        backend, x, scale = step.backend, step.x, self.residual_scale
+        self.mix(step, step.x, step.x)
+
+    def mix(self, step: Step, x: Array, add_to: Array) -> None:
+        """Read and add to arrays [the step's rows, hidden], which may be the same."""
+        backend, scale = step.backend, self.residual_scale
         normed = backend.norm(x, self.norm)
         routes = backend.route(normed, self.router)
         waves = step.pager.fetch(self.layer, routes.experts, step.rows)
@@ -114,8 +131,13 @@ class Mixture(FeedForward):
             self.following.predict(step)
         if self.shared:
             for tile in step.tiles:
-                self.shared(backend, normed[tile.rows], tile.x, scale=scale)
-        backend.experts(normed, routes, self.shape, waves, add_to=x, scale=scale)
+                self.shared(backend, normed[tile.rows], add_to[tile.rows], scale=scale)
+        self.add_routed(backend, normed, routes, waves, add_to)
+
+    def add_routed(
+        self, backend: Backend, x: Array, routes: Routes, waves: Waves, add_to: Array
+    ) -> None:
+        backend.experts(x, routes, self.shape, waves, add_to=add_to, scale=self.residual_scale)
 
     def predict(self, step: Step) -> None:
         """Tell the pager what this layer's router makes of an earlier layer's state."""

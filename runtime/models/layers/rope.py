@@ -25,6 +25,7 @@ _GGUF_KEYS = {
     "rope_theta": "rope.freq_base",
 }
 _KNOWN = {*_GGUF_KEYS, "type", "mscale", "partial_rotary_factor"}
+_KNOWN |= {"mrope_section", "mrope_interleaved"}  # for text, all of its axes have one position
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,10 @@ class Rope:
         return np.asarray(turns * self.amplitude, np.float32)
 
 
-def read_rope(config: Config, key: str, default: int | None = None) -> Rope:
-    """The rotation of as many values as the setting `key` says."""
+def read_rope(
+    config: Config, key: str, default: int | None = None, *, fraction: float = 1.0
+) -> Rope:
+    """The rotation of as many values as the setting `key` says, which are `fraction` of a head."""
     width = config.count(key, default)
     if width % 2 or width > 4096:
         raise config.refuse(key, "even and at most 4096")
@@ -58,7 +61,7 @@ def read_rope(config: Config, key: str, default: int | None = None) -> Rope:
         for unknown in sorted(rope.values.keys() - _KNOWN):
             rope.choice(unknown, (None,))
     for settings in (config, rope):
-        settings.choice("partial_rotary_factor", (1.0,))
+        settings.choice("partial_rotary_factor", (fraction,))
     theta = rope.number("rope_theta", config.number("rope_theta", 10000.0, above=1), above=1)
     frequencies = theta ** -(np.arange(0, width, 2) / width)
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", ("default", "none", "yarn"))
