@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from woodstar.runtime.models.weights import Weights
 class Block:
     attention: Attention
     feed_forward: FeedForward
+    drops_unwanted: ClassVar[bool] = True  # False where every row must run whole, and not `finish`
 
     def __call__(self, step: Step) -> None:
         for tile in step.tiles:
@@ -29,8 +31,11 @@ class Block:
     def finish(self, step: Step) -> None:
         """Run as the last block, where a row that is not wanted only has to leave its state."""
         if self.attention.carried:
-            self(step)
+            for tile in step.tiles:
+                self.attention(tile)
             step.keep_wanted()
+            if step.tiles:
+                self.feed_forward(step)
             return
         for tile in step.tiles:
             for plane, rows in self.attention.stored_rows(tile).items():
@@ -41,6 +46,8 @@ class Block:
 
 
 class Decoder:
+    streams = 1  # copies of the embedding, side by side, that the residual starts as
+
     def __init__(
         self,
         config: Config,
@@ -68,7 +75,7 @@ class Decoder:
         for earlier, later in pairwise(self.mixtures):
             earlier.following = later
         if isinstance(layers[-1], Mixture):
-            layers[-1].last = not self.blocks[-1].attention.carried
+            layers[-1].last = self.blocks[-1].drops_unwanted
 
     def state_layout(self, precision: Precision) -> StateLayout:
         planes = (plane for block in self.blocks for plane in block.attention.planes)
@@ -82,7 +89,8 @@ class Decoder:
     def step_bytes(self, rows: int, wanted: int) -> int:
         attention = [block.attention for block in self.blocks]
         feed_forward = [block.feed_forward for block in self.blocks]
-        kept = self.hidden + max(layer.kept_floats for layer in attention) + 32  # with indices
+        kept = max(layer.kept_floats for layer in attention) + 32  # with indices
+        kept += self.streams * self.hidden
         chunk = max(layer.chunk_floats for layer in (*attention, *feed_forward))
         tile = sum(max(each.tile_floats for each in kind) for kind in (attention, feed_forward))
         output = kept + 3 * self.hidden + self.vocabulary
@@ -90,13 +98,14 @@ class Decoder:
 
     def embed(self, backend: Backend, ids: Ints, given: Mapping[int, Floats]) -> Array:
         """The residual stream of these ids, with `given` rows in place of their tokens."""
-        x = np.empty((len(ids), self.hidden), np.float32)
+        x = np.empty((len(ids), self.streams, self.hidden), np.float32)
         for start in range(0, len(ids), TILE):
-            x[start : start + TILE] = backend.dequantise(self._rows(ids[start : start + TILE]))
+            rows = backend.dequantise(self._rows(ids[start : start + TILE]))
+            x[start : start + TILE] = rows[:, None]
         for row, vector in given.items():
             x[row] = vector
         x *= np.float32(self.embedding_scale)
-        return backend.array(x)
+        return backend.array(x.reshape(len(ids), -1))
 
     def _rows(self, ids: Ints) -> Stored:
         table = self._table

@@ -30,10 +30,12 @@ class Model:
         step = Step(backend, self._pager, self.layout, batch, x)
         for block in decoder.blocks:
             batch.checkpoint()
-            if block is decoder.blocks[-1] and step.has_unwanted:
+            if block is decoder.blocks[-1] and block.drops_unwanted and step.has_unwanted:
                 block.finish(step)
             else:
                 block(step)
+        if step.has_unwanted:
+            step.keep_wanted()
         if not step.tiles:
             return np.empty((0, decoder.vocabulary), np.float32)
         return backend.numpy(decoder.logits(backend, step.x))

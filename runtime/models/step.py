@@ -30,12 +30,14 @@ class Tile:
     cache: Cache = None
     carried: Sequence[Mapping[Carried, Floats]] = ()  # indexed by `placement.sequences`
     selected: Array | None = None  # the positions that the latest indexer chose
-    _turns: dict[Rope, Array] = field(default_factory=dict)
+    _turns: dict[tuple[Rope, int], Array] = field(default_factory=dict)
     _scratch: dict[Any, Array] = field(default_factory=dict)
 
-    def turns(self, rope: Rope) -> Array:
-        if (turns := self._turns.get(rope)) is None:
-            turns = self._turns[rope] = self.backend.array(rope.turns(self.placement.positions))
+    def turns(self, rope: Rope, block: int = 1) -> Array:
+        """The rotation of the first position of each row's block."""
+        if (turns := self._turns.get((rope, block))) is None:
+            positions = self.placement.positions // block * block
+            turns = self._turns[rope, block] = self.backend.array(rope.turns(positions))
         return turns
 
     def scratch(self, name: str, *shape: int) -> Array:

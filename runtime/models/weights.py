@@ -158,7 +158,8 @@ class Weights:
         """Where a tensor lies, unread. With no shape given, any is accepted."""
         return self._find(self._candidates(role), shape or None)
 
-    def _reserve(self, kept: int, transient: int = 0) -> None:
+    def reserve(self, kept: int, transient: int = 0) -> None:
+        """Count bytes that are kept, and bytes that are held for a moment beside them."""
         self.tally.kept_bytes += kept + _ALLOCATION_SLACK
         self.tally.transient_bytes = max(self.tally.transient_bytes, transient)
 
@@ -180,9 +181,9 @@ class Weights:
     def _kept_bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
         length, start = tensor.extent.length, self.tally.pooled_bytes
         if length >= _HUGE:
-            self._reserve(length)
+            self.reserve(length)
             return self._bytes(tensor)
-        self._reserve(length, length)
+        self.reserve(length, length)
         self.tally.pooled_bytes += length + -length % _LINE
         data = self._bytes(tensor)
         pooled = self._pool[start : start + len(data)]
@@ -197,7 +198,7 @@ class Weights:
         tensor = self.tensor(role)
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             self.tensor(role, *shape)
-        self._reserve(4 * prod(shape), tensor.extent.length + 4 * prod(shape))
+        self.reserve(4 * prod(shape), tensor.extent.length + 4 * prod(shape))
         if self._backend is None:
             return np.zeros(shape, np.float32)
         return self._backend.dequantise(self._read(tensor)).reshape(shape)
@@ -205,7 +206,7 @@ class Weights:
     def integers(self, role: str, *shape: int) -> Ints:
         """A table, on the host. With no backend it is zeros."""
         tensor = self._find(self._candidates(role), shape, _INTEGERS)
-        self._reserve(4 * prod(shape), 2 * tensor.extent.length)
+        self.reserve(4 * prod(shape), 2 * tensor.extent.length)
         if self._backend is None:
             return np.zeros(shape, np.int32)
         values = self._bytes(tensor).view(_INTEGERS[tensor.format]).reshape(shape)
@@ -235,7 +236,7 @@ class Weights:
             bias = np.concatenate(
                 [z if p.bias is None else p.bias for p, z in zip(parts, zeros, strict=True)]
             )
-            self._reserve(bias.nbytes)
+            self.reserve(bias.nbytes)
         if self._backend is None:
             return None
         offsets = None if bias is None else self._backend.array(bias)
@@ -255,7 +256,7 @@ class Weights:
 
     def _widened(self, tensor: Tensor) -> NDArray[np.uint8]:
         """As F32, for a matrix that must be cut across its blocks of scales."""
-        self._reserve(4 * prod(tensor.shape), 2 * tensor.extent.length)
+        self.reserve(4 * prod(tensor.shape), 2 * tensor.extent.length)
         if self._backend is None:
             return np.empty(0, np.uint8)
         return self._backend.dequantise(self._read(tensor)).reshape(-1).view(np.uint8)
@@ -271,8 +272,8 @@ class Weights:
         quantised = BLOCKS[tensor.format][0] > 1
         format = "F32" if quantised else tensor.format
         size = BLOCKS[format][1]
-        self._reserve(heads * first * inputs * size, tensor.extent.length + 4 * first * inputs)
-        self._reserve(tensor.extent.length * second // (first + second))
+        self.reserve(heads * first * inputs * size, tensor.extent.length + 4 * first * inputs)
+        self.reserve(tensor.extent.length * second // (first + second))
         if self._backend is None:
             return None, None
         rows = self._read(tensor).data.reshape(heads, first + second, -1)

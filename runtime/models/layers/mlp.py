@@ -9,6 +9,7 @@ from woodstar.runtime.backends.base import (
     Array,
     Backend,
     Gate,
+    Ints,
     Norm,
     ResidentExpert,
     Router,
@@ -121,11 +122,14 @@ class Mixture(FeedForward):
     def __call__(self, step: Step) -> None:
         self.mix(step, step.x, step.x)
 
-    def mix(self, step: Step, x: Array, add_to: Array) -> None:
-        """Read and add to arrays [the step's rows, hidden], which may be the same."""
+    def mix(self, step: Step, x: Array, add_to: Array, given: Ints | None = None) -> None:
+        """Read and add to arrays [the step's rows, hidden], which may be the same.
+
+        `given` [rows, top_k] are the experts, where the router does not choose them.
+        """
         backend, scale = step.backend, self.residual_scale
         normed = backend.norm(x, self.norm)
-        routes = backend.route(normed, self.router)
+        routes = backend.route(normed, self.router, given)
         waves = step.pager.fetch(self.layer, routes.experts, step.rows)
         if self.following and step.pager.wants_lookahead(self.following.layer):
             self.following.predict(step)
