@@ -61,6 +61,8 @@ def test_a_wrong_setting_fails_the_comparison(family, wrong, tmp_path):
         ("deepseek_v2", {"scoring": "sigmoid"}),
         ("deepseek_v2", {"group_score_terms": 2}),
         ("deepseek_v3", {"group_score_terms": 1}),
+        ("deepseek_v4", {"scoring": "sigmoid"}),
+        ("deepseek_v4", {"bias": None}),
         *((family, {"scoring": "softmax"}) for family in BIASED),
         *((family, {"bias": None}) for family in BIASED),
     ],
@@ -68,7 +70,11 @@ def test_a_wrong_setting_fails_the_comparison(family, wrong, tmp_path):
 )
 def test_a_wrong_router_fails_the_comparison(family, wrong, monkeypatch):
     route = TorchBackend.route
-    monkeypatch.setattr(TorchBackend, "route", lambda b, x, r: route(b, x, replace(r, **wrong)))
+
+    def altered(backend, x, router, given=None):
+        return route(backend, x, replace(router, **wrong), given)
+
+    monkeypatch.setattr(TorchBackend, "route", altered)
     assert error(tiny.safetensors(family)) > 50 * TOLERANCE
 
 

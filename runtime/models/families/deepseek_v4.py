@@ -1,0 +1,190 @@
+"""DeepSeek V4: compressed attention, hyper-connections, and hash routing in the first layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from woodstar.runtime.backends.base import Gate
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.families import deepseek
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers.compressed import CompressedAttention
+from woodstar.runtime.models.layers.hyper import HyperDecoder, HyperMixture
+from woodstar.runtime.models.layers.mlp import read_router
+from woodstar.runtime.models.layers.rope import Rope, read_rope
+from woodstar.runtime.models.weights import Names, Weights
+
+
+def _compressor(role: str, published: str, saved: str) -> Names:
+    return {
+        f"{role}_kv": (f"{published}.wkv", f"{saved}.kv_proj"),
+        f"{role}_gate": (f"{published}.wgate", f"{saved}.gate_proj"),
+        f"{role}_ape.weight": (f"{published}.ape", f"{saved}.position_bias"),
+        f"{role}_norm": (f"{published}.norm", f"{saved}.kv_norm"),
+    }
+
+
+def _connections(part: str) -> Names:
+    head = (f"hc_head_{part}", f"model.hc_head.hc_{part}", f"model.hc_head_{part}")
+    layers = {
+        f"hc_{n}_{part}.weight": (f"hc_{n}_{part}", f"{n}_hc.{part}") for n in ("attn", "ffn")
+    }
+    return {f"output_hc_{part}.weight": head, **layers}
+
+
+def _experts(role: str, published: str) -> Names:
+    return {
+        f"{role}_exp": f"ffn.experts.{{}}.{published}",
+        f"ffn_{role}_shexp": (f"ffn.shared_experts.{published}", f"mlp.shared_experts.{role}_proj"),
+    }
+
+
+NAMES: Names = {
+    "blk": ("layers.{}.", "model.layers.{}."),
+    "token_embd": ("embed", "model.embed_tokens", "model.embed"),
+    "output_norm": ("norm", "model.norm"),
+    "output": ("head", "lm_head"),
+    "attn_norm": ("attn_norm", "input_layernorm"),
+    "attn_q_a": ("attn.wq_a", "self_attn.q_a_proj"),
+    "attn_q_a_norm": ("attn.q_norm", "self_attn.q_a_norm"),
+    "attn_q_b": ("attn.wq_b", "self_attn.q_b_proj"),
+    "attn_kv": ("attn.wkv", "self_attn.kv_proj"),
+    "attn_kv_a_norm": ("attn.kv_norm", "self_attn.kv_norm", "attn.norm"),
+    "attn_sinks.weight": ("attn.attn_sink", "self_attn.sinks"),
+    "attn_output_a": ("attn.wo_a", "self_attn.o_a_proj"),
+    "attn_output_b": ("attn.wo_b", "self_attn.o_b_proj"),
+    "indexer.attn_q_b": ("attn.indexer.wq_b", "self_attn.compressor.indexer.q_b_proj"),
+    "indexer.proj": (
+        "attn.indexer.weights_proj",
+        "self_attn.compressor.indexer.scorer.weights_proj",
+    ),
+    **_compressor("attn_compressor", "attn.compressor", "self_attn.compressor"),
+    **_compressor("indexer_compressor", "attn.indexer.compressor", "self_attn.compressor.indexer"),
+    "ffn_norm": ("ffn_norm", "post_attention_layernorm"),
+    "ffn_gate_inp.weight": ("ffn.gate.weight", "mlp.gate.weight"),
+    "exp_probs_b.bias": ("ffn.gate.bias", "mlp.gate.e_score_correction_bias"),
+    "ffn_gate_tid2eid.weight": ("ffn.gate.tid2eid", "mlp.gate.tid2eid"),
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+    **_experts("gate", "w1"),
+    **_experts("down", "w2"),
+    **_experts("up", "w3"),
+    **_connections("fn"),
+    **_connections("base"),
+    **_connections("scale"),
+}
+GGUF_KEYS = deepseek.GGUF_KEYS | {
+    "compress_ratios": "attention.compress_ratios",
+    "compress_rope_theta": "attention.compress_rope_freq_base",
+    "hc_eps": "hyper_connection.epsilon",
+    "hc_mult": "hyper_connection.count",
+    "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+    "head_dim": "attention.key_length",
+    "num_hash_layers": "hash_layer_count",
+    "o_groups": "attention.output_group_count",
+    "o_lora_rank": "attention.output_lora_rank",
+    "sliding_window": "attention.sliding_window",
+    "swiglu_limit": "swiglu_clamp_exp",
+}
+DEFAULTS = {
+    "compress_rope_theta": 160000.0,
+    "hc_eps": 1e-6,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "num_hash_layers": 3,
+    "rms_norm_eps": 1e-6,
+    "routed_scaling_factor": 1.5,
+    "sliding_window": 128,
+    "swiglu_limit": 10.0,
+}
+_SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+_GGUF_SQRT_SOFTPLUS = 4
+
+
+def _blocks(config: Config) -> list[tuple[int, bool]]:
+    """For each layer, the size of its blocks, and whether an indexer selects among them."""
+    rates = config.section("compress_rates")
+    sparse = config.count("compress_rate_csa", rates.count(_SPARSE, 4)), True
+    heavy = config.count("compress_rate_hca", rates.count(_HEAVY, 128)), False
+    key = "layer_types" if "layer_types" in config else "compress_ratios"
+    kinds: dict[object, tuple[int, bool]] = {0: (0, False), 4: sparse, 128: heavy}
+    if key == "layer_types":
+        kinds = dict(zip(("sliding_attention", _SPARSE, _HEAVY), kinds.values(), strict=True))
+    blocks = [kinds[kind] for kind in config.per_layer(key, kinds)]
+    if not any(size for size, _ in blocks):
+        raise config.refuse(key, "a list with at least one compressed layer")
+    return blocks
+
+
+def _rope(config: Config, *, compressed: bool) -> Rope:
+    """Compressed layers have a base of their own. YaRN is theirs alone, and leaves sizes be."""
+    head = config.count("head_dim")
+    width = config.count("qk_rope_head_dim", head // 8)
+    if "partial_rotary_factor" in config:
+        width = int(head * config.number("partial_rotary_factor"))
+    if width > head:
+        raise config.refuse("head_dim", f"at least the {width} values that are rotated")
+    theta = config.number("compress_rope_theta" if compressed else "rope_theta", 1e4, above=1)
+    values: dict[str, Any]
+    if config.gguf:
+        values = {k: v for k, v in config.values.items() if compressed or ".scaling." not in k}
+        values |= {"rope.freq_base": theta, "rope.scaling.yarn_attn_factor": 1.0}
+        return read_rope(replace(config, values=values), "qk_rope_head_dim")
+    given = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    if "main" in given:  # as transformers saves them
+        own = dict(given.section("compress" if compressed else "main").values)
+    else:
+        own = {"attention_factor": 1.0, **(given.values if compressed else {}), "rope_theta": theta}
+    values = {**config.values, "qk_rope_head_dim": width, "partial_rotary_factor": None}
+    values["rope_scaling"] = own | {"partial_rotary_factor": None}
+    return read_rope(replace(config, values=values), "qk_rope_head_dim")
+
+
+def _limit(config: Config) -> float:
+    """GGUF repeats it for each layer, and again for the shared experts."""
+    limits = config.get("swiglu_limit")
+    if config.gguf and isinstance(limits, list) and limits:
+        config.choice("swiglu_clamp_shexp", (limits,))
+        config.per_layer("swiglu_limit", limits[:1])
+        config = replace(config, values={config.aliases["swiglu_limit"]: limits[0]})
+    return config.number("swiglu_limit")
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    for key in ("num_key_value_heads", "n_shared_experts"):
+        config.choice(key, (1,))
+    config.choice("norm_topk_prob", (True,))
+    config.choice("topk_method", ("noaux_tc",))
+    config.choice("scoring_func", ("sqrtsoftplus",))
+    config.choice("expert_gating_func", (_GGUF_SQRT_SOFTPLUS,))
+    blocks, gate, experts = _blocks(config), Gate(_limit(config)), config.count("n_routed_experts")
+    ropes = [_rope(config, compressed=compressed) for compressed in (False, True)]
+    if "mlp_layer_types" in config:
+        hashing = [k != "moe" for k in config.per_layer("mlp_layer_types", ("hash_moe", "moe"))]
+    else:
+        hashing = [n < config.count("num_hash_layers", least=0) for n in range(config.layers)]
+
+    def block(layer: Weights) -> Block:
+        (size, sparse), hashed = blocks[layer.layer], hashing[layer.layer]
+        router = read_router(
+            config, layer, experts, "sqrtsoftplus", normalise=True, biased=not hashed
+        )
+        return Block(
+            CompressedAttention(config, layer, ropes[size > 0], block=size, sparse=sparse),
+            HyperMixture(config, layer, router, gate, hashed=hashed),
+        )
+
+    return HyperDecoder(config, weights, block)
+
+
+V4 = Family(
+    "deepseek_v4",
+    build,
+    NAMES,
+    GGUF_KEYS,
+    DEFAULTS,
+    extensions=("hyper", "compression"),
+    ignored=("mtp.", "model.mtp."),
+)
+MODEL_TYPES = {"deepseek_v4": V4}
+GGUF_ARCHITECTURES = {"deepseek4": V4}
