@@ -81,6 +81,11 @@ class Tensor:
     scales: "Tensor | None" = None  # for the formats in SCALES
 
     @property
+    def size(self) -> int:
+        """In bytes, with its scales."""
+        return self.extent.length + (self.scales.size if self.scales else 0)
+
+    @property
     def scaled_rows(self) -> int:
         """How many entries of the outermost axis share their scales."""
         return SCALES[self.format][1] if self.scales and len(self.shape) == 2 else 1

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.tensors import BLOCKS, Extent, Tensor
+from woodstar.pager.tensors import BLOCKS, SCALES, Extent, Tensor
 from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import (
     Array,
@@ -269,6 +269,8 @@ class Weights:
         The first half is transposed. That would cut across quantised blocks, so those become F32.
         """
         tensor = self.tensor(f"{role}.weight", heads * (first + second), inputs)
+        if tensor.scales:
+            return self._split_scaled_heads(tensor, heads, first)
         quantised = BLOCKS[tensor.format][0] > 1
         format = "F32" if quantised else tensor.format
         size = BLOCKS[format][1]
@@ -287,6 +289,25 @@ class Weights:
             self._backend.matrix(Stored(format, turned.shape, turned.reshape(-1).view(np.uint8))),
             self._backend.matrix(Stored(tensor.format, (heads, second, inputs), right)),
         )
+
+    def _split_scaled_heads(self, tensor: Tensor, heads: int, first: int) -> tuple[Matrix, Matrix]:
+        """Square blocks turn with their scales. If the cut crosses blocks, both halves are F32."""
+        (_, rows, columns), (outputs, inputs) = SCALES[tensor.format], tensor.shape
+        whole = rows == columns and not (first % rows or outputs // heads % rows)
+        stored = self._read(tensor) if whole else Stored("F32", tensor.shape, self._widened(tensor))
+        self.reserve(tensor.size if whole else 0, 4 * outputs * inputs)
+        if self._backend is None:
+            return None, None
+
+        def cut(data: NDArray[np.uint8], block: int) -> list[NDArray[np.uint8]]:
+            items = data.reshape(heads, outputs // heads // block, -(-inputs // block), -1)
+            left, right = np.split(items, [first // block], axis=1)
+            return [left.swapaxes(1, 2).flatten(), right.flatten()]
+
+        shapes = (heads, inputs, first), (heads, outputs // heads - first, inputs)
+        scales = [None, None] if stored.scales is None else cut(stored.scales, rows)
+        left, right = map(Stored, [stored.format] * 2, shapes, cut(stored.data, 1), scales)
+        return self._backend.matrix(left), self._backend.matrix(right)
 
     def experts(self, count: int, hidden: int, inner: int) -> ExpertShape:
         """Note where this layer's routed experts lie, for the pager. None is read."""
@@ -316,8 +337,9 @@ class Weights:
         return ExpertShape(hidden, inner, (gate.format, up.format, down.format))
 
     def _each_expert(self, role: str, count: int, shape: tuple[int, int]) -> list[Tensor]:
-        patterns = [] if self.checkpoint.kind == "gguf" else self._candidates(f"{role}_exp.weight")
-        if patterns:
+        gguf = self.checkpoint.kind == "gguf"  # where only Mixtral's first files list experts apart
+        patterns = self._candidates(f"ffn_{role}.{{}}.weight" if gguf else f"{role}_exp.weight")
+        if patterns and (not gguf or f"ffn_{role}.0.weight" in self):
             return [self._find([p.format(e) for p in patterns], shape) for e in range(count)]
         whole = f"ffn_{role}_exps.weight"
         names = self._candidates(whole) or self._candidates("ffn_gate_up_exps.weight")

@@ -47,6 +47,7 @@ class Tiny:
     converted: Sequence[dict] = ({},)  # settings to put through llama.cpp's converter
     reference: Callable | None = None  # folder -> model, if not `bare.transformers_model`
     rotary: bool = True
+    resaved: bool = True  # whether the names and layout that transformers saves are read too
     integers: tuple[str, ...] = ()  # how the names of tables of indices end
     full_size: dict = field(default_factory=dict)  # a published model's settings
     billions: float = 0  # its parameters, as its makers count them

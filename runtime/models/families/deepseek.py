@@ -1,6 +1,7 @@
-"""DeepSeek V2, V3 (so Kimi K2 and Moonlight) and V3.2: latent attention and shared experts."""
+"""DeepSeek V2, V3 (so Kimi K2, K2.5 and Moonlight) and V3.2: latent attention and shared experts."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from woodstar.runtime.backends.base import Router
 from woodstar.runtime.models.config import Config
@@ -10,7 +11,7 @@ from woodstar.runtime.models.layers import indexer
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.weights import COMMON_NAMES, Names, Weights
 
 NAMES: Names = {
     "attn_q_a": "self_attn.q_a_proj",
@@ -63,6 +64,7 @@ V3_DEFAULTS = {
     "topk_group": 4,
 }
 _GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
+_OUTERMOST = ("blk", "token_embd", "output_norm", "output")
 
 
 def _softmax_router(config: Config, layer: Weights, experts: int) -> Router:
@@ -147,7 +149,22 @@ def _gguf(config: Config, weights: Weights) -> Decoder:
 V2 = Family("deepseek_v2", _v2, NAMES, GGUF_KEYS, {"n_shared_experts": 2, "rms_norm_eps": 1e-6})
 V3 = Family("deepseek_v3", v3, NAMES, GGUF_KEYS, V3_DEFAULTS)
 V32 = Family("deepseek_v32", _v32, NAMES, GGUF_KEYS, V3_DEFAULTS)
+K25 = replace(
+    V3,
+    names={
+        **NAMES,
+        **{role: f"language_model.{COMMON_NAMES[role]}" for role in _OUTERMOST},
+    },
+    section="text_config",
+    ignored=("vision_tower.", "mm_projector."),
+)
 GGUF = Family("deepseek2", _gguf, NAMES, GGUF_KEYS)
 
-MODEL_TYPES = {"deepseek_v2": V2, "deepseek_v3": V3, "deepseek_v32": V32, "kimi_k2": V3}
+MODEL_TYPES = {
+    "deepseek_v2": V2,
+    "deepseek_v3": V3,
+    "deepseek_v32": V32,
+    "kimi_k2": V3,
+    "kimi_k25": K25,
+}
 GGUF_ARCHITECTURES = {"deepseek2": GGUF, "deepseek32": V32}

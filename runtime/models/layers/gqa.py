@@ -1,64 +1,109 @@
-"""Grouped-query attention."""
+"""Grouped-query attention, over all positions or a sliding window."""
+
+from typing import Literal
 
 from woodstar.kv.layout import Plane
-from woodstar.runtime.backends.base import Array
+from woodstar.runtime.backends.base import Array, Matrix
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
 from woodstar.runtime.models.layers.rope import Rope
+from woodstar.runtime.models.layers.window import Window
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 
 
 class GroupedAttention(Attention):
+    """`normed` says whether queries and keys are normalised, by head or with all heads together.
+
+    With `ring`, only the `window` is kept, as carried state. Otherwise every position is.
+    """
+
     def __init__(
         self,
         config: Config,
         weights: Weights,
         rope: Rope,
         *,
-        interleaved: bool,
-        scale: float,
+        interleaved: bool = False,
+        scale: float | None = None,
         residual_scale: float = 1.0,
+        normed: Literal["no", "by head", "together"] = "no",
+        sinks: bool = False,
+        window: int = 0,
+        ring: bool = False,
     ) -> None:
-        hidden, width = config.hidden, rope.width
+        hidden, width, eps = config.hidden, rope.width, config.number("rms_norm_eps")
         heads = config.count("num_attention_heads")
         groups = config.count("num_key_value_heads", heads)
         if heads % groups:
             raise config.refuse("num_key_value_heads", f"a divisor of the {heads} heads")
         bias = config.flag("attention_bias")
-        self.heads, self.groups, self.width = heads, groups, width
+        self.heads, self.groups, self.width, self.window = heads, groups, width, window
         self.rope, self.interleaved = rope, interleaved
-        self.scale, self.residual_scale = scale, residual_scale
+        self.scale, self.residual_scale = scale or width**-0.5, residual_scale
 
-        self.norm = weights.norm("attn_norm", hidden, config.number("rms_norm_eps"))
+        self.norm = weights.norm("attn_norm", hidden, eps)
         q = weights.part("attn_q", heads * width, hidden, bias=bias)
         k = weights.part("attn_k", groups * width, hidden, bias=bias)
         v = weights.part("attn_v", groups * width, hidden, bias=bias)
         self.qkv, self.kv = weights.stack(q, k, v), weights.stack(k, v)
         self.output = weights.matrix("attn_output", hidden, heads * width, bias=bias)
+        self.sinks = weights.vector("attn_sinks.weight", heads) if sinks else None
+        self.query_norm, self.key_norm = (
+            weights.norm(role, width * (count if normed == "together" else 1), eps)
+            if normed != "no"
+            else None
+            for role, count in (("attn_q_norm", heads), ("attn_k_norm", groups))
+        )
 
         self.keys = Plane(weights.layer, "key", groups, width)
         self.values = Plane(weights.layer, "value", groups, width)
-        self.planes = (self.keys, self.values)
-        self.tile_floats = 3 * hidden + (4 * heads + 2 * groups) * width
+        self.ring = Window(weights, window, groups, width) if window and ring else None
+        if self.ring:
+            self.carried = (self.ring.state,)
+        else:
+            self.planes = (self.keys, self.values)
+        self.tile_floats = 3 * hidden + (5 * heads + 2 * groups) * width
         self.kept_floats = width
 
     def __call__(self, tile: Tile) -> None:
-        backend, cache, heads, rows = tile.backend, tile.cache, self.heads, len(tile.x)
-        rotated = heads + self.groups
-        qkv = backend.linear(tile.x, self.qkv, norm=self.norm).reshape(rows, -1, self.width)
-        backend.rope(qkv[:, :rotated], tile.turns(self.rope), interleaved=self.interleaved)
-        backend.store(cache, self.keys, qkv[:, heads:rotated])
-        backend.store(cache, self.values, qkv[:, rotated:])
-        mixed = backend.attend(
-            cache, qkv[:, :heads], self.keys, self.values, scale=self.scale, value_width=self.width
-        )
+        backend, heads, rows = tile.backend, self.heads, len(tile.x)
+        qkv = self._project(tile, self.qkv, heads)
+        queries, keys, values = qkv[:, :heads], qkv[:, heads : -self.groups], qkv[:, -self.groups :]
+        if self.ring:
+            mixed = self.ring.attend(
+                tile, queries, keys, values, scale=self.scale, sinks=self.sinks
+            )
+        else:
+            backend.store(tile.cache, self.keys, keys)
+            backend.store(tile.cache, self.values, values)
+            mixed = backend.attend(
+                tile.cache,
+                queries,
+                self.keys,
+                self.values,
+                scale=self.scale,
+                value_width=self.width,
+                window=self.window,
+                sinks=self.sinks,
+            )
         backend.linear(
             mixed.reshape(rows, -1), self.output, add_to=tile.x, scale=self.residual_scale
         )
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
-        backend = tile.backend
-        kv = backend.linear(tile.x, self.kv, norm=self.norm).reshape(len(tile.x), -1, self.width)
-        backend.rope(kv[:, : self.groups], tile.turns(self.rope), interleaved=self.interleaved)
+        if self.ring:
+            return {}
+        kv = self._project(tile, self.kv, 0)
         return {self.keys: kv[:, : self.groups], self.values: kv[:, self.groups :]}
+
+    def _project(self, tile: Tile, matrix: Matrix, heads: int) -> Array:
+        """[rows, heads + 2 * groups, width]: that many queries, then the keys, then the values."""
+        backend, rows, rotated = tile.backend, len(tile.x), heads + self.groups
+        projected = backend.linear(tile.x, matrix, norm=self.norm).reshape(rows, -1, self.width)
+        for norm, start, stop in ((self.query_norm, 0, heads), (self.key_norm, heads, rotated)):
+            if norm and start < stop:
+                part = projected[:, start:stop].reshape(rows, -1, len(norm.weight))
+                backend.norm(part, norm, out=part)
+        backend.rope(projected[:, :rotated], tile.turns(self.rope), interleaved=self.interleaved)
+        return projected

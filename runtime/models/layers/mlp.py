@@ -39,9 +39,7 @@ class SwiGLU:
     def __call__(
         self, backend: Backend, x: Array, add_to: Array, norm: Norm | None = None, scale: float = 1
     ) -> None:
-        inner = backend.swiglu(
-            backend.linear(x, self.gate_up, norm=norm), *[self.gate] * (self.gate != SWIGLU)
-        )
+        inner = backend.swiglu(backend.linear(x, self.gate_up, norm=norm), self.gate)
         backend.linear(inner, self.down, add_to=add_to, scale=scale)
 
 
@@ -109,11 +107,12 @@ class Mixture(FeedForward):
         shared: int = 0,
         residual_scale: float = 1.0,
         gate: Gate = SWIGLU,
+        norm: str = "ffn_norm",
         width: int = 0,  # of the routed experts' input and output, if not the model's
     ) -> None:
         hidden = config.hidden
         self.layer, self.router, self.residual_scale = weights.layer, router, residual_scale
-        self.norm = weights.norm("ffn_norm", hidden, config.number("rms_norm_eps"))
+        self.norm = weights.norm(norm, hidden, config.number("rms_norm_eps"))
         self.shape = replace(weights.experts(experts, width or hidden, inner), gate=gate)
         self.shared = SwiGLU(config, weights, shared * inner, "_shexp", gate) if shared else None
         self.tile_floats = self.shared.tile_floats if self.shared else 0

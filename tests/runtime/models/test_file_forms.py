@@ -25,7 +25,7 @@ def test_half_precision_safetensors(family, format, backend):
     assert_matches(folder, folder, backend)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [family for family, spec in tiny.SPECS.items() if spec.resaved])
 def test_fused_shards_as_transformers_saves_them(family, tmp_path):
     folder = tiny.safetensors(family)
     model = reference_model(folder)

@@ -1,0 +1,110 @@
+"""gpt-oss: sliding and full attention in turn, with sinks, and clamped experts with biases."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from woodstar.runtime.backends.base import ExpertShape, Gate
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers.gqa import GroupedAttention
+from woodstar.runtime.models.layers.mlp import Mixture, read_router
+from woodstar.runtime.models.layers.rope import read_rope
+from woodstar.runtime.models.weights import Names, Weights
+from woodstar.traces.errors import WoodstarError
+
+NAMES: Names = {
+    "attn_sinks.weight": "self_attn.sinks",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.router",
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_gate_up_exps.bias": "mlp.experts.gate_up_proj_bias",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+    "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
+}
+GGUF_KEYS = {
+    "head_dim": "attention.key_length",
+    "intermediate_size": "expert_feed_forward_length",
+    "num_local_experts": "expert_count",
+    "sliding_window": "attention.sliding_window",
+}
+DEFAULTS = {
+    "attention_bias": True,
+    "head_dim": 64,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "rope_theta": 150000.0,
+    "sliding_window": 128,
+}
+# Most GGUFs were made before this key was, and the models were trained without truncation.
+_GGUF_DEFAULTS = {"attention_bias": True, "rope.scaling.yarn_truncate": False}
+
+
+def _sliding(config: Config) -> list[bool]:
+    if "layer_types" not in config:
+        config.choice("attention.sliding_window_pattern", (2,))
+        return [layer % 2 == 0 for layer in range(config.layers)]
+    kinds = config.per_layer("layer_types", ("sliding_attention", "full_attention"))
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _with_biases(config: Config, layer: Weights, experts: int, shape: ExpertShape) -> ExpertShape:
+    """Safetensors alternate the gate's rows with the up matrix's. GGUF keeps them apart."""
+    if config.gguf:
+        halves = (f"ffn_{half}_exps.bias" for half in ("gate", "up"))
+        gate_up = np.hstack([layer.floats(role, experts, shape.inner) for role in halves])
+    else:
+        gate_up = layer.floats("ffn_gate_up_exps.bias", experts, 2 * shape.inner)
+    return replace(
+        shape,
+        interleaved=not config.gguf,
+        gate_up_bias=layer.array(gate_up),
+        down_bias=layer.vector("ffn_down_exps.bias", experts, shape.hidden),
+    )
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    if config.gguf:
+        config = replace(config, values={**_GGUF_DEFAULTS, **config.values})
+    rope, sliding = read_rope(config, "head_dim"), _sliding(config)
+    experts, inner = config.count("num_local_experts"), config.count("intermediate_size")
+    gate = Gate(config.number("swiglu_limit", 7.0), config.number("swiglu_alpha", 1.702), 1.0)
+
+    def block(layer: Weights) -> Block:
+        window = config.count("sliding_window") if sliding[layer.layer] else 0
+        attention = GroupedAttention(
+            config, layer, rope, sinks=True, window=window, ring=not all(sliding)
+        )
+        if not config.gguf and not (fused := layer.tensor("ffn_gate_up_exps.weight")).scales:
+            raise WoodstarError(
+                f"{config.model}: the tensor {fused.name} is not MXFP4, and so lies transposed: "
+                "use the published MXFP4 files or a GGUF"
+            )
+        layer.tensor("ffn_gate_inp.bias", experts)
+        router = read_router(config, layer, experts, "softmax", normalise=True)
+        mixture = Mixture(
+            config,
+            layer,
+            router,
+            experts=experts,
+            inner=inner,
+            gate=gate,
+            norm="post_attention_norm",
+        )
+        mixture.shape = _with_biases(config, layer, experts, mixture.shape)
+        return Block(attention, mixture)
+
+    return Decoder(config, weights, block)
+
+
+GPT_OSS = Family("gpt_oss", build, NAMES, GGUF_KEYS, DEFAULTS)
+
+MODEL_TYPES = {"gpt_oss": GPT_OSS}
+GGUF_ARCHITECTURES = {"gpt-oss": GPT_OSS}
