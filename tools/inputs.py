@@ -18,7 +18,12 @@ MAX_CHARACTERS = 64 * MIB
 STDIN = Path("-")
 
 _CONTENT_KEYS = ("messages", "conversations", "conversation", "turns", "prompt", "ids")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation"), "tool"),
+}
 _VISIBLE = re.compile(r"\S")
 
 
@@ -28,6 +33,7 @@ class Record:
 
     place: str  # where it was read, for an error
     messages: list[dict[str, Any]] = field(default_factory=list)
+    follow_ups: list[str] = field(default_factory=list)  # said once the messages are answered
     ids: list[int] = field(default_factory=list)
 
 
@@ -81,27 +87,28 @@ def _is_collection(value: object) -> bool:
 
 
 def _record(place: str, value: Any) -> Record:
-    system = []
+    key, system = None, []
     if isinstance(value, dict):
         if value.get("system"):
             system = [{"role": "system", "content": value["system"]}]
-        value = next((value[key] for key in _CONTENT_KEYS if value.get(key)), None)
-    items = [value] if isinstance(value, str) else value
+        key = next((key for key in _CONTENT_KEYS if value.get(key)), None)
+        value = value.get(key)
+    items = [value] if isinstance(value, str) and value and key != "ids" else value
     if isinstance(items, list) and items:
         if all(type(item) is int for item in items):
             return Record(place, ids=items)
-        if all(_is_message(item) or (isinstance(item, str) and item) for item in items):
-            return Record(place, [*system, *map(_message, items)])
+        if all(map(_is_message, items)):
+            return Record(place, [*system, *(_message(place, item) for item in items)])
+        if (key == "turns" or items is not value) and all(isinstance(i, str) for i in items):
+            return Record(place, [*system, {"role": "user", "content": items[0]}], items[1:])
     raise WoodstarError(
-        f"{place}: expected text, token ids or messages, alone or under one of the keys "
+        f"{place}: expected text, whole token ids or messages, alone or under one of the keys "
         + ", ".join(_CONTENT_KEYS)
     )
 
 
-def _message(item: str | dict[str, Any]) -> dict[str, Any]:
-    if isinstance(item, str):
-        return {"role": "user", "content": item}
-    if "role" in item:
-        return item
-    speaker = str(item["from"]).lower()
-    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": item["value"]}
+def _message(place: str, item: dict[str, Any]) -> dict[str, Any]:
+    message = item if "role" in item else {"role": item["from"], "content": item["value"]}
+    if (role := _ROLES.get(str(message["role"]).strip().lower())) is None:
+        raise WoodstarError(f"{place}: the role {message['role']!r:.40} is not one that is known")
+    return {**message, "role": role}

@@ -18,7 +18,7 @@ SHAREGPT = [
     {"from": "system", "value": "Be brief."},
     {"from": "human", "value": "Où\u2028est-il ?"},
     {"from": "gpt", "value": "Là."},
-    {"from": "human", "value": "Why?"},
+    {"from": "Human ", "value": "Why?"},
 ]
 TURNS = ["Où\u2028est-il ?", "Why?"]
 
@@ -62,6 +62,9 @@ def test_the_built_in_workload_has_a_hundred_different_turns():
         (b'"a"\n\n{"prompt": "b",}\n', "line 3: not JSON"),
         (b'"a"\n{"question": "b"}\n', "line 2: expected text"),
         (b'["a", {"prompt": ""}]', "item 2: expected text"),
+        (b'{"ids": ["1", "2"]}', "whole token ids"),
+        (b'{"ids": "1,2"}', "whole token ids"),
+        (b'[{"from": "me", "value": "a"}, {"from": "human", "value": "b"}]', "role 'me'"),
         (b"[" * 100_000, "too deep"),
         ('"é"'.encode("utf-16"), "not UTF-8"),
         ('"a"'.encode("utf-16-le"), "not UTF-8"),

@@ -27,9 +27,9 @@ from woodstar.traces.totals import Counts
 MODES = {
     "prefix": "reuse in one process",
     "resume": "a new process each turn, from .coli_kv",
-    "cold": "no reuse, at our best chunk size",
+    "cold": "no reuse, in our largest chunks",
     "chunked": "no reuse, in small chunks",
-    "tail": "the new tokens alone, as a prompt of their own",
+    "tail": "only the new tokens, with no past",
 }
 REUSING = ("prefix", "resume")
 COLIBRI_SHARE = 0.82
@@ -45,6 +45,9 @@ class Script:
     compared: Sequence[int]  # the turns, from 1, that the modes without reuse run too
     small_chunk: int
     keep_cache: bool
+
+    def describe(self, mode: str) -> str:
+        return f"{mode}: {MODES[mode]}" + f" of {self.small_chunk}" * (mode == "chunked")
 
     @property
     def cache_state(self) -> str:

@@ -5,9 +5,10 @@ from typing import TypeAlias
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
-from woodstar.tools.bench.conversation import MODES, Script
+from woodstar.tools.bench.conversation import Script
 from woodstar.tools.bench.subject import Subject
 
 Medians: TypeAlias = dict[str, dict[int, dict[str, float]]]  # by mode, turn and measure
@@ -28,11 +29,10 @@ _PANELS = (
 
 
 def plot(path: Path, subject: Subject, script: Script, medians: Medians) -> None:
-    figure = Figure(figsize=(11, 4.2), dpi=130, layout="constrained")
-    title, turn = subject.title, script.compared[0]
-    names = {mode: f"{mode}: {MODES[mode]}" for mode in medians}
-    if "chunked" in names:
-        names["chunked"] += f" of {script.small_chunk}"
+    layout = ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.1)
+    figure = Figure(figsize=(11, 4.4), dpi=130, layout=layout)
+    names = {mode: script.describe(mode) for mode in medians}
+    turn, state = script.compared[0], script.cache_state
     for index, (measure, heading, unit) in enumerate(_PANELS, 1):
         axes = figure.add_subplot(1, len(_PANELS), index)
         axes.set_title(heading, loc="left", fontsize=11)
@@ -47,10 +47,11 @@ def plot(path: Path, subject: Subject, script: Script, medians: Medians) -> None
             _lines(axes, series, names)
     if len(script.compared) == 1:
         cost = next(iter(medians.values()))[turn]
-        title += f"\nturn {turn}: {cost['reused_tokens']:.0f} of {cost['prompt_tokens']:.0f} reused"
-    figure.suptitle(f"{title}\n{script.cache_state}", fontsize=10, parse_math=False)
+        reused = f"{cost['reused_tokens']:.0f} of its {cost['prompt_tokens']:.0f} tokens"
+        state = f"turn {turn}, which reuses {reused}; {state}"
+    figure.suptitle(f"{subject.title}\n{state}", fontsize=10, color="#444444", parse_math=False)
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(path)
 
 

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 from woodstar.runtime.options import format_size
-from woodstar.tools.bench.conversation import MODES, REUSING, Cost, Row, Script
+from woodstar.tools.bench.conversation import REUSING, Cost, Row, Script
 from woodstar.tools.bench.plots import Medians, plot
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.cli.console import show, table
@@ -87,8 +87,7 @@ def _summary(script: Script, sums: dict[str, dict[str, float]]) -> str:
     rows = [[scope, "first token", "total", "experts in prefill", "all experts", "from the device"]]
     for mode, own in sums.items():
         cells = [f"{v:.2f} s" if name.endswith("_s") else format_size(v) for name, v in own.items()]
-        chunks = f" of {script.small_chunk}" * (mode == "chunked")
-        rows.append([f"{mode}: {MODES[mode]}{chunks}", *cells])
+        rows.append([script.describe(mode), *cells])
     for ours in (mode for mode in REUSING if mode in sums):
         pairs = [("cold", ours), ("chunked", ours), (ours, "tail")]
         for above, below in (pair for pair in pairs if sums.keys() >= set(pair)):

@@ -20,7 +20,7 @@ from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.peer import Peer
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.bench.trial import PHASES, Outcome, Speed, Trial, ours
-from woodstar.tools.cli.console import notify, table
+from woodstar.tools.cli.console import counted, notify, table
 from woodstar.traces.errors import WoodstarError
 
 OURS = "woodstar"
@@ -139,7 +139,7 @@ def as_json(row: Row, limits: Limits) -> dict[str, Any]:
 def heading(subject: Subject, limits: Limits, peer: str | None, repeats: int) -> str:
     limit = subject.options.read_limit
     lines = [
-        f"{subject.plan.model}, {subject.plan.threads} threads, medians of {repeats}",
+        f"{subject.plan.model}, {counted(subject.plan.threads, 'thread')}, medians of {repeats}",
         subject.label,
         f"{machine.describe()}; memory reads at {limits.memory_rate / 1e9:.1f} GB/s "
         f"and the disk at {limits.disk_rate / 1e9:.2f} GB/s",

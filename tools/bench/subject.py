@@ -10,6 +10,7 @@ from woodstar.runtime.options import Options, format_size
 from woodstar.runtime.plan import Plan
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
+from woodstar.tools.cli.console import counted
 from woodstar.tools.cli.running import open_engine
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError
@@ -46,7 +47,7 @@ class Subject:
         plan, limit = self.plan, self.options.read_limit
         return (
             f"{plan.model} in {format_size(plan.budget)} ({plan.cache_share:.0%} of experts fit), "
-            f"{plan.reader} reader, {plan.threads} threads"
+            f"{plan.reader} reader, {counted(plan.threads, 'thread')}"
             + (f", reads limited to {limit}" if limit else "")
             + (f"\n{self.label}" if self.label else "")
         )

@@ -25,8 +25,9 @@ def read_workload(path: Path | None) -> Workload:
         for message in record.messages:
             if message["role"] == "user":
                 turns.append(_text(record.place, message.get("content")))
-            elif message["role"] in ("system", "developer") and not turns:
+            elif message["role"] == "system" and not turns:
                 system = _text(record.place, message.get("content"))
+        turns += record.follow_ups
     if not turns:
         raise WoodstarError(f"{path} holds no message from a user")
     return Workload(system, turns)

@@ -39,6 +39,10 @@ def notify(text: str) -> None:
     print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def table(rows: Iterable[Sequence[object]], labels: int = 1) -> str:
     """Aligned columns: the first `labels` to the left, and the rest to the right."""
     cells = [[str(cell) for cell in row] for row in rows]

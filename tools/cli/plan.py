@@ -47,14 +47,20 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
 def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
     size = format_size
     rows = [
-        ("budget", size(plan.budget), f"the smallest that works is {size(plan.smallest_budget)}"),
+        (
+            "budget",
+            size(plan.budget),
+            f"the smallest that works is {plan.smallest_budget >> 20}MiB",
+        ),
         ("  runtime", size(plan.runtime_bytes), "interpreter, kernels, tokenizer and scratch"),
         ("  dense weights", size(plan.dense_bytes), "always in memory"),
         ("  experts and KV", size(plan.shared_bytes), "experts have what KV is not using"),
         ("all experts", size(plan.expert_bytes), f"{plan.cache_share:.0%} of them are cached"),
         ("context", f"{plan.context} tokens", f"the model allows {plan.model_context}"),
         ("KV a token", size(plan.position_bytes), ""),
-        ("prefill chunk", f"{plan.chunk} tokens", f"{plan.threads} threads, {plan.reader} reader"),
+        ("prefill chunk", f"{plan.chunk} tokens", ""),
+        ("threads", str(plan.threads), ""),
+        ("reader", plan.reader, ""),
         ("experts a token", size(plan.token_bytes), f"{size(plan.token_read_bytes)} from disk"),
     ]
     if not plan.token_read_bytes:

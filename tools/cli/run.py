@@ -132,6 +132,8 @@ class _Job:
         """Results come in the file's order, each as soon as those before it are shown."""
         import anyio
 
+        if any(record.follow_ups for record in records):
+            notify("note: of a question with several turns, only the first is answered")
         async with open_engine(self.model, self.options) as engine:
             for record in records:  # a bad line is found before any long work
                 try:
@@ -175,7 +177,7 @@ class _Job:
             if len(messages) > 1 or not isinstance(text := messages[0].get("content"), str):
                 raise WoodstarError("--raw takes one text, not a list of messages")
             return engine.encode(text)
-        if system is not None and messages[0]["role"] not in ("system", "developer"):
+        if system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         return engine.chat_format.encode(
             messages, think=self.framing["think"], template_kwargs=self.framing["template_kwargs"]

@@ -74,12 +74,12 @@ def test_best_ranks_the_same_samples(woodstar, model):
 
 def test_a_batch_answers_in_order_as_single_runs_do(woodstar, model, tmp_path):
     texts = ["long " * 60, "short", *map(str, range(40))]
-    lines = [{"prompt": texts[0]}, {"messages": [{"role": "user", "content": texts[1]}]}]
+    lines = [{"turns": [texts[0], "And?"]}, {"messages": [{"role": "user", "content": texts[1]}]}]
     file = tmp_path / "prompts.jsonl"
     file.write_text("\n".join(map(json.dumps, [*lines, *texts[2:], {"ids": [1, 2, 3]}])))
     ran = woodstar("run", model, "--prompts", file, *SHORT, "--json")
     batch = [json.loads(line)["choices"] for line in ran.out.splitlines()]
-    assert len(batch) == 43
+    assert len(batch) == 43 and "only the first" in ran.err
     for index in 0, 1, 41:
         single = woodstar("run", model, "-p", texts[index], *SHORT, "--json")
         assert batch[index] == single.json["choices"]
