@@ -10,6 +10,7 @@ import mmap
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -155,15 +156,34 @@ def total_memory() -> int:
 def available_memory(root: Path = Path("/")) -> int:
     """What this process could still take, within the machine's and its containers' limits."""
     room = [psutil.virtual_memory().available]
+    for group in _cgroups(root, "memory"):
+        with suppress(OSError, ValueError):  # no such group here, or no limit
+            room.append(_cgroup_room(group))
+    return max(0, min(room))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores, or fewer if this process's affinity or its containers' quotas say so."""
+    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        cores.append(len(os.sched_getaffinity(0)))
+    for group in _cgroups(root, "cpu"):
+        for names in ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                cores += [max(quota // period, 1)] if quota > 0 else []
+    return min(cores)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Where this process's control groups and those around them may lie, in either version."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
+            if not controllers or controller in controllers.split(","):
                 own = Path(group.lstrip("/"))
                 for folder in own, *own.parents:
-                    with suppress(OSError, ValueError):  # no such group here, or no limit
-                        room.append(_cgroup_room(root / "sys/fs/cgroup" / controllers / folder))
-    return max(0, min(room))
+                    yield root / "sys/fs/cgroup" / controllers / folder
 
 
 def _cgroup_room(group: Path) -> int:

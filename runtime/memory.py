@@ -12,7 +12,7 @@ from woodstar.kv.state import State
 from woodstar.pager import system
 from woodstar.pager.pager import Pager
 from woodstar.runtime.models import Architecture
-from woodstar.runtime.plan import LEAST_CHUNK, SLACK_BYTES, Plan, scratch_bytes
+from woodstar.runtime.plan import LEAST_CHUNK, SCRATCH_SHARE, SLACK_BYTES, Plan, scratch_bytes
 
 MEASURE_INTERVAL_S = 0.5
 
@@ -30,7 +30,9 @@ class Memory:
 
     def most_rows(self, limit: int, scoring: bool) -> int:
         """The longest step, up to `limit`, for which the expert cache can make room."""
-        room = max(self._shared() - self._plan.least_expert_cache, self._least_scratch)
+        spare = self._shared() - self._plan.least_expert_cache
+        most = (spare + self._pool.resident_bytes) * SCRATCH_SHARE
+        room = max(min(spare, most), self._least_scratch)
         return bisect_right(range(1, limit + 1), room, key=lambda n: self._needs(n, scoring))
 
     def prepare(self, rows: int, scoring: bool = False) -> None:

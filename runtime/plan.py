@@ -4,13 +4,10 @@ The interpreter, kernels and dense weights take a fixed part. The rest is shared
 of it that KV and the running step's scratch are not using.
 """
 
-import os
 import sys
 from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from woodstar.kv.layout import PAGE, StateLayout, pages_for
 from woodstar.kv.records import buffer_bytes
@@ -36,6 +33,7 @@ LEAST_CHUNK = 64
 # gains nothing, and delays progress reports and new requests.
 MOST_CHUNK = {"paged": 8192, "resident": 1024}
 CHUNK_BESIDE_STREAMS = {"paged": 512, "resident": 128}
+SCRATCH_SHARE = 0.75  # of the shared part at most, so that the hottest experts outlive a prefill
 STREAM_RATE, MOST_STREAM_RATE = 15e9, 60e9  # assumed bytes a second from RAM: a thread, and all
 
 
@@ -61,8 +59,9 @@ class Plan:
     context: int
     model_context: int
     batch: int  # the most sequences in one step
-    chunk: int  # the most prompt rows in one step
-    chunk_beside_streams: int  # the same, while other requests are decoding
+    chunk: int  # prompt rows in one step, while there is little KV
+    most_chunk: int  # the same, if the process leaves more room than was allowed for
+    chunk_beside_streams: int  # the most while other requests are decoding
     threads: int
     reader: str  # "mmap" or "direct"
     token_bytes: int  # expert weights that one token uses
@@ -92,19 +91,12 @@ def default_budget() -> int:
     return free * 4 // 5 // (64 * MIB) * (64 * MIB)
 
 
-def default_threads() -> int:
-    """Physical cores that this process may run on."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    affinity = getattr(psutil.Process(), "cpu_affinity", None)
-    return min(cores, len(affinity())) if affinity else cores
-
-
 def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     if options.context and options.context > architecture.context:
         raise WoodstarError(
             f"a context of {options.context} is longer than {name} allows: {architecture.context}"
         )
-    threads = options.threads or default_threads()
+    threads = options.threads or system.usable_cores()
     layout = architecture.state_layout(options.precision)
     geometry = geometry_of(architecture.expert_extents)
     most_cache = _capped(geometry.full_capacity, options.expert_cache)
@@ -148,12 +140,12 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
 
     share = min(most_cache, least_cache + spare) / max(geometry.full_capacity, 1)
     regime = "resident" if share == 1 or not geometry.sizes else "paged"
+    most_chunk = min(options.chunk or MOST_CHUNK[regime], context)
     fitting = bisect_right(
-        range(1, MOST_CHUNK[regime] + 1),
-        (shared - least_cache) * 3 // 4,
+        range(1, most_chunk + 1),
+        (shared - least_cache) * SCRATCH_SHARE,
         key=lambda rows: scratch_bytes(architecture, rows, batch),
     )
-    chunk = min(options.chunk or max(fitting, LEAST_CHUNK), context)
     sizes = [
         [sum(part.length for part in expert) for expert in layer]
         for layer in architecture.expert_extents.values()
@@ -178,8 +170,9 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         context=context,
         model_context=architecture.context,
         batch=batch,
-        chunk=chunk,
-        chunk_beside_streams=min(chunk, CHUNK_BESIDE_STREAMS[regime]),
+        chunk=min(max(fitting, LEAST_CHUNK), most_chunk),
+        most_chunk=most_chunk,
+        chunk_beside_streams=min(most_chunk, CHUNK_BESIDE_STREAMS[regime]),
         threads=threads,
         reader="direct" if options.reader == "auto" else options.reader,
         token_bytes=token_bytes,

@@ -50,7 +50,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Only the first sample is prefilled. The others are forked from it."""
         prompt, chunk = self._given_up
-        request.chunk = chunk if request.keys == prompt else self._plan.chunk
+        request.chunk = chunk if request.keys == prompt else self._plan.most_chunk
         self._requests.append(request)
         self._waiting.append(request.samples[0])
         self._emit(RequestStart(request.id, len(request.keys), list(map(token_of, request.keys))))
@@ -197,7 +197,7 @@ class Scheduler:
         )
         scoring = any(sample.request.logits is not None for sample in prompts)
         if prompts:
-            chunk = self._plan.chunk_beside_streams if streams else self._plan.chunk
+            chunk = self._plan.chunk_beside_streams if streams else self._plan.most_chunk
             room = max(self._memory.most_rows(len(streams) + chunk, scoring) - len(streams), 1)
             for sample in prompts:
                 if count := self._until_snapshot(

@@ -44,3 +44,22 @@ def test_available_memory_respects_the_limit_of_any_enclosing_cgroup(
     (group / usage).write_text(f"{30 * MIB}\n")
     (group / "memory.stat").write_text(f"anon 5\n{stat} {7 * MIB}\n")
     assert system.available_memory(tmp_path) == 27 * MIB
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cores"),
+    [
+        ("0::/job", {"cpu.max": "350000 100000", "job/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("2:cpu,x:/", {"cpu,x/cpu.cfs_quota_us": "200", "cpu,x/cpu.cfs_period_us": "100"}, 2),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
+    ],
+)
+def test_usable_cores_respect_a_containers_quota(tmp_path, monkeypatch, line, files, cores):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": line}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert system.usable_cores(tmp_path) == cores
