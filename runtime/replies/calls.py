@@ -103,7 +103,7 @@ class _Reader:
             arguments = json.loads(arguments)
         if not (isinstance(name, str) and re.fullmatch(NAME, name) and isinstance(arguments, dict)):
             raise ValueError
-        as_json(arguments)  # refuses NaN and infinity
+        json.dumps(arguments, allow_nan=False)  # which no client could read
         return Call(name, arguments)
 
     def _object(self) -> dict[str, Any]:
@@ -139,8 +139,8 @@ class _Reader:
 
 @cache
 def _loosely(literal: str) -> re.Pattern[str]:
-    """Matches a literal with any whitespace before it, between its words, and before a list."""
-    words = re.sub(r"\[$", " [", literal).split()
+    """Matches a literal with any whitespace before it, between words or tags, and before a list."""
+    words = re.sub(r"(?<=>)(?=<)|(?=\[$)", " ", literal).split()
     return re.compile("".join(rf"\s*{re.escape(word)}" for word in words))
 
 
@@ -151,7 +151,7 @@ def _typed(value: str, is_string: str | None, tool: Tool, key: str) -> Any:
         return value
     try:
         parsed = _PYTHON_CONSTANTS[value] if value in _PYTHON_CONSTANTS else json.loads(value)
-        as_json(parsed)
+        json.dumps(parsed, allow_nan=False)
     except _NOT_A_CALL:
         return value
     if is_string is None and "string" in types and not set(map(str, types)) & _kinds(parsed):

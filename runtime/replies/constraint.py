@@ -24,16 +24,21 @@ _LIMITS = LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verb
 _LEAD = "\x02"  # takes the space that some tokenizers put before a text, and merges with nothing
 
 
+class Unenforceable(WoodstarError):
+    """A schema that llguidance refuses, at once or part way through a reply."""
+
+
 class _Vocabulary:
     """A tokenizer in the form that llguidance takes."""
 
     def __init__(self, tokenizer: Tokenizer, format: ReplyFormat) -> None:
         controls = {id: tokenizer.decode([id]) for id in tokenizer.control_ids | tokenizer.stop_ids}
-        self.special_token_ids = [
-            id
+        self.markers = {
+            id: text.encode()
             for id, text in controls.items()
-            if id in tokenizer.stop_ids or not format.spells(text)
-        ]
+            if format.spells(text) and id not in tokenizer.stop_ids
+        }
+        self.special_token_ids = sorted(controls.keys() - self.markers.keys())
         self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
         self.tokens = [tokenizer.token_bytes(id) for id in range(tokenizer.size)]
         self._tokenizer = tokenizer
@@ -51,10 +56,10 @@ class Constraints:
         self._tokenizer, self._format = tokenizer, format
         self._trie: LLTokenizer | None = None
         if tokenizer.size and tokenizer.stop_ids:
-            self._encode = vocabulary = _Vocabulary(tokenizer, format)
+            self._vocabulary = _Vocabulary(tokenizer, format)
             stops = sorted(tokenizer.stop_ids)
-            self._trie = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=stops)
-            vocabulary.tokens.clear()
+            self._trie = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=stops)
+            self._vocabulary.tokens.clear()
 
     def compile(self, opening: Opening, rules: Rules) -> Callable[[], Constraint] | None:
         """What makes each sample's constraint, or None if the rules leave the model free."""
@@ -63,42 +68,45 @@ class Constraints:
         if budget is None and not rules.need_grammar:
             return None
         if self._trie is None:
-            raise WoodstarError(
-                f"{self._tokenizer.name} has no stop token to end a constrained reply"
-            )
-        matcher = None
+            raise WoodstarError(f"{self._tokenizer.name} has no stop token to end such a reply")
+        matcher, markers = None, self._vocabulary.markers
         if rules.need_grammar:
             lark = grammar(self._format, opening, rules)
             matcher = LLMatcher(self._trie, lark, log_level=0, limits=_LIMITS)
-            _Guided(matcher).mask()
+            _Guided(matcher, markers).mask()  # raises now if the grammar cannot be run
 
         def constraint() -> Constraint:
-            guided = _Guided(matcher.deep_copy() if matcher else None)
-            if span is None or budget is None:
+            guided = _Guided(matcher.deep_copy(), markers) if matcher else None
+            if guided and budget is None:
                 return guided
-            parser = ReplyParser(self._format, opening)
-            return _Budgeted(
-                guided, self._tokenizer, parser, budget, self._encode(span.end.rstrip())
-            )
+            assert span and budget is not None
+            parser, ending = ReplyParser(self._format, opening), self._vocabulary(span.end.rstrip())
+            return _Budgeted(guided, self._tokenizer, parser, budget, ending)
 
         return constraint
 
 
 class _Guided:
-    def __init__(self, matcher: LLMatcher | None) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, markers: dict[int, bytes]) -> None:
+        self._matcher, self._markers = matcher, markers
 
-    def mask(self) -> NDArray[np.bool_] | None:
-        if self._matcher is None:
-            return None
-        bias = self._matcher.compute_logit_bias()
-        if self._matcher.is_error():
-            cause = re.sub(r"^at \S+ ", "", self._matcher.get_error().splitlines()[0])
-            raise WoodstarError(f"the schema cannot be enforced: {cause[:300]}")
-        return np.frombuffer(bias, np.uint8).astype(np.bool_)
+    def mask(self) -> NDArray[np.bool_]:
+        matcher = self._matcher
+        bias = matcher.compute_logit_bias()
+        if matcher.is_error():
+            cause = re.sub(r"^at \S+ ", "", matcher.get_error().splitlines()[0])
+            raise Unenforceable(f"the schema cannot be enforced: {cause[:300]}")
+        allowed = np.frombuffer(bias, np.uint8).astype(np.bool_)
+        # Where two markers begin alike, llguidance would have what they share spelled out.
+        if forced := matcher.compute_ff_bytes():
+            begun = (id for id, text in self._markers.items() if text.startswith(forced))
+            if whole := [id for id in begun if matcher.validate_tokens([id])]:
+                allowed[:] = False
+                allowed[whole] = True
+        return allowed
 
     def advance(self, token: int) -> None:
-        if self._matcher is not None and not self._matcher.is_stopped():
+        if not self._matcher.is_stopped():
             self._matcher.consume_token(token)
 
 
@@ -107,7 +115,7 @@ class _Budgeted:
 
     def __init__(
         self,
-        inner: _Guided,
+        inner: _Guided | None,
         tokenizer: Tokenizer,
         parser: ReplyParser,
         budget: int,
@@ -117,7 +125,7 @@ class _Budgeted:
         self._stream, self._ending = tokenizer.stream(), deque(ending)
 
     def mask(self) -> NDArray[np.bool_] | None:
-        allowed = self._inner.mask()
+        allowed = self._inner.mask() if self._inner else None
         if self._left > 0 or self._parser.place != "reasoning" or not self._ending:
             return allowed
         if allowed is not None and not allowed[self._ending[0]]:  # in the middle of a character
@@ -126,6 +134,7 @@ class _Budgeted:
         return np.eye(1, token + 1, token, np.bool_).ravel()
 
     def advance(self, token: int) -> None:
-        self._inner.advance(token)
+        if self._inner:
+            self._inner.advance(token)
         self._left -= self._parser.place == "reasoning"
         self._parser.push(self._stream.push(token))

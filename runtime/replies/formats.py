@@ -39,15 +39,15 @@ class Calls:
     @property
     def trigger(self) -> str:
         """The marker at which text ends and calls begin."""
-        first = (self.begin or pieces(self.call)[0][0]).split("\n")[0]
-        return self.before + first.removesuffix("[")
+        first = self.begin or pieces(self.call)[0][0]
+        return self.before + re.sub(r"(?s)(?<=\S)(\n.*|\[)$", "", first)
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
     name: str
     signs: tuple[str, ...]  # a chat template that holds all of these uses this format
-    calls: tuple[Calls, ...]  # the template's spelling, then others that the models use
+    calls: tuple[Calls, ...]  # the spelling that we write and force, then others that are read
     reasoning: Span | None = None
     answers: tuple[Span, ...] = ()  # what stands round an answer
     call_id: str = ""  # the ids that the template needs, from a call's {name} and {index}
@@ -95,8 +95,7 @@ def _dsml_calls(group: str) -> Calls:
         argument=_deepseek(
             '<|DSML|parameter name="{key}" string="{string}">{value}</|DSML|parameter>\n'
         ),
-        before="\n\n",
-        begin=_deepseek(f"<|DSML|{group}>\n"),
+        begin=_deepseek(f"\n\n<|DSML|{group}>\n"),
         end=_deepseek(f"</|DSML|{group}>"),
     )
 
@@ -121,7 +120,8 @@ _FORMATS = (
         _THINK,
         answers=(Span("<response>", "</response>"),),
     ),
-    ReplyFormat("granite", ("<|tool_call|>",), _GRANITE_CALLS),
+    # Granite 3.1 is told to write the token, and writes the tag.
+    ReplyFormat("granite", ("<|tool_call|>",), _GRANITE_CALLS[::-1]),
     ReplyFormat(
         "deepseek-v3.2", ("DSML", "function_calls>"), (_dsml_calls("function_calls"),), _THINK
     ),

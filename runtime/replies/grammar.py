@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from woodstar.runtime.replies.formats import Calls, Opening, ReplyFormat, pieces
-from woodstar.runtime.replies.parser import MOST_PADDING
 from woodstar.runtime.replies.parts import Schema, Tool
 
 _ANYTHING = "/(?s:.*)/"
@@ -42,38 +41,44 @@ class _Grammar:
     def text(self) -> str:
         spellings = self._format.calls if self._rules.tools else ()
         if self._rules.must_call or self._rules.schema is not None:
-            forms = [f"{_quote(s.trigger.strip())} {self._group(s)}" for s in spellings]
+            forms = [self._group(spelling, 0) for spelling in spellings[:1]]
             forms += [] if self._rules.must_call else [self._answer(self._rules.schema or {})]
-            body = f"PADDING? {_either(forms)}"
+            start = f"{self._reasoning()} {_either(forms)}"
         else:
-            triggers = [spelling.trigger.strip() for spelling in spellings]
-            forms = [f"{self._until(s.trigger.strip())} {self._group(s)}" for s in spellings]
-            free = f"{_ANYTHING} & ~({_ANYTHING} {_either([*map(_quote, triggers)])} {_ANYTHING})"
-            body = _either([*forms, self._name(free, terminal=True)]) + "?"
-        lines = [f"start: {self._reasoning()} {body}", f"PADDING: /[ \\n]{{1,{MOST_PADDING}}}/"]
-        lines += [f"{name}{option}: {rule}" for (rule, option), name in self._named.items()]
-        return "\n".join(lines)
+            start = self._text_or_calls(spellings)
+        rules = (f"{name}{option}: {rule}" for (rule, option), name in self._named.items())
+        return "\n".join([f"start: {start}", *rules])
 
-    def _reasoning(self) -> str:
+    def _text_or_calls(self, spellings: Sequence[Calls]) -> str:
+        triggers = [spelling.trigger.strip() for spelling in spellings]
+        forms = [
+            f"{self._until(trigger)} {self._group(each, len(each.trigger) - len(each.before))}"
+            for trigger, each in zip(triggers, spellings, strict=True)
+        ]
+        free = f"{_ANYTHING} & ~({_ANYTHING} {_either([*map(_quote, triggers)])} {_ANYTHING})"
+        return (
+            f"{self._reasoning(padded=False)} {_either([*forms, self._name(free, terminal=True)])}?"
+        )
+
+    def _reasoning(self, padded: bool = True) -> str:
         span = self._format.reasoning
         if span is None or self._opening not in ("free", "reasoning"):
             return ""
-        if self._opening == "reasoning":
-            return self._until(span.end.strip())
-        return self._until(span.end.strip(), f"PADDING? {_quote(span.begin.strip())}") + "?"
+        optional, end = self._opening == "free", span.end.strip()
+        thought = self._until(end, _quote(span.begin.rstrip()) * optional)
+        return f"({thought} {_quote(span.end.partition(end)[2]) * padded}){'?' * optional}"
 
     def _answer(self, schema: Schema) -> str:
         begins = [_quote(span.begin) for span in self._format.answers[:2]]
         marker = _either(begins) if begins and self._opening != "answering" else ""
         return f"{marker} {self._json(schema, strict=True)}"
 
-    def _group(self, spelling: Calls) -> str:
-        """What follows the trigger."""
-        start = len(spelling.trigger.strip())
+    def _group(self, spelling: Calls, start: int) -> str:
+        """A group of calls, from its character `start` on."""
         if spelling.begin:
             first = f"{_quote(spelling.begin[start:])} {self._calls(spelling, spelling.call)}"
         else:
-            first = self._calls(spelling, spelling.call.lstrip()[start:])
+            first = self._calls(spelling, spelling.call[start:])
         if self._rules.parallel and spelling.between is not None:
             first += f" ({_quote(spelling.between)} {self._calls(spelling, spelling.call)})*"
         return f"{first} {_quote(spelling.end)}"

@@ -72,4 +72,4 @@ Part: TypeAlias = Text | Thought | Call
 
 def as_json(value: Any) -> str:
     """Spaced as templates write JSON, so that a call is rendered again as it was generated."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return json.dumps(value, ensure_ascii=False)

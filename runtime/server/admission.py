@@ -1,11 +1,12 @@
 """Counts the requests that are in the server, and the memory that they hold.
 
-Invariant: a request is refused before it would pass either limit, unless it is alone.
+Invariant: a request is refused before it would pass either limit.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from woodstar.runtime.options import format_size
 from woodstar.runtime.server.refusals import Refusal
 
 STOPPING = "the server is stopping"
@@ -20,7 +21,10 @@ class Ticket:
         """Hold `size` bytes in place of what was held."""
         admission = self._admission
         others = admission.held - self.held
-        if refusable and size > self.held and others and others + size > admission.capacity:
+        if refusable and size > admission.capacity:
+            message = f"this request needs more than the {format_size(admission.capacity)} for all"
+            raise Refusal(f"{message}: lower n, stream logprobs or raise --max-body", 413)
+        if refusable and size > self.held and others + size > admission.capacity:
             raise Refusal("the requests in progress fill their memory: try again soon", 429)
         admission.held, self.held = others + size, size
 

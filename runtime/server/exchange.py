@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from woodstar.runtime.events import Finished, Result, Token
 from woodstar.runtime.generation import Generation
+from woodstar.runtime.replies.constraint import Unenforceable
 from woodstar.runtime.server.admission import STOPPING, Ticket
 from woodstar.runtime.server.monitor import Record
 from woodstar.runtime.server.prompts import Job
@@ -23,7 +24,7 @@ from woodstar.runtime.server.service import Service
 
 # What a request holds, each above what was measured.
 PROMPT_TOKEN_BYTES, ANSWER_TOKEN_BYTES, LOGPROB_BYTES = 56, 192, 900
-SAMPLE_BYTES, GRAMMAR_BYTES = 16 << 10, 512 << 10
+SAMPLE_BYTES, GRAMMAR_BYTES, SCHEMA_CHARACTER_BYTES = 16 << 10, 256 << 10, 64
 
 _STREAM = [
     (b"content-type", b"text/event-stream"),
@@ -55,7 +56,9 @@ class Exchange(Response):
         job = await service.prepare(partial(self._prepare, body))
         if job is None or self._stopped or await request.is_disconnected():
             raise Refusal(STOPPING, 503) if self._stopped else Refusal("the client has left", 408)
-        each = SAMPLE_BYTES + GRAMMAR_BYTES * job.ask.rules.need_grammar
+        each = SAMPLE_BYTES
+        if job.ask.rules.need_grammar:
+            each += GRAMMAR_BYTES + SCHEMA_CHARACTER_BYTES * len(repr(job.ask.rules))
         ticket.hold(2 * len(body) + PROMPT_TOKEN_BYTES * len(job.ids) + each * job.ask.sampling.n)
         return job
 
@@ -75,7 +78,8 @@ class Exchange(Response):
                 try:
                     await self._answer(generation, writer, ticket, record)
                 except Exception as error:
-                    refusal = failure(error)
+                    theirs = isinstance(error, Unenforceable)
+                    refusal = Refusal(str(error)) if theirs else failure(error)
                     record.state = "failed" if refusal.status != 503 else "cancelled"
                 group.cancel_scope.cancel()
         if refusal and not self._begun:
@@ -106,8 +110,6 @@ class Exchange(Response):
                 await self._write_whole(dumps(writer.whole(event)).encode())
             if isinstance(event, Token):
                 kept = logprob_bytes * sum(len(reply.tokens) for reply in writer.replies)
-                if kept > self._service.admission.capacity:
-                    raise Refusal("too many logprobs for one answer: stream it", param="logprobs")
                 size = prompt_bytes + ANSWER_TOKEN_BYTES * record.completion_tokens + kept
                 ticket.hold(size, refusable=kept > 0)
 

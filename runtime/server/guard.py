@@ -34,7 +34,7 @@ class Guard:
     def _check(self, scope: Scope) -> Refusal | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._is_ours(host):
+        if not self.is_ours(host):
             return Refusal(f"the Host {host[:100]!r} is foreign: allow it with --allow-host", 403)
         if origin not in (
             None,
@@ -52,7 +52,7 @@ class Guard:
             return None
         return Refusal("the API key is missing or wrong", 401, code="invalid_api_key")
 
-    def _is_ours(self, host: str) -> bool:
+    def is_ours(self, host: str) -> bool:
         if (match := _HOST.fullmatch(host)) is None:
             return False
         name = match[1] or match[2]

@@ -43,10 +43,12 @@ class Prompter:
             message = f"prompt is too long: {len(ids)} tokens > {context - 1} maximum"
             raise Refusal(f"{message}, in a context of {context}", code="context_length_exceeded")
         format, tools = self.format if ask.prompt is None else FORMATS["plain"], ask.rules.tools
+        # Some templates cannot switch thinking off. A grammar can.
+        allowed = "decided" if opening == "free" and self._thinks(ask) is False else opening
         return Job(
             replace(ask, messages=(), prompt=None),
             ids,
-            self._constraints.compile(opening, ask.rules),
+            self._constraints.compile(allowed, ask.rules),
             lambda: ReplyParser(format, opening, tools),
         )
 
@@ -57,12 +59,10 @@ class Prompter:
         messages = list(map(_without_billing_line, ask.messages))
         if settings.system and messages and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": settings.system})
-        choices = (False if ask.answer_start else ask.think, settings.think, ask.think_by_default)
-        think = next((choice for choice in choices if choice is not None), None)
         variables = {**(settings.template_kwargs or {}), **ask.template_kwargs}
         # A forced call keeps every tool in the prompt, so that the turns round it are reused.
         tools = ask.tools if ask.rules.must_call else ask.rules.tools
-        ids = self._history.encode(messages, tools, think, variables)
+        ids = self._history.encode(messages, tools, self._thinks(ask), variables)
         opening = self.format.opening(tokenizer.decode(ids[-_MARKER_TOKENS:]))
         if not ask.answer_start:
             return ids, opening
@@ -71,6 +71,10 @@ class Prompter:
         markers += answers[0].begin if answers else ""
         start = tokenizer.encode_shielded(markers + tokenizer.shield(ask.answer_start))
         return ids + start, "answering"
+
+    def _thinks(self, ask: Ask) -> bool | None:
+        choices = (ask.think, self._settings.think, ask.think_by_default)
+        return False if ask.answer_start else next((c for c in choices if c is not None), None)
 
 
 def _without_billing_line(message: Message) -> Message:

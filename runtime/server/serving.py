@@ -1,5 +1,6 @@
 """Runs the server in the engine's event loop."""
 
+import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -66,18 +67,14 @@ async def serve(
         timeout_graceful_shutdown=GRACE_S,
     )
     server = _Server(config)
-
-    async def run() -> None:
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield service
+    finally:
+        service.admission.close()
+        server.should_exit = True
         with anyio.CancelScope(shield=True):
-            await server.serve([listener])
-
-    async with anyio.create_task_group() as group:
-        group.start_soon(run)
-        try:
-            yield service
-        finally:
-            service.admission.close()
-            server.should_exit = True
+            await running
 
 
 class _Server(uvicorn.Server):

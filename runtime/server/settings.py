@@ -12,7 +12,7 @@ MAX_SAMPLES = 16
 
 # Allowances, each above what was measured.
 TRIE_BYTES = 450  # llguidance's vocabulary, for each token
-PREPARING_BYTES = 48  # for each byte of the one body that is being parsed, rendered and encoded
+PREPARING_BYTES = 40  # for each byte of the one body that is being parsed, rendered and encoded
 FIXED_BYTES = 16 * MIB  # a grammar being compiled, connections, code that is first run later
 
 

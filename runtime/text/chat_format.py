@@ -149,7 +149,7 @@ class ChatFormat:
         chat = [normalise(message, audio="audio" in self.source) for message in messages]
         systems = [index for index, message in enumerate(chat) if message["role"] == "system"]
         if systems and not (self._takes_later_system if systems[-1] else self._takes_first_system):
-            chat = fold_system(chat, first=self._takes_first_system)
+            chat = fold_system(chat, self.tokenizer.shield, first=self._takes_first_system)
         return chat
 
     def _shield(self, message: Message) -> Any:

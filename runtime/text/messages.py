@@ -46,7 +46,9 @@ def map_arguments(calls: Any, change: Callable[[Any], Any]) -> list[dict[str, An
     return changed
 
 
-def fold_system(messages: Sequence[dict[str, Any]], *, first: bool) -> list[dict[str, Any]]:
+def fold_system(
+    messages: Sequence[dict[str, Any]], shield: Callable[[str], str], *, first: bool
+) -> list[dict[str, Any]]:
     """For a template that drops or refuses system messages, or takes only the `first`.
 
     Those that open the chat are joined; the others become part of the user's turn beside them.
@@ -59,7 +61,9 @@ def fold_system(messages: Sequence[dict[str, Any]], *, first: bool) -> list[dict
         role = "user" if is_system and not opening else message["role"]
         texts = [m["content"] for m in (*folded[-1:], message) if isinstance(m["content"], str)]
         if (is_system or joining) and len(texts) == 2 and folded[-1]["role"] == role:
-            folded[-1] = {**folded[-1], "content": "\n\n".join(texts)}
+            ours = any(isinstance(text, Verbatim) for text in texts)
+            joined = Verbatim("\n\n".join(map_text(texts, shield))) if ours else "\n\n".join(texts)
+            folded[-1] = {**folded[-1], "content": joined}
         else:
             folded.append({**message, "role": role})
         joining = is_system

@@ -2,13 +2,12 @@
 
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from woodstar.runtime.replies import Call, Text, Thought
 from woodstar.runtime.replies.parts import as_json
 from woodstar.runtime.server.ask import Ask
-from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.protocols.completions import ChoiceParameters, ChoiceWriter
 from woodstar.runtime.server.protocols.parameters import (
     Effort,
@@ -20,7 +19,6 @@ from woodstar.runtime.server.protocols.parameters import (
 )
 from woodstar.runtime.server.protocols.writer import Placed
 from woodstar.runtime.server.refusals import Json, unsupported
-from woodstar.runtime.text import Tokenizer
 
 
 class ChatParameters(ChoiceParameters):
@@ -73,13 +71,20 @@ class ChatParameters(ChoiceParameters):
 class ChatWriter(ChoiceWriter):
     ID_PREFIX, OBJECT, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(job, model, tokenizer)
-        self._begun: set[int] = set()
+    _begun = False
+
+    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[str]:
+        # Clients want the role alone in each sample's first chunk, and time the first token by it.
+        for each in () if self._begun else range(len(self.replies)):
+            opening = {"role": "assistant", "content": ""}
+            yield self.chunk(
+                {"index": each, "delta": opening, "logprobs": None, "finish_reason": None}
+            )
+        self._begun = True
+        yield from super().on_pieces(index, pieces)
 
     def said(self, index: int, pieces: list[Placed]) -> Json:
-        message: Json = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
+        message: Json = {}
         for position, piece in pieces:
             if isinstance(piece, Call):
                 function = {"name": piece.name, "arguments": as_json(piece.arguments)}
@@ -93,7 +98,8 @@ class ChatWriter(ChoiceWriter):
                 message[field] = message.get(field, "") + piece.text
         if self.ask.stream:
             return {"delta": message}
-        return {"message": {"content": None if "tool_calls" in message else ""} | message}
+        empty = None if "tool_calls" in message else ""
+        return {"message": {"role": "assistant", "content": empty, **message}}
 
     def logprobs(self, index: int) -> Json:
         return {"content": list(map(self.logprob, self.replies[index].tokens))}

@@ -63,11 +63,11 @@ class ChoiceWriter(Writer):
 
     def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[str]:
         if pieces or self.replies[index].tokens:
-            yield frame(self._envelope([self._choice(index, pieces, None)]))
+            yield self.chunk(self._choice(index, pieces, None))
 
     def on_finish(self, choice: Choice, pieces: list[Placed]) -> Iterator[str]:
         yield from self.on_pieces(choice.index, pieces)
-        yield frame(self._envelope([self._choice(choice.index, [], choice)]))
+        yield self.chunk(self._choice(choice.index, [], choice))
 
     def on_result(self, result: Result) -> Iterator[str]:
         if self.ask.echo.get("include_usage"):
@@ -80,6 +80,9 @@ class ChoiceWriter(Writer):
             for choice, reply in zip(result.choices, self.replies, strict=True)
         ]
         return self._envelope(choices) | {"usage": self._usage(result)}
+
+    def chunk(self, choice: Json) -> str:
+        return frame(self._envelope([choice]))
 
     def _choice(self, index: int, pieces: list[Placed], ended: Choice | None) -> Json:
         reply = self.replies[index]

@@ -8,9 +8,9 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from woodstar.runtime.replies import Tool
 from woodstar.runtime.replies.calls import NAME
@@ -27,8 +27,9 @@ HINTS = frozenset(
     {"model", "cache_control", "cache_prompt", "metadata", "client_metadata", "store", "user"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"}
     | {"safety_identifier", "service_tier", "inference_geo", "speed", "diagnostics"}
-    | {"return_token_ids", "storage_routing"}
+    | {"include", "return_token_ids", "storage_routing"}
 )
+MAX_VALUES, MAX_DEPTH = 32_768, 32
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 
 
@@ -51,7 +52,7 @@ class Parameters(Nested):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     ignore_eos: bool = False
     min_tokens: int = 0
 
@@ -63,15 +64,16 @@ class Parameters(Nested):
             raise Refusal(f"the body is not valid JSON: {error!s:.200}") from None
         if not isinstance(given, dict):
             raise Refusal("the body must be a JSON object")
+        _check_shape({**given, "prompt": None}, max(MAX_VALUES, len(body) // 32))
         asked = {
             name: value
             for name, value in given.items()
-            if value is not None and name not in HINTS and value not in cls.IDLE.get(name, ())
+            if value is not None and value not in cls.IDLE.get(name, ())
         }
-        if unknown := asked.keys() - cls.model_fields.keys():
+        if unknown := asked.keys() - cls.model_fields.keys() - HINTS:
             raise unsupported(min(unknown), "with this value" * (min(unknown) in cls.IDLE))
         try:
-            return cls.model_validate(asked)
+            return cls.model_validate({k: v for k, v in asked.items() if k in cls.model_fields})
         except ValidationError as error:
             first = error.errors(include_input=False, include_url=False)[0]
             place = ".".join(map(str, first["loc"]))[:100]
@@ -91,6 +93,19 @@ class Parameters(Nested):
         if self.top_k == -1:  # other servers' way to keep all
             shared["top_k"] = 0
         return Sampling(**shared, **own, stop=stops)
+
+
+def _check_shape(body: Json, most: int) -> None:
+    """A small value costs many times its bytes once it is copied, rendered or compiled."""
+    level: list[Any] = [body]
+    left = most
+    for _ in range(MAX_DEPTH):
+        holders = [each for each in level if isinstance(each, dict | list)]
+        if (left := left - sum(map(len, holders))) < 0:
+            raise Refusal(f"the body holds more than {most} JSON values", 413)
+        level = [v for each in holders for v in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise Refusal(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def _finite(text: str) -> float:

@@ -1,0 +1,152 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tests.runtime.replies.support import CALLS, TOOLS, parse
+from woodstar.runtime.replies import FORMATS, Call, ReplyParser, Text, Thought, Tool
+from woodstar.runtime.replies.calls import write_calls
+
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+PARIS = Call("get_weather", {"city": "Paris"})
+
+
+def deepseek(text):
+    return text.replace("|", "\uff5c").replace("~", "\u2581")
+
+
+def whole_reply(format, spelling):
+    """A reply with everything that the format can say, and the parts that it means."""
+    calls = CALLS[: 1 if spelling.between is None else None]
+    text, parts = "It is <b>so</b>.", [Text("It is <b>so</b>."), *calls]
+    if format.answers:
+        text = format.answers[-1].begin + text + format.answers[-1].end
+    if span := format.reasoning:
+        text, parts = f"{span.begin}Hm, a < b.{span.end}{text}", [Thought("Hm, a < b."), *parts]
+    return text + spelling.before + write_calls(spelling, calls), parts
+
+
+@each_format
+def test_what_is_written_is_read_back(format):
+    for spelling in format.calls:
+        text, parts = whole_reply(format, spelling)
+        assert parse(format, [text]) == parse(format, text) == parts
+
+
+@each_format
+def test_any_split_of_any_stream_gives_the_same_parts(format):
+    rng = np.random.default_rng(0)
+    replies = [whole_reply(format, spelling)[0] for spelling in format.calls]
+    described = [format.reasoning, *format.answers, *format.calls]
+    scraps = [text for each in described if each for text in vars(each).values() if text]
+    scraps += [" ", "\n", "\n\n", "\n" * 6, "<", "{", '"', "é", "words", *replies]
+    kinds = set()
+    for _ in range(400):
+        picked = [scraps[i] for i in rng.integers(len(scraps), size=rng.integers(1, 7))]
+        cut = [s if rng.random() < 0.7 else s[: rng.integers(len(s))] for s in picked]
+        text, opening = "".join(cut), rng.choice(["free", "reasoning", "decided", "answering"])
+        cuts = [0, *sorted(rng.integers(len(text) + 1, size=rng.integers(12))), len(text)]
+        parts = parse(format, [text], opening)
+        assert parse(format, text, opening) == parts, text
+        assert parse(format, [text[a:b] for a, b in pairwise(cuts)], opening) == parts, text
+        kinds |= set(map(type, parts))
+    assert kinds == {Text, Thought, Call}
+
+
+@each_format
+def test_a_call_cut_off_anywhere_comes_out_as_text(format):
+    spelling = format.calls[0]
+    written = write_calls(spelling, CALLS[:1])
+    closed = len(written.removesuffix(spelling.end).rstrip())
+    for end in range(closed):
+        text = "Well," + spelling.before + written[:end]
+        assert parse(format, text, "answering") == [Text(text)]
+
+
+@each_format
+def test_text_without_markers_is_passed_on_at_once_and_unchanged(format):
+    parser = ReplyParser(format, "free", TOOLS)
+    for piece in (" Hello", ",\n  world", "!"):
+        assert parser.push(piece) == [Text(piece)]
+
+
+@each_format
+def test_calls_are_text_when_there_are_no_tools(format):
+    text = write_calls(format.calls[0], CALLS[:1])
+    assert parse(format, text, tools=()) == [Text(text)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "parts"),
+    [
+        ("granite", '<|tool_call|> [{"arguments":{"city":"Paris"},"name":"get_weather"}]', [PARIS]),
+        ("mixtral", '[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "x"}]', CALLS[1:]),
+        (
+            "plain",
+            '<tool_call>{"name":"clock","arguments":"{}"}</tool_call> Done',
+            [CALLS[1], Text(" Done")],
+        ),
+        (
+            "plain",
+            'Write <tool_call>:\n<tool_call>{"name": "clock"}</tool_call>\n<tool_call>{"name',
+            [Text("Write <tool_call>:"), CALLS[1], Text('\n<tool_call>{"name')],
+        ),
+        (
+            "qwen3",
+            '<think>\n\n</think>\n\n<tool_call>{"name":"a","arguments":{"b":"</tool_call>"}}</tool_call>',
+            [Call("a", {"b": "</tool_call>"})],
+        ),
+        ("qwen3", "Say <think> and </think>", [Text("Say <think> and </think>")]),
+        ("qwen3", "<think>never closed</thi", [Thought("never closed</thi")]),
+        (
+            "qwen3.5",
+            "<tool_call>\n<function=get_weather>\n<parameter=city>\n\n  7\n</parameter>\n"
+            "<parameter=hourly>\nTrue\n</parameter>\n</function>\n</tool_call>",
+            [Call("get_weather", {"city": "\n  7", "hourly": True})],
+        ),
+        (
+            "glm-4.7",
+            "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>75</arg_value></tool_call>",
+            [Call("get_weather", {"city": "75"})],
+        ),
+        (
+            "deepseek-v3",
+            deepseek(
+                "<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>get_weather\n```json\n"
+                '{"city": "Paris"}\n```<|tool~call~end|><|tool~calls~end|>'
+            ),
+            [PARIS],
+        ),
+        (
+            "gpt-oss",
+            "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant<|channel|>commentary "
+            'to=functions.get_weather <|constrain|>json<|message|>{"city":"Paris"}',
+            [Thought("Ask."), PARIS],
+        ),
+    ],
+)
+def test_the_ways_models_really_write(name, text, parts):
+    assert parse(FORMATS[name], text) == parts
+
+
+@pytest.mark.parametrize("arguments", ["[1]", '{"a": NaN}', '{"a": 1e999}', "[" * 100_000])
+def test_arguments_that_no_client_could_read_are_text(arguments):
+    text = f'<tool_call>{{"name": "clock", "arguments": {arguments}}}</tool_call>'
+    assert parse(FORMATS["plain"], [text]) == [Text(text)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "true", "true"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"$ref": "#/properties/key"}, "12", 12),
+        ({}, '{"a": [1]}', {"a": [1]}),
+    ],
+)
+def test_a_bare_value_takes_its_type_from_the_schema(schema, written, value):
+    tool = Tool("f", parameters={"properties": {"key": schema}})
+    text = f"<tool_call>f<arg_key>key</arg_key><arg_value>{written}</arg_value></tool_call>"
+    assert parse(FORMATS["glm-4.7"], [text], tools=[tool]) == [Call("f", {"key": value})]

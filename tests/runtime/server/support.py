@@ -1,0 +1,99 @@
+"""A tiny model says nothing sensible, so these tests put words in its mouth with a constraint."""
+
+import json
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Köln", "北京"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+FUNCTION = {"name": "weather", "description": "The weather", "parameters": CITY}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+ANTHROPIC_TOOLS = [{"name": "weather", "description": "The weather", "input_schema": CITY}]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call>'
+HELLO = [{"role": "user", "content": "Hello"}]
+
+# The tiny model's own template, with reasoning. It knows nothing of tools.
+THINKING_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>"
+    "{% if m.reasoning_content %}{{ '<think>\\n' + m.reasoning_content }}"
+    "{{ '\\n</think>\\n\\n' }}{% endif %}{{ m.content }}<|end|>{% endfor %}"
+    "<|assistant|>{% if enable_thinking %}{{ '<think>\\n' }}{% endif %}"
+)
+
+
+class _Script:
+    def __init__(self, ids):
+        self._ids = list(ids)
+
+    def mask(self):
+        return np.arange(self._ids[0] + 1) == self._ids[0]
+
+    def advance(self, token):
+        del self._ids[0]
+
+
+@contextmanager
+def saying(server, text):
+    """Within the block the model says `text`, and stops."""
+    engine = server.service.engine
+    ids = engine.tokenizer.encode(f"{text}<|end|>", special=True)
+    generate = engine.generate
+    engine.generate = lambda prompt, sampling, constraint: generate(
+        prompt, sampling, constraint=lambda: _Script(ids)
+    )
+    try:
+        yield
+    finally:
+        del engine.generate
+
+
+class Gate:
+    """Holds the engine inside a layer, once `after` layers have run, until the block ends."""
+
+    def __init__(self, server, after=0):
+        self._pager, self._after = server.service.engine.pager, after
+        self.reached, self._opened = threading.Event(), threading.Event()
+        self.layers = 0
+
+    def __enter__(self):
+        fetch = self._pager.fetch
+
+        def gated(*arguments, **more):
+            self.layers += 1
+            if self.layers > self._after:
+                self.reached.set()
+                self._opened.wait()
+            return fetch(*arguments, **more)
+
+        self._pager.fetch = gated
+        return self
+
+    def open(self):
+        self._opened.set()
+
+    def __exit__(self, *_):
+        self.open()
+        del self._pager.fetch
+
+
+def events(response):
+    lines = response.text.splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def prompt_of(server, send):
+    """The ids that the engine is given when `send` is called."""
+    engine, seen = server.service.engine, []
+    generate = engine.generate
+    engine.generate = lambda ids, *more, **named: seen.append(ids) or generate(ids, *more, **named)
+    try:
+        send()
+    finally:
+        del engine.generate
+    return seen[0]

@@ -1,0 +1,111 @@
+"""A real server on loopback, in a thread of this process or in a process of its own."""
+
+import json
+import re
+import socket
+import subprocess
+import time
+from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
+from urllib.parse import urlsplit
+
+import anthropic
+import httpx2
+import openai
+from anyio.from_thread import start_blocking_portal
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.command import PROGRAM
+from woodstar.runtime.engine import Engine
+from woodstar.runtime.options import Options
+from woodstar.runtime.server import serving
+from woodstar.runtime.server.settings import Settings
+
+
+class Client:
+    """The official clients, which check every answer against their types, and plain HTTP."""
+
+    def __init__(self, url, key="none"):
+        self.url = url
+        self.http = httpx2.Client(base_url=url, timeout=300, trust_env=False)
+        self._settings = {"api_key": key, "max_retries": 0, "_strict_response_validation": True}
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self._settings)
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, **self._settings)
+
+    def chat(self, messages, **more):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        more = {"temperature": 0, "max_tokens": 8, **more}
+        return self.openai.chat.completions.create(model="any", messages=messages, **more)
+
+    def requests(self):
+        """The newest first."""
+        return self.http.get("/status").json()["requests"]
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+
+    def send(self, path, body):
+        """Post without reading the answer. Closing the socket is how a client leaves."""
+        address, data = urlsplit(self.url), json.dumps(body).encode()
+        connection = socket.create_connection((address.hostname, address.port), timeout=300)
+        head = f"POST {path} HTTP/1.1\r\nhost: {address.netloc}\r\ncontent-length: {len(data)}"
+        connection.sendall(f"{head}\r\n\r\n".encode() + data)
+        return connection
+
+
+@contextmanager
+def running(model, options=None, **settings):
+    """The client has `service`, for looking inside."""
+    options, settings = Options(threads=1, **options or {}), Settings(port=0, **settings)
+
+    @asynccontextmanager
+    async def opened():
+        async with (
+            Engine.open(model, options) as engine,
+            serving.serve(engine, settings, listener) as service,
+        ):
+            yield service
+
+    with (
+        serving.listen(settings) as listener,
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(opened()) as service,
+    ):
+        client = Client(serving.url_of(listener), settings.api_key or "none")
+        client.service = service
+        yield client
+
+
+@contextmanager
+def spawned(*arguments):
+    """`woodstar serve`. The client has `process`."""
+    command = [*PROGRAM, "serve", "--port", "0", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        try:
+            said = ""
+            while not (url := re.search(r"http://\S+", said)):
+                said += (line := process.stdout.readline())
+                assert line, said
+            client = Client(url[0])
+            client.process = process
+            yield client
+        finally:
+            process.kill()
+
+
+def until(condition):
+    """Wait for what happens in another thread or process."""
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
