@@ -10,11 +10,13 @@ from woodstar.runtime.options import format_size
 from woodstar.tools.cli.console import Meter, show
 from woodstar.tools.cli.options import count
 from woodstar.tools.cli.running import unwind_on_sigterm
-from woodstar.tools.synth.geometries import GEOMETRIES
+from woodstar.tools.synth.geometries import GEOMETRIES, Latent
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError
 
-Format: TypeAlias = Literal["Q4_K_M", "Q2_K", "Q3_K", "Q4_0", "Q5_K", "Q6_K", "Q8_0", "BF16"]
+Format: TypeAlias = Literal[
+    "Q4_K_M", "Q2_K", "Q3_K", "Q4_0", "Q5_K", "Q6_K", "Q8_0", "MXFP4", "BF16"
+]
 
 
 def synth(
@@ -23,8 +25,10 @@ def synth(
     ],
     out: Annotated[Path, Argument(metavar="OUT.gguf", help="Where to write the model.")],
     layers: Annotated[int | None, count("Fewer layers than the real model has.", least=2)] = None,
+    experts: Annotated[int | None, count("Fewer experts in a layer.")] = None,
     format: Annotated[
-        Format | None, Option(case_sensitive=False, help="The weights' type. Default: Q4_K_M.")
+        Format | None,
+        Option(case_sensitive=False, help="The weights' type. Default: Q4_K_M; MXFP4 for V4."),
     ] = None,
     seed: Annotated[int, count("Of the random weights.", least=0)] = 0,
     widen: Annotated[
@@ -40,8 +44,10 @@ def synth(
     writing.check_target(out, 0)
     geometry = next((g for name, g in GEOMETRIES.items() if name == source.lower()), None)
     with Meter() as meter:
-        if widen and (geometry or layers or format):
-            raise WoodstarError("--widen takes a trained GGUF, and no --layers or --format")
+        if widen and (geometry or layers or experts or format):
+            raise WoodstarError(
+                "--widen takes a trained GGUF, and no --layers, --experts or --format"
+            )
         if widen:
             widening.widen(out, open_checkpoint(source, progress=meter), widen, meter)
         elif geometry is None:
@@ -51,7 +57,11 @@ def synth(
         else:
             if (layers := layers or geometry.num_hidden_layers) > geometry.num_hidden_layers:
                 raise WoodstarError(f"{source} has only {geometry.num_hidden_layers} layers")
-            dense = min(geometry.first_k_dense_replace, layers - 1)
-            geometry = replace(geometry, num_hidden_layers=layers, first_k_dense_replace=dense)
-            invent.invent(out, source.lower(), geometry, format or "Q4_K_M", seed, meter)
+            least, most = geometry.num_experts_per_tok, geometry.n_routed_experts
+            if experts and not least <= experts <= most:
+                raise WoodstarError(f"--experts must be from {least} to {most} for {source}")
+            if experts and experts < most:  # too few, perhaps, to be chosen by groups
+                geometry = replace(geometry, n_routed_experts=experts, n_group=1, topk_group=1)
+            format = format or ("Q4_K_M" if isinstance(geometry, Latent) else "MXFP4")
+            invent.invent(out, source.lower(), geometry.cut(layers), format, seed, meter)
     show(f"{out}: {format_size(out.stat().st_size)}; {weights_label(open_checkpoint(out))}")

@@ -1,9 +1,12 @@
-"""The shapes of published MLA models, under the names that their config.json files use."""
+"""The shapes of published models, under the names that their config.json files use."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias
 
-Name: TypeAlias = Literal["deepseek-v2-lite", "glm-4.7-flash", "deepseek-v3", "glm-5"]
+Name: TypeAlias = Literal[
+    "deepseek-v2-lite", "glm-4.7-flash", "deepseek-v3", "deepseek-v4-flash", "glm-5"
+]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,16 +20,11 @@ class Geometry:
 
     num_attention_heads: int
     q_lora_rank: int  # 0: queries are projected in one step
-    kv_lora_rank: int = 512
-    qk_nope_head_dim: int
     qk_rope_head_dim: int = 64
-    v_head_dim: int
     index_n_heads: int = 0  # 0: attention is not sparse
     index_head_dim: int = 128
     index_topk: int = 2048
 
-    first_k_dense_replace: int
-    intermediate_size: int
     moe_intermediate_size: int
     n_routed_experts: int
     n_shared_experts: int = 1
@@ -34,11 +32,50 @@ class Geometry:
     n_group: int = 1
     topk_group: int = 1
     routed_scaling_factor: float
-    scoring_func: Literal["softmax", "sigmoid"] = "sigmoid"
+    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "sigmoid"
 
 
-GEOMETRIES: dict[Name, Geometry] = {
-    "deepseek-v2-lite": Geometry(
+@dataclass(frozen=True, kw_only=True)
+class Latent(Geometry):
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int
+    v_head_dim: int
+    first_k_dense_replace: int
+    intermediate_size: int
+
+    def cut(self, layers: int) -> Self:
+        dense = min(self.first_k_dense_replace, layers - 1)
+        return replace(self, num_hidden_layers=layers, first_k_dense_replace=dense)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compressed(Geometry):
+    head_dim: int = 512
+    o_groups: int = 8
+    o_lora_rank: int = 1024
+    sliding_window: int = 128
+    hc_mult: int = 4
+    hc_sinkhorn_iters: int = 20
+    num_hash_layers: int = 3
+    uncompressed_layers: int = 2
+
+    @property
+    def compress_ratios(self) -> list[int]:
+        ratios = [0] * self.uncompressed_layers + [4, 128] * self.num_hidden_layers
+        return ratios[: self.num_hidden_layers]
+
+    def cut(self, layers: int) -> Self:
+        """Each kind of layer keeps its share, so that a few layers cost what most layers do."""
+        return replace(
+            self,
+            num_hidden_layers=layers,
+            num_hash_layers=-(-self.num_hash_layers * layers // self.num_hidden_layers),
+            uncompressed_layers=self.uncompressed_layers * layers // self.num_hidden_layers,
+        )
+
+
+GEOMETRIES: dict[Name, Latent | Compressed] = {
+    "deepseek-v2-lite": Latent(
         vocab_size=102400,
         max_position_embeddings=163840,
         num_hidden_layers=27,
@@ -56,7 +93,7 @@ GEOMETRIES: dict[Name, Geometry] = {
         routed_scaling_factor=1.0,
         scoring_func="softmax",
     ),
-    "glm-4.7-flash": Geometry(
+    "glm-4.7-flash": Latent(
         vocab_size=154880,
         max_position_embeddings=202752,
         num_hidden_layers=47,
@@ -72,7 +109,7 @@ GEOMETRIES: dict[Name, Geometry] = {
         num_experts_per_tok=4,
         routed_scaling_factor=1.8,
     ),
-    "deepseek-v3": Geometry(
+    "deepseek-v3": Latent(
         vocab_size=129280,
         max_position_embeddings=163840,
         num_hidden_layers=61,
@@ -90,7 +127,22 @@ GEOMETRIES: dict[Name, Geometry] = {
         topk_group=4,
         routed_scaling_factor=2.5,
     ),
-    "glm-5": Geometry(
+    "deepseek-v4-flash": Compressed(
+        vocab_size=129280,
+        max_position_embeddings=1048576,
+        num_hidden_layers=43,
+        hidden_size=4096,
+        num_attention_heads=64,
+        q_lora_rank=1024,
+        index_n_heads=64,
+        index_topk=512,
+        moe_intermediate_size=2048,
+        n_routed_experts=256,
+        num_experts_per_tok=6,
+        routed_scaling_factor=1.5,
+        scoring_func="sqrtsoftplus",
+    ),
+    "glm-5": Latent(
         vocab_size=154880,
         max_position_embeddings=202752,
         num_hidden_layers=78,

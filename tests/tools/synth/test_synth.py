@@ -25,14 +25,17 @@ def shrunk(monkeypatch):
     for name, real in GEOMETRIES.items():
         sizes = {"hidden_size": 256, "intermediate_size": 288, "moe_intermediate_size": 256}
         sizes |= {"vocab_size": 1200, "num_attention_heads": 2, "n_routed_experts": 16}
+        sizes |= {"o_groups": 2, "o_lora_rank": 256}
         sizes["q_lora_rank"] = min(real.q_lora_rank, 256)
-        monkeypatch.setitem(GEOMETRIES, name, replace(real, **sizes))
+        own = {key: size for key, size in sizes.items() if hasattr(real, key)}
+        monkeypatch.setitem(GEOMETRIES, name, replace(real, **own))
 
 
 @pytest.mark.parametrize(
     "name, config",
     [
         ("deepseek-v3", "DeepseekV3Config"),
+        ("deepseek-v4-flash", "DeepseekV4Config"),
         ("glm-4.7-flash", "Glm4MoeLiteConfig"),
         ("glm-5", "GlmMoeDsaConfig"),
     ],
@@ -47,7 +50,13 @@ def test_geometries_are_the_defaults_of_transformers(name, config):
 
 @pytest.mark.parametrize(
     "name, billions",
-    [("deepseek-v2-lite", 15.7), ("glm-4.7-flash", 30), ("deepseek-v3", 671), ("glm-5", 744)],
+    [
+        ("deepseek-v2-lite", 15.7),
+        ("glm-4.7-flash", 30),
+        ("deepseek-v3", 671),
+        ("glm-5", 744),
+        ("deepseek-v4-flash", 284),
+    ],
 )
 def test_geometries_have_their_published_sizes(name, billions):
     weights = sum(prod(tensor.shape) for tensor in invent.tensors(GEOMETRIES[name], "Q4_K_M", 0))
@@ -76,6 +85,16 @@ def test_a_synthetic_model_runs_and_says_that_it_is_random(woodstar, shrunk, tmp
     ran = woodstar("run", model, *SHORT, "--json")
     assert "random weights" in ran.err and "random weights" in ran.json["synthetic"]
     assert np.isfinite(ran.json["choices"][0]["logprobs"]).all()
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4-flash"])
+def test_a_model_can_have_fewer_experts(woodstar, shrunk, tmp_path, name):
+    model = tmp_path / "made.gguf"
+    woodstar("synth", name, model, "--layers", 2, "--experts", 9)
+    assert open_checkpoint(model).tensors["blk.1.ffn_up_exps.weight"].shape[0] == 9
+    assert np.isfinite(
+        woodstar("run", model, *SHORT, "--json").json["choices"][0]["logprobs"]
+    ).all()
 
 
 def test_the_label_reaches_plans_and_traces(woodstar, shrunk, tmp_path):
@@ -112,6 +131,7 @@ def test_nothing_is_overwritten_or_left_behind(woodstar, shrunk, tmp_path, monke
     kept.write_text("mine")
     assert "exists already" in woodstar("synth", "glm-5", kept).error
     assert "only 78 layers" in woodstar("synth", "glm-5", new, "--layers", 79).error
+    assert "from 8 to 16" in woodstar("synth", "glm-5", new, "--experts", 7).error
     assert "not one of" in woodstar("synth", "glm-6", new).error
     assert "only a GGUF" in woodstar("synth", tiny.safetensors(), new, "--widen", 2).error
 
