@@ -8,6 +8,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 
@@ -41,6 +42,24 @@ class _ModelParams(ctypes.Structure):
     )
 
 
+class _ContextParams(ctypes.Structure):
+    """llama_context_params, likewise."""
+
+    _fields_ = (
+        ("sizes", ctypes.c_uint32 * 7),
+        ("threads", ctypes.c_int32 * 2),
+        ("kinds", ctypes.c_int32 * 4),
+        ("flash_attention", ctypes.c_int32),
+        ("between", ctypes.c_uint64 * 6),
+        ("cache_types", ctypes.c_int32 * 2),
+        ("after", ctypes.c_uint64 * 8),
+    )
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_uint64 * 7),)
+
+
 _SILENCE = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
 
 
@@ -51,7 +70,31 @@ def _library():
     library.llama_model_default_params.restype = _ModelParams
     library.llama_model_load_from_file.restype = ctypes.c_void_p
     library.llama_model_get_vocab.restype = ctypes.c_void_p
+    library.llama_context_default_params.restype = _ContextParams
+    library.llama_init_from_model.restype = ctypes.c_void_p
+    library.llama_batch_get_one.restype = _Batch
+    library.llama_get_logits_ith.restype = ctypes.POINTER(ctypes.c_float)
     return library
+
+
+def logits(path, ids):
+    """llama.cpp's logits [ids, vocabulary] for a GGUF, with its cache in float32."""
+    library, rows = _library(), []
+    defaults, params = library.llama_model_default_params(), library.llama_context_default_params()
+    model = ctypes.c_void_p(library.llama_model_load_from_file(os.fsencode(path), defaults))
+    assert model, f"llama.cpp cannot load {path}"
+    params.threads[:], params.cache_types[:], params.flash_attention = (1, 1), (0, 0), 0
+    context = ctypes.c_void_p(library.llama_init_from_model(model, params))
+    assert context, f"llama.cpp cannot run {path}"
+    size = library.llama_vocab_n_tokens(ctypes.c_void_p(library.llama_model_get_vocab(model)))
+    for token in map(ctypes.c_int32, ids):
+        assert not library.llama_decode(
+            context, library.llama_batch_get_one(ctypes.byref(token), 1)
+        )
+        rows.append(library.llama_get_logits_ith(context, -1)[:size])
+    library.llama_free(context)
+    library.llama_model_free(model)
+    return np.array(rows, np.float32)
 
 
 class Vocabulary:

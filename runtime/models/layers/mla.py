@@ -7,6 +7,7 @@ and the result is taken out of it.
 
 from woodstar.kv.layout import Plane
 from woodstar.runtime.backends.base import Array
+from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
 from woodstar.runtime.models.layers.indexer import Indexer
@@ -66,15 +67,22 @@ class LatentAttention(Attention):
                 "attn_kv_b", heads, plain, value, rank
             )
         self.output = weights.matrix("attn_output", hidden, heads * value, bias=bias)
+        self.gated = "attn_gate.weight" in weights
+        if self.gated:
+            self.gate = weights.matrix("attn_gate", heads * value, hidden)
+            self.elementwise: Elementwise = weights.extension("elementwise")
 
         self.plane = Plane(weights.layer, "latent", 1, latent, rope.width)
         self.planes = (self.plane, indexer.plane) if indexer else (self.plane,)
-        results = latent + query_rank + heads * (key + latent + rank + value)
+        results = latent + query_rank + heads * (key + latent + rank + value * (1 + self.gated))
         widest_input = max(hidden, query_rank, heads * max(latent, plain, value))
         self.tile_floats = results + 3 * widest_input + (indexer.tile_floats if indexer else 0)
         self.kept_floats = rope.width + (indexer.top_k if indexer else 0)
 
     def __call__(self, tile: Tile) -> None:
+        self.mix(tile, tile.x)
+
+    def mix(self, tile: Tile, add_to: Array) -> None:
         backend, rows, rank, plane = tile.backend, len(tile.x), self.rank, self.plane
         down = backend.linear(tile.x, self.down, norm=self.norm)
         for stored, values in self._finish(tile, down).items():
@@ -106,7 +114,10 @@ class LatentAttention(Attention):
         )
         values = tile.scratch("values", self.heads, self.value)
         backend.linear_heads(mixed, self.out_of_latent, values)
-        backend.linear(values.reshape(rows, -1), self.output, add_to=tile.x)
+        if self.gated:
+            gates = backend.linear(tile.x, self.gate, norm=self.norm).reshape(values.shape)
+            self.elementwise.multiply(values, gates, "sigmoid", out=values)
+        backend.linear(values.reshape(rows, -1), self.output, add_to=add_to)
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
         return self._finish(tile, tile.backend.linear(tile.x, self.down_stored, norm=self.norm))

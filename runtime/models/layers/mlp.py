@@ -146,5 +146,8 @@ class Mixture(FeedForward):
         """Tell the pager what this layer's router makes of an earlier layer's state."""
         x = step.x[step.batch.wanted] if self.last and step.has_unwanted else step.x
         if len(x):
-            routes = step.backend.route(step.backend.norm(x, self.norm), self.router)
-            step.pager.lookahead(self.layer, routes.experts)
+            normed = step.backend.norm(self.estimate_input(x), self.norm)
+            step.pager.lookahead(self.layer, step.backend.route(normed, self.router).experts)
+
+    def estimate_input(self, x: Array) -> Array:
+        return x

@@ -64,7 +64,7 @@ def _full_size(*sizes, **others):
     return shared | dict(zip(_SIZES, sizes, strict=True)) | others
 
 
-def _layer(c, index):
+def attention(c):
     hidden, heads, bias = c["hidden_size"], c["num_attention_heads"], c.get("attention_bias")
     rank, query_rank, value = c["kv_lora_rank"], c["q_lora_rank"], c["v_head_dim"]
     plain, rotary = c["qk_nope_head_dim"], c["qk_rope_head_dim"]
@@ -78,6 +78,11 @@ def _layer(c, index):
     yield "self_attn.kv_a_layernorm.weight", (rank,)
     yield "self_attn.kv_b_proj.weight", (heads * (plain + value), rank)
     yield from linear("self_attn.o_proj", (hidden, heads * value), bias)
+
+
+def _layer(c, index):
+    yield from attention(c)
+    hidden, query_rank = c["hidden_size"], c["q_lora_rank"]
     if "index_topk" in c and (not c.get("indexer_types") or c["indexer_types"][index] == "full"):
         width = c["index_head_dim"]
         yield "self_attn.indexer.wq_b.weight", (c["index_n_heads"] * width, query_rank)
@@ -99,7 +104,7 @@ def _layer(c, index):
         yield from swiglu("mlp.shared_experts", hidden, shared * inner, c.get("mlp_bias"))
 
 
-def _metadata(c):
+def metadata(c):
     """With `unsplit` in the config, attn_kv_b stays whole, as in older files."""
     values = {name: c.get(key) for key, name in _KEYS.items()}
     suffix = "" if c.get("unsplit") else "_mla"
@@ -114,25 +119,26 @@ def _metadata(c):
     return values
 
 
-def _tensors(c, tensors):
-    def pairs():
-        for name, values in tiny_gguf.stacked(tensors).items():
-            if "kv_b_proj" in name and not c.get("unsplit"):
-                by_head = values.reshape(c["num_attention_heads"], -1, c["kv_lora_rank"])
-                keys, rest = np.split(by_head, [c["qk_nope_head_dim"]], axis=1)
-                yield name.replace("kv_b", "k_b"), keys.swapaxes(1, 2)
-                yield name.replace("kv_b", "v_b"), rest
-            else:
-                yield name.replace("correction_bias", "correction.bias"), values
+def split_keys_and_values(c, tensors):
+    for name, values in tensors.items():
+        if "kv_b_proj" in name and not c.get("unsplit"):
+            by_head = values.reshape(c["num_attention_heads"], -1, c["kv_lora_rank"])
+            keys, rest = np.split(by_head, [c["qk_nope_head_dim"]], axis=1)
+            yield name.replace("kv_b", "k_b"), keys.swapaxes(1, 2)
+            yield name.replace("kv_b", "v_b"), rest
+        else:
+            yield name.replace("correction_bias", "correction.bias"), values
 
-    return tiny_gguf.renamed(c, "GLM_DSA", pairs())
+
+def _tensors(c, tensors):
+    return tiny_gguf.renamed(c, "GLM_DSA", split_keys_and_values(c, tiny_gguf.stacked(tensors)))
 
 
 def _tiny(name, config, architecture, *, dense=3, **fields):
     return Tiny(
         config | {"architectures": [f"{name}ForCausalLM"]},
         decoder(_layer),
-        Gguf(architecture, _metadata, _tensors),
+        Gguf(architecture, metadata, _tensors),
         optional=_OPTIONAL,
         defaulted={"num_hidden_layers": 4, "n_routed_experts": 16, "first_k_dense_replace": dense},
         **fields,

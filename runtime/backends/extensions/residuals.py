@@ -1,0 +1,13 @@
+"""Attention over a row's residual streams."""
+
+from typing import Protocol
+
+from woodstar.runtime.backends.base import Array
+
+
+class Residuals(Protocol):
+    def pool(self, streams: Array, query: Array, eps: float) -> Array:
+        """Average [rows, streams, width] to [rows, width].
+
+        The weights are a softmax over `query` . stream / the stream's root mean square.
+        """

@@ -1,0 +1,17 @@
+"""The reference for `backends.extensions.residuals`."""
+
+import torch
+from torch import Tensor
+
+from woodstar.runtime.backends.extensions.residuals import Residuals
+from woodstar.runtime.backends.torch.backend import TorchBackend
+
+
+class Operations(Residuals):
+    def __init__(self, backend: TorchBackend) -> None:
+        """It needs nothing of the backend."""
+
+    def pool(self, streams: Tensor, query: Tensor, eps: float) -> Tensor:
+        mean_squares = torch.linalg.vector_norm(streams, dim=-1).square() / len(query)
+        scores = streams @ query * torch.rsqrt(mean_squares + eps)
+        return torch.einsum("rs,rsw->rw", scores.softmax(dim=-1), streams)

@@ -1,0 +1,72 @@
+"""Kimi K3, for text: Kimi Linear with attention residuals, narrow experts and soft limits."""
+
+from woodstar.runtime.backends.base import Gate
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.families import kimi_linear
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers import delta
+from woodstar.runtime.models.layers.pooled import (
+    PooledAttention,
+    PooledDecoder,
+    PooledDense,
+    PooledMixture,
+)
+from woodstar.runtime.models.weights import Names, Weights
+
+NAMES: Names = {
+    **kimi_linear.NAMES,
+    "blk": "language_model.model.layers.{}.",
+    "token_embd": "language_model.model.embed_tokens",
+    "output_norm": "language_model.model.norm",
+    "output": "language_model.lm_head",
+    "output_res_norm": "language_model.model.output_attn_res_norm",
+    "output_res_proj": "language_model.model.output_attn_res_proj",
+    "attn_res_norm": "self_attention_res_norm",
+    "attn_res_proj": "self_attention_res_proj",
+    "ffn_res_norm": "mlp_res_norm",
+    "ffn_res_proj": "mlp_res_proj",
+    "attn_gate": "self_attn.g_proj",
+    "ffn_routed_down": "block_sparse_moe.routed_expert_down_proj",
+    "ffn_routed_up": "block_sparse_moe.routed_expert_up_proj",
+    "ffn_routed_norm": "block_sparse_moe.routed_expert_norm",
+}
+GGUF_KEYS = kimi_linear.GGUF_KEYS | {
+    "activation_situ_beta": "activation.situ_beta",
+    "activation_situ_linear_beta": "activation.situ_linear_beta",
+    "attn_res_block_size": "attn_res.block_size",
+    "routed_expert_hidden_size": "expert_latent_length",
+}
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    config.choice("dsa_config", (None,))
+    attention = kimi_linear.attention_layers(config)
+    gate = Gate(
+        soft_gate_limit=config.number("activation_situ_beta"),
+        soft_up_limit=config.number("activation_situ_linear_beta"),
+    )
+
+    def block(layer: Weights) -> Block:
+        pooled = PooledAttention(config, layer, attention(layer))
+        if layer.layer < config.count("first_k_dense_replace", 0, least=0):
+            return Block(pooled, PooledDense(config, layer, gate))
+        return Block(pooled, PooledMixture(config, layer, kimi_linear.router(config, layer), gate))
+
+    return PooledDecoder(config, weights, block)
+
+
+K3 = Family(
+    "kimi_k3",
+    build,
+    NAMES,
+    GGUF_KEYS,
+    {"rms_norm_eps": 1e-5},
+    kimi_linear.JSON_KEYS,
+    activation="situ",
+    section="text_config",
+    extensions=(*delta.EXTENSIONS, "residuals"),
+    ignored=("vision_tower.", "mm_projector."),
+)
+MODEL_TYPES = {"kimi_k3": K3}
+GGUF_ARCHITECTURES = {"kimi-k3": K3}

@@ -1,0 +1,157 @@
+"""Kimi Linear: delta-rule layers with a decay for each channel, and unrotated latent attention."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from woodstar.runtime.backends.base import Router
+from woodstar.runtime.backends.extensions.recurrent import DeltaRule
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.families import deepseek
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers.delta import EXTENSIONS, DeltaAttention, Projection, read_rate
+from woodstar.runtime.models.layers.mla import LatentAttention
+from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
+from woodstar.runtime.models.layers.rope import Rope
+from woodstar.runtime.models.weights import Names, Weights
+
+NAMES: Names = {
+    **deepseek.NAMES,
+    "ssm_conv1d_q": "self_attn.q_conv1d",
+    "ssm_conv1d_k": "self_attn.k_conv1d",
+    "ssm_conv1d_v": "self_attn.v_conv1d",
+    "ssm_conv1d": "self_attn.conv1d",
+    "ssm_a": ("self_attn.A_log", "self_attn.forget_gate.A_log"),
+    "ssm_dt.bias": ("self_attn.dt_bias", "self_attn.forget_gate.dt_bias"),
+    "ssm_beta": "self_attn.b_proj",
+    "ssm_f_a": ("self_attn.f_a_proj", "self_attn.forget_gate.f_a_proj"),
+    "ssm_f_b": ("self_attn.f_b_proj", "self_attn.forget_gate.f_b_proj"),
+    "ssm_g": "self_attn.g_proj",
+    "ssm_g_a": "self_attn.g_a_proj",
+    "ssm_g_b": "self_attn.g_b_proj",
+    "ssm_norm": "self_attn.o_norm",
+    # Mixtures are published as `block_sparse_moe`. transformers saves either name for any layer.
+    **{
+        role: (name.replace("mlp", "block_sparse_moe"), name)
+        for role, name in deepseek.NAMES.items()
+        if isinstance(name, str) and name.startswith("mlp.")
+    },
+    "gate_exp": "block_sparse_moe.experts.{}.w1",
+    "up_exp": "block_sparse_moe.experts.{}.w3",
+    "down_exp": "block_sparse_moe.experts.{}.w2",
+}
+JSON_KEYS = {
+    "max_position_embeddings": "model_max_length",
+    "n_group": "num_expert_group",
+    "n_routed_experts": "num_experts",
+    "n_shared_experts": "num_shared_experts",
+    "norm_topk_prob": "moe_renormalize",
+    "num_experts_per_tok": "num_experts_per_token",
+}
+GGUF_KEYS = deepseek.GGUF_KEYS | {
+    "head_dim": "kda.head_dim",
+    "gate_lower_bound": "kda.gate_lower_bound",
+    "num_heads": "attention.head_count",
+    "short_conv_kernel_size": "ssm.conv_kernel",
+}
+DEFAULTS = {
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 1,
+    "rms_norm_eps": 1e-5,
+    "routed_scaling_factor": 2.446,
+}
+_GGUF_SIGMOID = 2
+
+
+def _linear_settings(config: Config) -> Config:
+    return config if config.gguf else config.section("linear_attn_config")
+
+
+def _latent_layers(config: Config) -> list[bool]:
+    if config.gguf:
+        settings, key = config, "num_key_value_heads"
+        latent = [heads == 1 for heads in config.per_layer(key, (0, 1))]
+    else:
+        settings, key = _linear_settings(config), "full_attn_layers"
+        numbers = settings.get(key)  # they count from 1
+        latent = [isinstance(numbers, list) and n + 1 in numbers for n in range(config.layers)]
+    if not any(latent):
+        raise settings.refuse(key, "a list with one or more layers of latent attention")
+    return latent
+
+
+def _no_rotation(config: Config) -> Rope:
+    """The part of the key that heads share is turned by an angle of 0."""
+    config.choice("mla_use_nope", (True,))
+    width = config.count("qk_rope_head_dim")
+    if width % 2 or width > 4096:
+        raise config.refuse("qk_rope_head_dim", "even and at most 4096")
+    return Rope(np.zeros(width // 2, np.float32))
+
+
+def _delta(config: Config, layer: Weights) -> DeltaAttention:
+    settings, hidden = _linear_settings(config), config.hidden
+    heads, width = settings.count("num_heads"), settings.count("head_dim")
+    inner, positions = heads * width, settings.count("short_conv_kernel_size")
+    floor = settings.number("gate_lower_bound", 0, above=-100)
+    if floor >= 0 and "gate_lower_bound" in settings:
+        raise settings.refuse("gate_lower_bound", "below 0")
+
+    def low_rank(role: str) -> Projection:
+        first = layer.part(f"{role}_a", width, hidden)
+        return Projection(first, layer.matrix(f"{role}_b", inner, width))
+
+    rate, bias = read_rate(config, layer, heads), layer.vector("ssm_dt.bias", inner)
+    if "ssm_conv1d.weight" in layer:
+        taps = [layer.floats("ssm_conv1d.weight", 3 * inner, positions)]
+    else:
+        taps = [layer.floats(f"ssm_conv1d_{name}.weight", inner, positions) for name in "qkv"]
+    whole = "ssm_g.weight" in layer
+    return DeltaAttention(
+        config,
+        layer,
+        DeltaRule(heads, heads, width, width, rate, bias, floor),
+        qkv=[layer.part(f"attn_{name}", inner, hidden) for name in "qkv"],
+        taps=np.concatenate(taps),
+        forget=low_rank("ssm_f"),
+        gate=Projection(layer.part("ssm_g", inner, hidden)) if whole else low_rank("ssm_g"),
+        activation="sigmoid",
+        output="attn_output",
+    )
+
+
+def attention_layers(config: Config) -> Callable[[Weights], DeltaAttention | LatentAttention]:
+    latent, rope = _latent_layers(config), _no_rotation(config)
+    return lambda layer: (
+        LatentAttention(config, layer, rope) if latent[layer.layer] else _delta(config, layer)
+    )
+
+
+def router(config: Config, layer: Weights) -> Router:
+    config.choice("moe_layer_freq", (1,))
+    config.choice("moe_router_activation_func", ("sigmoid",))
+    config.choice("expert_gating_func", (_GGUF_SIGMOID,))
+    experts, normalise = config.count("n_routed_experts"), config.flag("norm_topk_prob", True)
+    return read_router(
+        config, layer, experts, "sigmoid", normalise=normalise, biased=True, group_score_terms=2
+    )
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    experts, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
+    attention, shared = attention_layers(config), config.count("n_shared_experts", least=0)
+
+    def block(layer: Weights) -> Block:
+        if layer.layer < config.count("first_k_dense_replace", 0, least=0):
+            return Block(attention(layer), Dense(config, layer))
+        routes = router(config, layer)
+        mixture = Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
+        return Block(attention(layer), mixture)
+
+    return Decoder(config, weights, block)
+
+
+LINEAR = Family("kimi_linear", build, NAMES, GGUF_KEYS, DEFAULTS, JSON_KEYS, extensions=EXTENSIONS)
+MODEL_TYPES = {"kimi_linear": LINEAR}
+GGUF_ARCHITECTURES = {"kimi-linear": LINEAR}

@@ -1,0 +1,130 @@
+"""Qwen3.5 MoE's language model: three delta-rule layers to each layer of gated attention."""
+
+from woodstar.runtime.backends.extensions.recurrent import DeltaRule
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers.delta import EXTENSIONS, DeltaAttention, Projection, read_rate
+from woodstar.runtime.models.layers.gated import GatedAttention, GatedSharedExpert
+from woodstar.runtime.models.layers.mlp import Mixture, read_router
+from woodstar.runtime.models.layers.rope import Rope, read_rope
+from woodstar.runtime.models.weights import Names, Weights
+
+NAMES: Names = {
+    "blk": ("model.language_model.layers.{}.", "model.layers.{}."),
+    "token_embd": ("model.language_model.embed_tokens", "model.embed_tokens"),
+    "output_norm": ("model.language_model.norm", "model.norm"),
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    "gate_exp": "mlp.experts.{}.gate_proj",
+    "up_exp": "mlp.experts.{}.up_proj",
+    "down_exp": "mlp.experts.{}.down_proj",
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+}
+GGUF_KEYS = {
+    "head_dim": "attention.key_length",
+    "layer_types": "attention.recurrent_layers",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "num_experts": "expert_count",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
+
+
+def _linear_layers(config: Config) -> list[bool]:
+    if "layer_types" in config:
+        linear, full = (True, False) if config.gguf else ("linear_attention", "full_attention")
+        return [kind == linear for kind in config.per_layer("layer_types", (linear, full))]
+    interval = config.count("full_attention_interval", 4)
+    return [(layer + 1) % interval > 0 for layer in range(config.layers)]
+
+
+def _rope(config: Config, width: int) -> Rope:
+    fraction = config.number("partial_rotary_factor", 0.25)
+    fraction = config.section("rope_parameters").number("partial_rotary_factor", fraction)
+    rope = read_rope(config, "rope.dimension_count", int(width * fraction), fraction=fraction)
+    if rope.width > width:
+        raise config.refuse("head_dim", f"at least the {rope.width} values that are rotated")
+    return rope
+
+
+def _delta(config: Config, layer: Weights) -> DeltaAttention:
+    hidden, heads = config.hidden, config.count("linear_num_value_heads")
+    key_heads, key_width = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
+    if heads % key_heads:
+        raise config.refuse("linear_num_key_heads", f"a divisor of the {heads} value heads")
+    width = (
+        config.count("ssm.inner_size", least=heads) // heads
+        if config.gguf
+        else config.count("linear_value_head_dim")
+    )
+    rate, bias = read_rate(config, layer, heads), layer.vector("ssm_dt.bias", heads)
+    # The GGUF converter reorders the value heads so that they take the key heads in turn.
+    rule = DeltaRule(key_heads, heads, key_width, width, rate, bias, tiled=config.gguf)
+    return DeltaAttention(
+        config,
+        layer,
+        rule,
+        qkv=[layer.part("attn_qkv", rule.inputs, hidden)],
+        taps=layer.floats("ssm_conv1d.weight", rule.inputs, config.count("linear_conv_kernel_dim")),
+        forget=Projection(layer.part("ssm_alpha", heads, hidden)),
+        gate=Projection(layer.part("attn_gate", heads * width, hidden)),
+        activation="silu",
+        output="ssm_out",
+    )
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    config.choice("attn_output_gate", (True,))
+    config.choice("mlp_only_layers", ([],))
+    linear, width = _linear_layers(config), config.count("head_dim")
+    if all(linear):
+        raise config.refuse("layer_types", "a list with one or more layers of full attention")
+    rope, experts = _rope(config, width), config.count("num_experts")
+    inner = config.count("moe_intermediate_size")
+
+    def block(layer: Weights) -> Block:
+        router = read_router(config, layer, experts, "softmax", normalise=True)
+        mixture = Mixture(
+            config, layer, router, experts=experts, inner=inner, norm="post_attention_norm"
+        )
+        shared = GatedSharedExpert(config, layer, config.count("shared_expert_intermediate_size"))
+        mixture.shared, mixture.tile_floats = shared, shared.tile_floats
+        if linear[layer.layer]:
+            return Block(_delta(config, layer), mixture)
+        return Block(GatedAttention(config, layer, rope, width), mixture)
+
+    return Decoder(config, weights.with_norm_offset(0 if config.gguf else 1), block)
+
+
+QWEN = Family(
+    "qwen3_5_moe",
+    build,
+    NAMES,
+    GGUF_KEYS,
+    {"rms_norm_eps": 1e-6},
+    section="text_config",
+    extensions=EXTENSIONS,
+    ignored=("model.visual.", "mtp."),
+)
+MODEL_TYPES = {"qwen3_5_moe": QWEN, "qwen3_5_moe_text": QWEN}
+GGUF_ARCHITECTURES = {"qwen35moe": QWEN}

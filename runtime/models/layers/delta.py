@@ -1,0 +1,91 @@
+"""Linear attention by the gated delta rule. It keeps no rows: its whole past is carried state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from woodstar.kv.layout import Carried, Plane
+from woodstar.runtime.backends.base import Array, Floats, Matrix
+from woodstar.runtime.backends.extensions.elementwise import Activation, Elementwise
+from woodstar.runtime.backends.extensions.recurrent import DeltaRule, Recurrent
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.layers.base import Attention
+from woodstar.runtime.models.layers.convolution import ShortConvolution, runs
+from woodstar.runtime.models.step import Tile
+from woodstar.runtime.models.weights import Part, Weights
+
+EXTENSIONS = ("elementwise", "recurrent")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A map from the layer's input, whole or as two factors of low rank."""
+
+    first: Part
+    second: Matrix | None = None
+
+    def finish(self, tile: Tile, columns: Array) -> Array:
+        return columns if self.second is None else tile.backend.linear(columns, self.second)
+
+
+def read_rate(config: Config, weights: Weights, heads: int) -> Array:
+    """Safetensors hold the log of each head's rate of decay, and GGUF its negative."""
+    length = max(weights.tensor("ssm_a").shape[0], heads)  # Kimi K3 pads it
+    stored = weights.floats("ssm_a", length)[:heads]
+    return weights.array(-stored if config.gguf else np.exp(stored))
+
+
+class DeltaAttention(Attention):
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        rule: DeltaRule,
+        *,
+        qkv: Sequence[Part],
+        taps: Floats,
+        forget: Projection,
+        gate: Projection,
+        activation: Activation,
+        output: str,
+    ) -> None:
+        hidden, eps = config.hidden, config.number("rms_norm_eps")
+        values = rule.heads * rule.value_width
+        self.rule, self.forget, self.gate, self.activation = rule, forget, gate, activation
+        self.norm = weights.norm("attn_norm", hidden, eps)
+        others = (gate.first, forget.first, weights.part("ssm_beta", rule.heads, hidden))
+        self.inputs = weights.stack(*qkv, *others)
+        ends = list(accumulate((part.stored.shape[0] for part in others), initial=rule.inputs))
+        self.columns = [slice(*span) for span in pairwise((0, *ends))]
+        self.convolution = ShortConvolution(weights, "convolution", taps, silu=True)
+        self.head_norm = weights.with_norm_offset(0).norm("ssm_norm", rule.value_width, eps)
+        self.output = weights.matrix(output, hidden, values)
+        self.recurrent: Recurrent = weights.extension("recurrent")
+        self.elementwise: Elementwise = weights.extension("elementwise")
+
+        self.memory = Carried(weights.layer, "memory", rule.state_size)
+        self.carried = (self.convolution.carried, self.memory)
+        self.tile_floats = 3 * hidden + ends[-1] + 2 * rule.heads * rule.key_width + 4 * values
+
+    def __call__(self, tile: Tile) -> None:
+        self.mix(tile, tile.x)
+
+    def mix(self, tile: Tile, add_to: Array) -> None:
+        backend, rule, count = tile.backend, self.rule, len(tile.x)
+        inputs = backend.linear(tile.x, self.inputs, norm=self.norm)
+        qkv, gates, forget, beta = (inputs[:, columns] for columns in self.columns)
+        self.convolution(tile, qkv)
+        forget = self.forget.finish(tile, forget)
+        mixed = backend.empty(count, rule.heads, rule.value_width)
+        for rows, state in runs(tile):
+            self.recurrent.delta_rule(
+                qkv[rows], forget[rows], beta[rows], rule, state[self.memory], mixed[rows]
+            )
+        gates = self.gate.finish(tile, gates).reshape(mixed.shape)
+        self.elementwise.multiply(mixed, gates, self.activation, norm=self.head_norm, out=mixed)
+        backend.linear(mixed.reshape(count, -1), self.output, add_to=add_to)
+
+    def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
+        return {}
