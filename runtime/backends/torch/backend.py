@@ -71,7 +71,7 @@ class Cache:
         return self.plane(plane)[pages, positions % PAGE].float()
 
     def runs(self, plane: Plane, heads: int, window: int = 0) -> Iterator[tuple[Tensor, ...]]:
-        """A few rows of one sequence, the stored rows in their reach, and how far back each lies."""
+        """A few rows of one sequence, the stored rows in their reach, and the distances back."""
         latest = (self.positions + 1) // plane.every - 1
         for sequence in set(self.sequences.tolist()):
             own = (self.sequences == sequence).nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""Each weight format against the gguf package's dequantiser or torch's types, on each instruction set."""
+"""Each weight format against gguf's dequantiser or torch's types, on each instruction set."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,10 @@ from tests.runtime.backends.helpers import (
     BEST,
     OTHER_SETS,
     cpu,
-    true_values,
     normal,
     random_weights,
     relative_error,
+    true_values,
 )
 from woodstar.pager.tensors import BLOCKS
 from woodstar.runtime.backends import FORMATS
