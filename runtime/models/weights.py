@@ -293,14 +293,14 @@ class Weights:
     def _split_scaled_heads(self, tensor: Tensor, heads: int, first: int) -> tuple[Matrix, Matrix]:
         """Square blocks turn with their scales. If the cut crosses blocks, both halves are F32."""
         (_, rows, columns), (outputs, inputs) = SCALES[tensor.format], tensor.shape
-        whole = rows == columns and not (first % rows or outputs // heads % rows)
+        whole = rows == columns and not any(n % rows for n in (first, outputs // heads, inputs))
         stored = self._read(tensor) if whole else Stored("F32", tensor.shape, self._widened(tensor))
         self.reserve(tensor.size if whole else 0, 4 * outputs * inputs)
         if self._backend is None:
             return None, None
 
         def cut(data: NDArray[np.uint8], block: int) -> list[NDArray[np.uint8]]:
-            items = data.reshape(heads, outputs // heads // block, -(-inputs // block), -1)
+            items = data.reshape(heads, outputs // heads // block, inputs // block, -1)
             left, right = np.split(items, [first // block], axis=1)
             return [left.swapaxes(1, 2).flatten(), right.flatten()]
 

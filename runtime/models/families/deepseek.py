@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 (so Kimi K2, K2.5 and Moonlight) and V3.2: latent attention and shared experts."""
+"""DeepSeek V2, V3 (so Kimi K2, K2.5, Moonlight) and V3.2: latent attention and shared experts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -21,10 +21,14 @@ def sampling(max_tokens=6, **settings):
     return Sampling(max_tokens=max_tokens, **{"seed": 0, "ignore_eos": True} | settings)
 
 
+def layout_of(model=None):
+    return describe(open_checkpoint(model or tiny.safetensors())).state_layout("fast")
+
+
 def kv_cache(pages, model=None):
-    """The `kv_cache` option for a pool of that many pages."""
-    architecture = describe(open_checkpoint(model or tiny.safetensors()))
-    return pages * architecture.state_layout("fast").page_bytes
+    """The `kv_cache` option for that many pages, beside one sequence's carried state."""
+    layout = layout_of(model)
+    return (pages + 4 * layout.carried_pages) * layout.page_bytes
 
 
 @asynccontextmanager
@@ -114,6 +118,10 @@ async def checked(engine, generation, ids, embeddings=None):
 async def run(engine, ids, settings=None, **extras):
     generation = engine.generate(ids, settings or sampling(), **extras)
     return await checked(engine, generation, ids, extras.get("embeddings"))
+
+
+async def cached(engine, ids, settings=None, **extras):
+    return (await run(engine, ids, settings, **extras)).usage.cached_tokens
 
 
 def add_carried_state(monkeypatch):

@@ -10,6 +10,7 @@ from tests.runtime.engine.support import (
     check_pages,
     checked,
     kv_cache,
+    layout_of,
     opened,
     sampling,
 )
@@ -97,12 +98,10 @@ class Machine:
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "carried"])
-async def test_no_history_changes_a_bit_or_leaks_a_page(family, seed, tmp_path, request):
-    if family == "carried":
-        request.getfixturevalue("carried")
-    model = tiny.safetensors("granitemoe" if family == "carried" else family)
-    machine = Machine(f"{family} {seed}", exact=family != "carried")
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+async def test_no_history_changes_a_bit_or_leaks_a_page(family, seed, tmp_path):
+    model = tiny.safetensors(family)
+    machine = Machine(f"{family} {seed}", exact=not layout_of(model).carried)
     moves = [machine.turn, machine.edit, machine.samples, machine.fork, machine.crowd]
     moves += [machine.cancel, machine.evict, *[machine.named] * (2 * seed)]
     for _restart in range(3):

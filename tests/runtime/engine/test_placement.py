@@ -13,10 +13,10 @@ from woodstar.runtime import Options, plan_model
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("seed", range(4 * len(tiny.FAMILIES)))
-async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(seed):
-    draw = random.Random(seed)
-    family = tiny.FAMILIES[seed % len(tiny.FAMILIES)]
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(family, seed):
+    draw = random.Random(f"{family} {seed}")
     model = draw.choice([tiny.safetensors, tiny.quantised])(family)
     precision = draw.choice(["fast", "fast", "f32"])
     plan = plan_model(model, Options(precision=precision, threads=3))

@@ -1,13 +1,11 @@
 import asyncio
-import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from tests.runtime.engine.support import (
+    cached,
     check_pages,
     checked,
     cold_logits,
@@ -26,55 +24,6 @@ from woodstar.runtime import Chat, Started, Token
 from woodstar.runtime.events import Divergence
 
 pytestmark = pytest.mark.anyio
-
-
-async def cached(engine, ids, settings=None, **extras):
-    return (await run(engine, ids, settings, **extras)).usage.cached_tokens
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-async def test_reused_and_forked_state_is_exact_to_the_token_and_the_bit(family):
-    ids = prompt(70)
-    async with opened(tiny.safetensors(family)) as engine:
-        batches = watch(engine)
-        first = await run(engine, ids, sampling(30))
-        second = [*ids, *first.choices[0].token_ids, *prompt(9, seed=1)]
-        assert await cached(engine, second) == 99  # the last sampled token was never fed
-        assert rows(batches) == len(second) + 5
-        assert await cached(engine, ids) == 69  # one token is always fed anew
-        assert await cached(engine, [*ids[:45], 257, *ids[46:]], sampling(n=3)) == 45
-        await check_pages(engine)
-
-
-RESUME = """
-import asyncio, json, sys
-from woodstar.runtime import Chat, Engine, Sampling
-
-async def main():
-    for model, folder, ids in json.loads(sys.argv[1]):
-        async with Engine.open(model, cache_dir=folder + "/store", threads=1) as engine:
-            async with Chat.open(engine, folder + "/chat.coli_kv") as chat:
-                await chat.send_raw(ids[:50], Sampling(max_tokens=0)).result()
-            await engine.generate(ids[::-1][:50], Sampling(max_tokens=0)).result()
-
-asyncio.run(main())
-"""
-
-
-async def test_state_saved_by_another_process_resumes_to_the_bit(tmp_path):
-    ids = prompt(60)
-    jobs = [(str(tiny.safetensors(name)), str(tmp_path / name), ids) for name in tiny.FAMILIES]
-    for name in tiny.FAMILIES:
-        (tmp_path / name).mkdir()
-    subprocess.run([sys.executable, "-P", "-c", RESUME, json.dumps(jobs)], check=True)
-    for model, folder, _ in jobs:
-        async with opened(model, cache_dir=f"{folder}/store") as engine:
-            stored = await run(engine, ids[::-1])
-            async with Chat.open(engine, f"{folder}/chat.coli_kv") as chat:
-                named = await checked(engine, chat.send_raw(ids[50:], sampling()), ids)
-        for result in (stored, named):
-            assert result.usage.cached_tokens == 50
-            assert result.io.kv_bytes_read >= 50 * engine.plan.position_bytes
 
 
 async def test_a_prompt_that_was_rendered_differently_says_where_and_on_what_text():

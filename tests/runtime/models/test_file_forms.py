@@ -1,12 +1,13 @@
 """However a checkpoint is laid out, it gives the logits of its weights."""
 
 import json
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 
-from tests.support import tiny
+from tests.support import tiny, tiny_gguf
 from tests.support.bare import Bare, prompt, reference_logits, reference_model
 from tests.support.tiny import write_gguf
 
@@ -41,6 +42,30 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
     folder = tiny.write_safetensors(tmp_path, config, tensors)
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
     assert_matches(folder, tiny.safetensors("deepseek_v3"))
+
+
+def test_kimi_k2_5_is_deepseek_v3_beside_a_vision_tower(tmp_path):
+    config = tiny.config("deepseek_v3")
+    tensors = {f"language_model.{name}": values for name, values in tiny.weights(config).items()}
+    tensors["vision_tower.encoder.blocks.0.norm0.weight"] = np.ones(8, np.float32)
+    folder = tiny.write_safetensors(tmp_path, config, tensors)
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "kimi_k25", "text_config": config})
+    )
+    assert_matches(folder, tiny.safetensors("deepseek_v3"))
+
+
+def test_early_gguf_of_mixtral_has_a_tensor_for_each_expert(tmp_path):
+    config, layout = tiny.config("mixtral"), tiny.SPECS["mixtral"].gguf
+
+    def apart(c, tensors):
+        for name, values in layout.tensors(c, tensors):
+            each = ((name.replace("_exps", f".{index}"), one) for index, one in enumerate(values))
+            yield from each if "_exps" in name else [(name, values)]
+
+    path, early = tmp_path / "m.gguf", replace(layout, tensors=apart)
+    tiny_gguf.write(path, early, config, tiny.weights(config), "F32", {})
+    assert_matches(path, tiny.safetensors("mixtral"))
 
 
 def test_layers_for_multi_token_prediction_are_ignored(tmp_path):

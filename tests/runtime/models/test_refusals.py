@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import tiny
-from tests.support.bare import Bare, ints
+from tests.support.bare import Bare, ints, reference_model
 from tests.support.families.latent import YARN
 from tests.support.tiny import write_gguf
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
@@ -65,6 +65,9 @@ def test_describing_reads_no_weight(family, make, monkeypatch):
         ("deepseek_v3", {"qk_rope_head_dim": 15}, "qk_rope_head_dim is 15"),
         ("deepseek_v3", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv is 8.0"),
+        ("gpt_oss", {"layer_types": ["chunked_attention"] * 4}, "layer_types is"),
+        ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types is ['dense']"),
         ("glm_moe_dsa", {"indexer_types": ["shared"] * 4}, "first layer has its own indexer"),
         ("glm_moe_dsa", {"indexer_types": ["full", "half"] * 2}, "indexer_types is"),
@@ -92,8 +95,18 @@ def test_a_gguf_setting_is_refused_by_its_own_name(key, value, tmp_path):
     assert_refused(open_checkpoint(path), f"deepseek2.{key} is")
 
 
-@pytest.mark.parametrize("make", [tiny.safetensors, tiny.gguf])
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v2", "glm_moe_dsa"])
+def test_a_dense_llama_is_refused_for_its_lack_of_experts():
+    dense = altered(tiny.gguf("mixtral"), {"llama.expert_count": None})
+    assert_refused(dense, "llama.expert_count is missing")
+
+
+def test_unquantised_gpt_oss_safetensors_are_refused_with_the_reason(tmp_path):
+    reference_model(tiny.safetensors("gpt_oss")).save_pretrained(tmp_path)
+    assert_refused(open_checkpoint(tmp_path), "gate_up_proj is not MXFP4")
+
+
+@pytest.mark.parametrize("make", [tiny.safetensors, tiny.quantised])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_no_odd_setting_escapes_as_another_error(family, make):
     checkpoint, refused = open_checkpoint(make(family)), 0
     for key in checkpoint.config:

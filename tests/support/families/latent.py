@@ -196,7 +196,7 @@ TINY = {
             _UNTRUNCATED,
             _EVEN_BETAS,
         ],
-        full_size=_v3_size(),
+        full_size=_v3_size(quantise="fp8"),
         billions=671,
     ),
     "glm4_moe_lite": _tiny(

@@ -1,0 +1,36 @@
+"""The tiny checkpoints stand for published ones: the same names, and a plan at their real size."""
+
+from math import prod
+
+import pytest
+
+from tests.support import tiny
+from tests.support.bare import reference_model
+from woodstar.runtime import Options, plan_model
+from woodstar.runtime.checkpoint import open_checkpoint
+
+
+@pytest.mark.parametrize("family", [family for family, spec in tiny.SPECS.items() if spec.resaved])
+def test_names_are_those_that_the_conversion_tables_of_transformers_restore(family, tmp_path):
+    model = reference_model(tiny.safetensors(family))
+    model._weight_conversions = None  # so that it uses its whole table, not what loading matched
+    model.save_pretrained(tmp_path, save_original_format=True)
+    restored = {name: tensor.shape for name, tensor in open_checkpoint(tmp_path).tensors.items()}
+    assert restored == tiny.SPECS[family].shapes(tiny.config(family))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_full_size_model_is_planned_from_its_headers(family, tmp_path):
+    spec = tiny.SPECS[family]
+    config = tiny.config(family, **spec.full_size)
+    parameters = sum(map(prod, spec.shapes(config).values()))
+    assert parameters == pytest.approx(spec.billions * 1e9, rel=0.02)
+
+    path = tiny.write_sparse(tmp_path, config) / "model.safetensors"
+    try:
+        plan, size = plan_model(tmp_path, Options(ram="512GiB", threads=1)), path.stat().st_size
+    finally:
+        path.unlink()
+    assert 0.6 * size < plan.expert_bytes < size
+    assert plan.dense_bytes + plan.expert_bytes == pytest.approx(size, rel=0.05)
+    assert plan.context == 4096

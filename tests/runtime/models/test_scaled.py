@@ -1,0 +1,158 @@
+"""Quantised safetensors, against the dequantisation of transformers and of the formats' makers."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.bare import Bare, prompt, reference_logits
+from tests.support.quantised import STYLES
+from woodstar.runtime import Engine, Options, Sampling, plan_model
+from woodstar.runtime.backends import open_backend
+from woodstar.runtime.backends.base import Stored
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.models import describe
+from woodstar.runtime.models.scaled import join_scales
+from woodstar.traces.errors import WoodstarError
+
+IDS = prompt(40)
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+WIDE = {"hidden_size": 160, "moe_intermediate_size": 160, "num_hidden_layers": 2}
+WHOLE_BLOCKS = {"qk_nope_head_dim": 128, "v_head_dim": 256, "kv_lora_rank": 256}
+
+
+def compressed(format="pack-quantized", **changes):
+    weights = {"type": "int", "num_bits": 4, "group_size": 32, "symmetric": True} | changes
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+def by_transformers_fp8(codes, scales):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+
+
+def by_transformers_mxfp4(blocks, scales):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks[None], scales[None], dtype=torch.float32)[0].T
+
+
+def by_compressed_tensors(packed, scales, shape):
+    library = pytest.importorskip("compressed_tensors.compressors")
+    codes = library.unpack_from_int32(packed, 4, torch.Size(shape.tolist()))
+    return codes * scales.float().repeat_interleave(32, 1)
+
+
+@pytest.mark.parametrize(
+    ("style", "makers"),
+    [
+        ("fp8", by_transformers_fp8),
+        ("fp8-bf16", by_transformers_fp8),
+        ("fp8-e8m0", by_transformers_fp8),
+        ("fp4", by_transformers_fp8),
+        ("fp4-blocks", by_transformers_mxfp4),
+        ("int4", by_compressed_tensors),
+    ],
+)
+def test_values_are_those_that_the_makers_unpack(style, makers, backend, tmp_path):
+    from safetensors.torch import load_file
+
+    rng, name = np.random.default_rng(0), "up_proj.weight"
+    values = rng.standard_normal((256, 384), np.float32) * np.arange(1, 385, dtype=np.float32)
+    folder = tiny.write_safetensors(
+        tmp_path, tiny.config("mixtral", quantise=style), {name: values}
+    )
+    stored = load_file(folder / "model.safetensors")
+    expected = makers(*(stored[each] for each in STYLES[style].entries(name, values.shape)))
+    assert np.corrcoef(expected.flatten(), values.flatten())[0, 1] > 0.98
+
+    checkpoint = open_checkpoint(folder)
+    [tensor] = join_scales(checkpoint).values()
+    data, scales = checkpoint.read(tensor), checkpoint.read(tensor.scales)
+    opened = open_backend(backend, "f32", 1, {tensor.format})
+    found = opened.dequantise(Stored(tensor.format, tensor.shape, data, scales))
+    opened.close()
+    np.testing.assert_array_equal(found, expected.numpy())
+
+
+@pytest.mark.parametrize(
+    ("family", "style", "settings", "options"),
+    [
+        ("deepseek_v3", "fp8", FP8, WIDE | WHOLE_BLOCKS),
+        ("deepseek_v32", "fp8-e8m0", FP8, WIDE),
+        ("qwen3_moe", "fp8-bf16", FP8, WIDE),
+        ("deepseek_v3", "int4", compressed(), {}),
+        ("olmoe", "fp4-packed", compressed("mxfp4-pack-quantized", type="float"), {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_logits_are_those_of_the_unpacked_weights(family, style, settings, options, backend):
+    config = tiny.config(family, quantise=style, **options)
+    packed = tiny.safetensors(family, quantise=style, quantization_config=settings, **options)
+    plain = packed.with_name("plain")
+    tiny.write_safetensors(plain, tiny.config(family, **options), tiny.weights(config))
+    bare = Bare(packed, backend)
+    assert {len(expert) for expert in bare.architecture.expert_extents[1]} == {6}
+    np.testing.assert_allclose(bare.logits(IDS), reference_logits(plain, IDS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("reader", ["mmap", "direct"])
+async def test_the_pager_brings_scales_with_their_experts(reader):
+    folder = tiny.safetensors("deepseek_v3", quantise="int4", quantization_config=compressed())
+    least = plan_model(folder, Options(threads=1)).least_expert_cache
+    async with Engine.open(folder, threads=1, reader=reader, expert_cache=least) as engine:
+        found = np.concatenate([block async for block in engine.logits(IDS)])
+        result = await engine.generate([1], Sampling(max_tokens=1)).result()
+    assert found.tobytes() == Bare(folder, "cpu", "fast").logits(IDS).tobytes()
+    assert result.io.expert_bytes_read >= result.io.expert_misses * 3 * 64 * 32 * 18 // 32 > 0
+
+
+@pytest.mark.parametrize(
+    ("style", "settings", "naming"),
+    [
+        ("fp8", FP8 | {"fmt": "e5m2"}, "quantization_config.fmt is 'e5m2'"),
+        ("fp8", FP8 | {"weight_block_size": [64, 64]}, "weight_block_size is [64, 64]"),
+        ("fp8", {"quant_method": "gptq"}, "quant_method is 'gptq'"),
+        ("fp8", {}, "quant_method is missing"),
+        ("int4", compressed("nvfp4-pack-quantized"), "format is 'nvfp4-pack-quantized'"),
+        ("int4", compressed(num_bits=8), "group_0.weights.num_bits is 8"),
+        ("int4", compressed(group_size=128), "group_size is 128"),
+        ("int4", compressed(symmetric=False), "symmetric is False"),
+        ("int4", compressed(actorder="group"), "actorder is 'group'"),
+        ("int4", compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+    ],
+)
+def test_another_scheme_is_refused_by_name(style, settings, naming, tmp_path):
+    folder = shutil.copytree(tiny.safetensors("olmoe", quantise=style), tmp_path / "model")
+    config = tiny.config("olmoe", quantization_config=settings)
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(WoodstarError, match=re.escape(naming)):
+        describe(open_checkpoint(folder))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "naming"),
+    [
+        (b'"BF16", "shape": [64, 2]', b'"F16" , "shape": [64, 2]', "with F16 scales"),
+        (
+            b'"BF16", "shape": [64, 2]',
+            b'"BF16", "shape": [32, 4]',
+            "blocks of 1 x 32 imply [64, 2]",
+        ),
+        (b"q_proj.weight_scale", b"q_proj.weight_other", "q_proj.weight is missing"),
+    ],
+)
+def test_scales_that_do_not_fit_are_refused(old, new, naming, tmp_path):
+    folder = shutil.copytree(tiny.safetensors("olmoe", quantise="int4"), tmp_path / "model")
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(WoodstarError, match=re.escape(naming)):
+        describe(open_checkpoint(folder))
