@@ -1,5 +1,6 @@
 """What all requests share."""
 
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -43,7 +44,11 @@ class Service:
 
     async def prepare(self, work: Callable[[], T]) -> T:
         """Bodies are opened one at a time, since each may grow to many times its size."""
-        return await run_sync(work, limiter=self._preparing)
+        try:
+            return await run_sync(work, limiter=self._preparing)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # which would hold it until a collection
+            raise
 
     def _check_size(self, size: int) -> None:
         if size > self.body_limit:

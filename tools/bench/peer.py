@@ -76,7 +76,7 @@ class Peer:
             prefill_s, decode_s = timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000
             return Timed(timings["prompt_n"], prefill_s, reply["tokens"], decode_s, read)
 
-        async with self._serving(flags, trial.context) as (process, port):
+        async with self.serving(flags, trial.context) as (process, port):
             await warm_up(trial, complete)
             # A warm trial may load the depth's state. In a cold one, computing it fills the caches.
             state = {"filename": xxhash.xxh64_hexdigest(f"{flags} {trial.depth}".encode())}
@@ -89,7 +89,7 @@ class Peer:
             return await time_phases(trial, complete)
 
     @asynccontextmanager
-    async def _serving(self, flags: str, context: int) -> AsyncIterator[tuple[int, int]]:
+    async def serving(self, flags: str, context: int) -> AsyncIterator[tuple[int, int]]:
         """The server's process id and port, once it is ready."""
         with socket.create_server((HOST, 0)) as free:
             port = free.getsockname()[1]

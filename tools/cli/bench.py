@@ -1,4 +1,4 @@
-"""`woodstar bench`: conversation, fork and speed."""
+"""`woodstar bench`: conversation, fork, speed and serve."""
 
 import json
 from dataclasses import asdict, replace
@@ -18,6 +18,7 @@ from woodstar.traces.errors import WoodstarError
 
 DEFAULT_TURNS = 10
 TEMPLATE_TOKENS = 16  # about what a chat template puts around one turn
+SERVED_CONTEXT = 4096  # llama-server allocates all of its context at the start
 
 Repeat: TypeAlias = Annotated[int, count("Rounds. Medians are reported.")]
 Answer: TypeAlias = Annotated[int, count("The length of an answer.")]
@@ -25,7 +26,7 @@ Text: TypeAlias = Annotated[
     Path | None, Option(metavar="FILE", help="Text for the prompts. Default: the built-in one.")
 ]
 
-app = Typer(no_args_is_help=True, help="Measure conversations, forks and speed.")
+app = Typer(no_args_is_help=True, help="Measure conversations, forks, speed and the server.")
 app.callback()(unwind_on_sigterm)
 
 
@@ -195,3 +196,58 @@ def speed(
         show(json.dumps(document, default=str))
     else:
         show(f"{bench.heading(first, limits, version, repeat)}\n\n{bench.summary(rows)}")
+
+
+@app.command()
+@shared(options=model_options)
+def serve(
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    llama_cpp: Annotated[
+        Path | None, Option(metavar="DIR", help="Time a conversation beside this llama.cpp.")
+    ] = None,
+    peer_flags: Annotated[
+        list[str] | None, Option(metavar="FLAGS", help="Try these flags only. May be repeated.")
+    ] = None,
+    workload: Annotated[
+        Path | None, Option(metavar="FILE", help="OpenAI messages, ShareGPT or MT-Bench.")
+    ] = None,
+    turns: Annotated[int, count("The conversation's length.")] = DEFAULT_TURNS,
+    max_tokens: Annotated[int, count("The length of an answer.", least=4)] = 128,
+    repeat: Repeat = 3,
+    as_json: Json = False,
+) -> None:
+    """Time decode over HTTP beside the Python API, or a conversation beside llama-server."""
+    from woodstar.tools.bench import serve as bench
+    from woodstar.tools.bench.peer import Peer, find_server, flags_to_try
+    from woodstar.tools.bench.subject import survey
+
+    server = find_server(llama_cpp) if llama_cpp else None
+    if peer_flags and not server:
+        raise WoodstarError("--peer-flags needs --llama-cpp DIR")
+    work = read_workload(workload)
+    if server and turns > len(work.turns):
+        raise WoodstarError(f"the workload has only {len(work.turns)} turns")
+    work = replace(work, turns=work.turns[: turns if server else 1])
+    options = replace(options, context=options.context or SERVED_CONTEXT)
+    subject = survey(model, options, "\n".join([work.system or "", *work.turns]))
+    subject.needs(len(subject.text_ids) + len(work.turns) * (max_tokens + TEMPLATE_TOKENS), "it")
+
+    results: dict[str, object]
+    if server is None:
+        rates = bench.decode_rates(subject, work.turns[0], max_tokens, repeat)
+        results, summary = {"decode": rates}, bench.decode_summary(rates)
+    elif subject.files[0].suffix != ".gguf":
+        raise WoodstarError("llama.cpp reads only GGUF: give a .gguf file or Hub id:QUANT")
+    else:
+        flags = peer_flags or flags_to_try(0, fits=subject.plan.cache_share == 1)
+        with TemporaryDirectory() as folder:
+            peer = Peer(server, subject.files[0], subject.plan.threads, Path(folder))
+            talks = bench.conversations(subject, work, max_tokens, peer, flags, repeat)
+        results = {
+            "peer": peer.version(),
+            "talks": {s: [*map(asdict, t)] for s, t in talks.items()},
+        }
+        summary = f"llama.cpp {peer.version()}\n{bench.conversation_summary(talks)}"
+    document = {**subject.settings, **results}
+    show(json.dumps(document, default=str) if as_json else f"{subject.title}\n\n{summary}")

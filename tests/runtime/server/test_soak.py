@@ -71,7 +71,7 @@ def test_no_failure_no_leak_and_the_budget_holds(tmp_path):
     flags += ["--cache-dir", tmp_path, "--cache-size", "50MiB"]
     refused = command.finish(command.start("serve", *flags, "--port", 0, "--ram", "1MiB"))
     budget = re.search(r"at least (\d+MiB)", refused.error)[1]
-    # At a tiny model's sizes the budget's rounding would hold everything, so both caches are capped.
+    # The budget's rounding alone would hold all of a tiny model, so both caches are capped.
     flags += ["--ram", budget, "--expert-cache", "300KiB", "--kv-cache", "2MiB"]
 
     with spawned(*flags) as server, ThreadPoolExecutor(CLIENTS) as pool:

@@ -1,0 +1,210 @@
+"""What HTTP costs in decode, and a conversation over HTTP beside llama-server.
+
+Invariant: the two sides of a comparison do the same work, timed by their client. Both servers get
+the same file, threads, available memory and questions, start cold, reuse their prompts' state, and
+write answers of the same length. llama-server runs with each set of flags, and its best counts.
+"""
+
+import json
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from http.client import HTTPConnection, HTTPException
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import anyio
+from anyio.to_thread import run_sync
+
+from woodstar.runtime.events import Token
+from woodstar.runtime.options import Options
+from woodstar.runtime.sampling import Sampling
+from woodstar.runtime.server import serving
+from woodstar.runtime.server.settings import Settings
+from woodstar.tools.bench import machine
+from woodstar.tools.bench.child import Child
+from woodstar.tools.bench.peer import HOST, Peer
+from woodstar.tools.bench.subject import Subject
+from woodstar.tools.bench.workload import Workload
+from woodstar.tools.cli.console import notify, table
+from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.traces.errors import WoodstarError
+
+OURS = "woodstar"
+ANSWERS = 5  # timed in each process, after one that warms its caches
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    prompt_tokens: int
+    cached_tokens: int
+    tokens: int
+    first_token_s: float
+    total_s: float
+
+
+@dataclass(frozen=True)
+class Talk:
+    start_s: float  # until the server was ready
+    answers: list[Answer]
+
+    @property
+    def seconds(self) -> float:
+        return sum(answer.total_s for answer in self.answers)
+
+
+def ask(port: int, messages: Sequence[Any], tokens: int) -> Answer:
+    """A greedy, streamed chat completion of exactly `tokens` tokens."""
+    request = {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    request |= {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": True}
+    text, usage, first, began = "", None, 0.0, perf_counter()
+    try:
+        with closing(HTTPConnection(HOST, port)) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(request).encode())
+            if (response := connection.getresponse()).status != 200:
+                raise WoodstarError(f"a server answered {response.status}: {response.read(300)!r}")
+            for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+                first, usage = first or perf_counter(), chunk.get("usage")
+                text += "".join(c["delta"].get("content") or "" for c in chunk.get("choices", ()))
+    except (OSError, HTTPException) as error:
+        raise WoodstarError(f"a server did not answer: {error}") from None
+    if not usage or usage["completion_tokens"] != tokens:
+        raise WoodstarError(f"a server ended its answer before {tokens} tokens")
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    return Answer(
+        text, usage["prompt_tokens"], cached, tokens, first - began, perf_counter() - began
+    )
+
+
+def decode_rates(
+    subject: Subject, question: str, tokens: int, repeats: int
+) -> dict[str, list[float]]:
+    """Tokens a second, from the first token's arrival to the answer's end."""
+    messages = [{"role": "user", "content": question}]
+    options = serving.with_room_to_serve(subject.model, subject.options, Settings())
+
+    async def over_http() -> list[float]:
+        async with _our_server(subject) as port:
+            answers = [await run_sync(ask, port, messages, tokens) for _ in range(1 + ANSWERS)]
+        return [answer.total_s - answer.first_token_s for answer in answers]
+
+    def in_python() -> list[float]:
+        return Child[list[float]](_decode, subject.model, options, messages, tokens).result()
+
+    sides: dict[str, Callable[[], list[float]]] = {
+        "python": in_python,
+        "http": lambda: run_async(over_http),
+    }
+    rates: dict[str, list[float]] = {side: [] for side in sides}
+    for number in range(1, repeats + 1):
+        for side, run in sides.items():
+            rates[side].append((tokens - 1) / median(run()[1:]))
+            notify(f"decode, round {number}, {side}: {rates[side][-1]:.4g} tokens/s")
+    return rates
+
+
+def conversations(
+    subject: Subject, work: Workload, tokens: int, peer: Peer, flags: Sequence[str], repeats: int
+) -> dict[str, list[Talk]]:
+    """By side: ours, and llama-server's flags. Only the first round's best flags run again."""
+
+    async def talk(side: str) -> Talk:
+        began, answers = perf_counter(), []
+        messages = [{"role": "system", "content": work.system}] if work.system else []
+        theirs = _peer_server(peer, side, subject.plan.context)
+        async with _our_server(subject) if side == OURS else theirs as port:
+            start_s = perf_counter() - began
+            for turn in work.turns:
+                messages.append({"role": "user", "content": turn})
+                answers.append(await run_sync(ask, port, messages, tokens, abandon_on_cancel=True))
+                messages.append({"role": "assistant", "content": answers[-1].text})
+        return Talk(start_s, answers)
+
+    paged = subject.plan.cache_share < 1
+    talks: dict[str, list[Talk]] = {side: [] for side in (OURS, *flags)}
+    for number in range(1, repeats + 1):
+        for side in talks if number == 1 else (OURS, _best_flags(talks)):
+            machine.drop_from_page_cache(subject.files)
+            with machine.squeezed(subject.plan.budget) if paged else nullcontext():
+                talks[side].append(run_async(talk, side))
+            notify(f"conversation, round {number}, {side}: {talks[side][-1].seconds:.1f} s")
+    return talks
+
+
+def decode_summary(rates: dict[str, list[float]]) -> str:
+    rows = [["decode", "tokens/s", "least to most"]]
+    rows += [[s, f"{median(r):.4g}", f"{min(r):.4g} to {max(r):.4g}"] for s, r in rates.items()]
+    ratio = median(rates["http"]) / median(rates["python"])
+    return table([*rows, ["http / python", f"{ratio:.3f}x", ""]])
+
+
+def conversation_summary(talks: dict[str, list[Talk]]) -> str:
+    def rows() -> Iterator[list[object]]:
+        yield ["conversation", "start", "all turns", "first tokens", "prompt tokens", "reused"]
+        for side, runs in talks.items():
+            first = median(sum(answer.first_token_s for answer in run.answers) for run in runs)
+            yield [
+                side if side == OURS else f"llama-server {side}",
+                *(f"{s:.1f} s" for s in (median(r.start_s for r in runs), _seconds(runs), first)),
+                sum(answer.prompt_tokens for answer in runs[0].answers),
+                sum(answer.cached_tokens for answer in runs[0].answers),
+            ]
+        ratio = _seconds(talks[OURS]) / _seconds(talks[_best_flags(talks)])
+        yield [f"{OURS} / llama-server's best", "", f"{ratio:.3f}x", "", "", ""]
+
+    return table(rows())
+
+
+def _seconds(runs: list[Talk]) -> float:
+    return median(run.seconds for run in runs)
+
+
+def _best_flags(talks: dict[str, list[Talk]]) -> str:
+    return min(talks.keys() - {OURS}, key=lambda flags: _seconds(talks[flags]))
+
+
+@asynccontextmanager
+async def _peer_server(peer: Peer, flags: str, context: int) -> AsyncIterator[int]:
+    async with peer.serving(flags, context) as (_, port):
+        yield port
+
+
+@asynccontextmanager
+async def _our_server(subject: Subject) -> AsyncIterator[int]:
+    with Child[int](_serve, subject.model, subject.options) as child:
+        yield await run_sync(next, iter(child), abandon_on_cancel=True)
+
+
+async def _serve(emit: Callable[[int], None], model: str, options: Options) -> None:
+    """As `woodstar serve` runs by default: with the automatic store, here in an empty folder."""
+    settings = Settings(port=0)
+    with serving.listen(settings) as listener, _with_store(options) as options:
+        options = serving.with_room_to_serve(model, options, settings)
+        async with (
+            open_engine(model, options, announce=False) as engine,
+            serving.serve(engine, settings, listener),
+        ):
+            emit(listener.getsockname()[1])
+            await anyio.sleep_forever()
+
+
+async def _decode(
+    emit: Callable[[list[float]], None], model: str, options: Options, messages: Any, tokens: int
+) -> None:
+    sampling, seconds = Sampling(max_tokens=tokens, temperature=0, ignore_eos=True), []
+    with _with_store(options) as options:
+        async with open_engine(model, options, announce=False) as engine:
+            for _ in range(1 + ANSWERS):
+                events = engine.generate(messages, sampling)
+                arrivals = [perf_counter() async for event in events if isinstance(event, Token)]
+                seconds.append(perf_counter() - arrivals[0])
+    emit(seconds)
+
+
+@contextmanager
+def _with_store(options: Options) -> Iterator[Options]:
+    with TemporaryDirectory() as folder:
+        yield replace(options, cache_dir=folder, trace=None)
