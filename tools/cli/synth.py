@@ -1,6 +1,5 @@
 """`woodstar synth`: make a model to profile with."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
@@ -10,7 +9,7 @@ from woodstar.runtime.options import format_size
 from woodstar.tools.cli.console import Meter, show
 from woodstar.tools.cli.options import count
 from woodstar.tools.cli.running import unwind_on_sigterm
-from woodstar.tools.synth.geometries import GEOMETRIES, Latent
+from woodstar.tools.synth.geometries import GEOMETRIES
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError
 
@@ -28,7 +27,10 @@ def synth(
     experts: Annotated[int | None, count("Fewer experts in a layer.")] = None,
     format: Annotated[
         Format | None,
-        Option(case_sensitive=False, help="The weights' type. Default: Q4_K_M; MXFP4 for V4."),
+        Option(
+            case_sensitive=False,
+            help="The weights' type. Default: Q4_K_M; MXFP4 for V4 and gpt-oss.",
+        ),
     ] = None,
     seed: Annotated[int, count("Of the random weights.", least=0)] = 0,
     widen: Annotated[
@@ -42,7 +44,7 @@ def synth(
 
     unwind_on_sigterm()
     writing.check_target(out, 0)
-    geometry = next((g for name, g in GEOMETRIES.items() if name == source.lower()), None)
+    geometry = GEOMETRIES.get(source.lower())
     with Meter() as meter:
         if widen and (geometry or layers or experts or format):
             raise WoodstarError(
@@ -60,8 +62,8 @@ def synth(
             least, most = geometry.num_experts_per_tok, geometry.n_routed_experts
             if experts and not least <= experts <= most:
                 raise WoodstarError(f"--experts must be from {least} to {most} for {source}")
-            if experts and experts < most:  # too few, perhaps, to be chosen by groups
-                geometry = replace(geometry, n_routed_experts=experts, n_group=1, topk_group=1)
-            format = format or ("Q4_K_M" if isinstance(geometry, Latent) else "MXFP4")
+            if experts and experts < most:
+                geometry = geometry.with_experts(experts)
+            format = format or geometry.format
             invent.invent(out, source.lower(), geometry.cut(layers), format, seed, meter)
     show(f"{out}: {format_size(out.stat().st_size)}; {weights_label(open_checkpoint(out))}")

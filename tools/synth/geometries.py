@@ -1,80 +1,11 @@
 """The shapes of published models, under the names that their config.json files use."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeAlias
+from woodstar.tools.synth.compressed import Compressed
+from woodstar.tools.synth.geometry import Geometry
+from woodstar.tools.synth.grouped import GptOss, Grouped
+from woodstar.tools.synth.latent import Latent
 
-Name: TypeAlias = Literal[
-    "deepseek-v2-lite", "glm-4.7-flash", "deepseek-v3", "deepseek-v4-flash", "glm-5"
-]
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Geometry:
-    """Only what decides bytes and arithmetic. Position scaling, for one, is left out."""
-
-    vocab_size: int
-    max_position_embeddings: int
-    num_hidden_layers: int
-    hidden_size: int
-
-    num_attention_heads: int
-    q_lora_rank: int  # 0: queries are projected in one step
-    qk_rope_head_dim: int = 64
-    index_n_heads: int = 0  # 0: attention is not sparse
-    index_head_dim: int = 128
-    index_topk: int = 2048
-
-    moe_intermediate_size: int
-    n_routed_experts: int
-    n_shared_experts: int = 1
-    num_experts_per_tok: int
-    n_group: int = 1
-    topk_group: int = 1
-    routed_scaling_factor: float
-    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "sigmoid"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Latent(Geometry):
-    kv_lora_rank: int = 512
-    qk_nope_head_dim: int
-    v_head_dim: int
-    first_k_dense_replace: int
-    intermediate_size: int
-
-    def cut(self, layers: int) -> Self:
-        dense = min(self.first_k_dense_replace, layers - 1)
-        return replace(self, num_hidden_layers=layers, first_k_dense_replace=dense)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Compressed(Geometry):
-    head_dim: int = 512
-    o_groups: int = 8
-    o_lora_rank: int = 1024
-    sliding_window: int = 128
-    hc_mult: int = 4
-    hc_sinkhorn_iters: int = 20
-    num_hash_layers: int = 3
-    uncompressed_layers: int = 2
-
-    @property
-    def compress_ratios(self) -> list[int]:
-        ratios = [0] * self.uncompressed_layers + [4, 128] * self.num_hidden_layers
-        return ratios[: self.num_hidden_layers]
-
-    def cut(self, layers: int) -> Self:
-        """Each kind of layer keeps its share, so that a few layers cost what most layers do."""
-        return replace(
-            self,
-            num_hidden_layers=layers,
-            num_hash_layers=-(-self.num_hash_layers * layers // self.num_hidden_layers),
-            uncompressed_layers=self.uncompressed_layers * layers // self.num_hidden_layers,
-        )
-
-
-GEOMETRIES: dict[Name, Latent | Compressed] = {
+GEOMETRIES: dict[str, Geometry] = {
     "deepseek-v2-lite": Latent(
         vocab_size=102400,
         max_position_embeddings=163840,
@@ -143,6 +74,7 @@ GEOMETRIES: dict[Name, Latent | Compressed] = {
         scoring_func="sqrtsoftplus",
     ),
     "glm-5": Latent(
+        architecture="glm-dsa",
         vocab_size=154880,
         max_position_embeddings=202752,
         num_hidden_layers=78,
@@ -158,5 +90,65 @@ GEOMETRIES: dict[Name, Latent | Compressed] = {
         n_routed_experts=256,
         num_experts_per_tok=8,
         routed_scaling_factor=2.5,
+    ),
+    "gpt-oss-20b": GptOss(
+        head_dim=64,
+        vocab_size=201088,
+        max_position_embeddings=131072,
+        num_hidden_layers=24,
+        hidden_size=2880,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        moe_intermediate_size=2880,
+        n_routed_experts=32,
+        num_experts_per_tok=4,
+    ),
+    "gpt-oss-120b": GptOss(
+        head_dim=64,
+        vocab_size=201088,
+        max_position_embeddings=131072,
+        num_hidden_layers=36,
+        hidden_size=2880,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        moe_intermediate_size=2880,
+        n_routed_experts=128,
+        num_experts_per_tok=4,
+    ),
+    "mixtral-8x7b": Grouped(
+        architecture="llama",
+        vocab_size=32000,
+        max_position_embeddings=32768,
+        num_hidden_layers=32,
+        hidden_size=4096,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        moe_intermediate_size=14336,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+    ),
+    "olmoe-1b-7b": Grouped(
+        architecture="olmoe",
+        vocab_size=50304,
+        max_position_embeddings=4096,
+        num_hidden_layers=16,
+        hidden_size=2048,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        moe_intermediate_size=1024,
+        n_routed_experts=64,
+        num_experts_per_tok=8,
+    ),
+    "qwen3-30b-a3b": Grouped(
+        architecture="qwen3moe",
+        vocab_size=151936,
+        max_position_embeddings=40960,
+        num_hidden_layers=48,
+        hidden_size=2048,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        moe_intermediate_size=768,
+        n_routed_experts=128,
+        num_experts_per_tok=8,
     ),
 }

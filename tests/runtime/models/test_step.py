@@ -104,7 +104,7 @@ def traced_peak(work):
 WIDE = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 8}
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, "deepseek_v4", "gpt_oss", "qwen3_moe"])
 @pytest.mark.parametrize("precision", ["fast", "f32"])
 def test_a_step_stays_within_its_stated_memory(family, precision):
     bare = Bare(tiny.gguf(family, **WIDE), "cpu", precision, length=1024)
@@ -118,7 +118,7 @@ def test_a_step_stays_within_its_stated_memory(family, precision):
 
 
 @pytest.mark.parametrize("make", [tiny.safetensors, tiny.gguf])
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [*KINDS, "deepseek_v4"])
 def test_loading_stays_within_the_stated_memory_and_reports_progress(family, make):
     bare, reports = Bare(make(family, vocab_size=4096, **WIDE), "cpu"), []
     stated = bare.architecture.resident_bytes

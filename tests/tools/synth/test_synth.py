@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support import peer, tiny
-from woodstar.pager.tensors import BLOCKS
+from woodstar.pager.tensors import BLOCKS, SCALES
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import Tokenizer
 from woodstar.tools.cli.synth import Format
@@ -26,7 +26,8 @@ def shrunk(monkeypatch):
         sizes = {"hidden_size": 256, "intermediate_size": 288, "moe_intermediate_size": 256}
         sizes |= {"vocab_size": 1200, "num_attention_heads": 2, "n_routed_experts": 16}
         sizes |= {"o_groups": 2, "o_lora_rank": 256}
-        sizes["q_lora_rank"] = min(real.q_lora_rank, 256)
+        sizes["q_lora_rank"] = min(getattr(real, "q_lora_rank", 0), 256)
+        sizes["num_key_value_heads"] = 2
         own = {key: size for key, size in sizes.items() if hasattr(real, key)}
         monkeypatch.setitem(GEOMETRIES, name, replace(real, **own))
 
@@ -56,6 +57,11 @@ def test_geometries_are_the_defaults_of_transformers(name, config):
         ("deepseek-v3", 671),
         ("glm-5", 744),
         ("deepseek-v4-flash", 284),
+        ("gpt-oss-20b", 20.9),
+        ("gpt-oss-120b", 116.8),
+        ("mixtral-8x7b", 46.7),
+        ("olmoe-1b-7b", 6.9),
+        ("qwen3-30b-a3b", 30.5),
     ],
 )
 def test_geometries_have_their_published_sizes(name, billions):
@@ -71,7 +77,9 @@ def test_random_blocks_have_the_spread_asked_for(format):
     assert abs(weights.mean()) < 5e-4 and weights.std() == pytest.approx(0.02, rel=0.05)
 
 
-@pytest.mark.parametrize("format", [name for name in BLOCKS if BLOCKS[name][0] > 1])
+@pytest.mark.parametrize(
+    "format", [name for name in BLOCKS if BLOCKS[name][0] > 1 and name not in SCALES]
+)
 def test_muted_blocks_are_zero(format):
     data = np.random.default_rng(0).integers(256, size=(4, BLOCKS[format][1]), dtype=np.uint8)
     assert not gguf.dequantize(blocks.muted(data, format), gguf.GGMLQuantizationType[format]).any()
