@@ -26,6 +26,7 @@ class State:
         self.slot: int | None = None  # the carried state after `keys`
         self.snapshots: dict[int, int] = {}  # length -> slot, ascending
         self.exact = True  # False once it holds rows that other arithmetic made
+        self._coming: dict[int, int] = {}  # length -> slot, for snapshots inside the next step
         self._reserved = 0  # the length up to which a step may write
 
     @classmethod
@@ -50,11 +51,17 @@ class State:
     @property
     def carried(self) -> dict[Carried, NDArray[np.float32]]:
         """Views for the model to update in place. Ask again after each `reserve`."""
-        if self.slot is None:
-            return {}
-        parts = self.pool.layout.carried
-        ends = list(accumulate(part.size for part in parts))
-        return dict(zip(parts, np.split(self.pool.slots.array[self.slot], ends), strict=False))
+        return {} if self.slot is None else self._parts(self.slot)
+
+    @property
+    def coming_snapshots(self) -> dict[int, dict[Carried, NDArray[np.float32]]]:
+        """By length, views for the model to fill as the next step passes it."""
+        return {length: self._parts(slot) for length, slot in self._coming.items()}
+
+    @property
+    def at_risk(self) -> int:
+        """How many of its positions a failed step would take with it."""
+        return 0 if self.slot is None else len(self) - max(self.snapshots, default=0)
 
     def pages_needed(self, count: int) -> int:
         """How many pages `reserve(count)` would take from the pool."""
@@ -77,9 +84,15 @@ class State:
             self._replace_slot(slots[0])
         self._reserved = max(self._reserved, len(self) + count)
 
+    def reserve_snapshot(self, length: int) -> None:
+        """Make room for a snapshot inside the next step, in ascending order, or raise PoolFull."""
+        self._coming[length] = self.pool.allocate(0, 1)[1][0]
+
     def record(self, keys: Iterable[int]) -> None:
         """Note that every layer has taken in these positions."""
         self.keys += map(int, keys)
+        self.snapshots |= self._coming
+        self._coming = {}
         if len(self) > self._reserved:
             self.release()
             raise RuntimeError("positions were fed without being reserved; the state is cleared")
@@ -124,7 +137,13 @@ class State:
         self.truncate(0)
 
     def held_slots(self) -> list[int]:
-        return [*self.snapshots.values(), *([] if self.slot is None else [self.slot])]
+        current = [] if self.slot is None else [self.slot]
+        return [*self.snapshots.values(), *self._coming.values(), *current]
+
+    def _parts(self, slot: int) -> dict[Carried, NDArray[np.float32]]:
+        parts, values = self.pool.layout.carried, self.pool.slots.array[slot]
+        ends = accumulate(part.size for part in parts)
+        return {part: values[end - part.size : end] for part, end in zip(parts, ends, strict=True)}
 
     def _needs(self, count: int) -> tuple[int, bool, bool]:
         """New pages; whether the last page must be copied; whether a new slot is needed."""
@@ -150,7 +169,8 @@ class State:
         self.slot = slot
 
     def _cut(self, length: int) -> int:
-        self.pool.release(self.pages[pages_for(length) :])
+        self.pool.release(self.pages[pages_for(length) :], self._coming.values())
+        self._coming = {}
         del self.pages[pages_for(length) :], self.keys[length:]
         self._reserved = length
         self.exact |= not length

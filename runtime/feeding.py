@@ -14,6 +14,7 @@ from woodstar.kv.state import State
 from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Floats, Placement
 from woodstar.runtime.models import Batch, Model
+from woodstar.runtime.models.batch import Parts
 from woodstar.traces.events import Phase, Span
 
 
@@ -36,11 +37,14 @@ def feed(model: Model, pager: Pager, feeds: list[Feed], checkpoint: Callable[[],
     sequences: list[int] = []
     wanted: list[int] = []
     embeddings: dict[int, Floats] = {}
+    snapshots: dict[int, Parts] = {}
     tables = np.zeros((len(feeds), max(len(each.state.pages) for each in feeds)), np.int32)
     for sequence, each in enumerate(feeds):
         span = range(len(each.state), len(each.state) + len(each.keys))
         if given := each.embeddings:
             embeddings |= {row: given[at] for row, at in enumerate(span, len(ids)) if at in given}
+        for length, parts in each.state.coming_snapshots.items():
+            snapshots[len(ids) + length - span.start] = parts
         ids += map(token_of, each.keys)
         positions += span
         sequences += [sequence] * len(span)
@@ -53,6 +57,7 @@ def feed(model: Model, pager: Pager, feeds: list[Feed], checkpoint: Callable[[],
         wanted=np.array(wanted, np.int32),
         embeddings=embeddings,
         carried=[each.state.carried for each in feeds],
+        snapshots=snapshots,
         checkpoint=checkpoint,
     )
     try:

@@ -57,6 +57,17 @@ class Memory:
             self._balance(pages * self._pool.layout.page_bytes)
         state.reserve(count)
 
+    def reserve_snapshot(self, state: State, length: int) -> bool:
+        """Likewise for a snapshot inside the prepared step, unless there is no room for it."""
+        layout = self._pool.layout
+        size = layout.carried_pages * layout.page_bytes
+        spare = self._shared() - self._scratch - self._plan.least_expert_cache
+        if size > spare or layout.carried_pages > self._pool.free_pages:
+            return False
+        self._balance(size)
+        state.reserve_snapshot(length)
+        return True
+
     def _needs(self, rows: int, scoring: bool) -> int:
         # A caller who takes every row's logits holds one block while the next is computed.
         wanted = 2 * rows if scoring else min(rows, self._plan.batch)

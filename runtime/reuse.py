@@ -22,6 +22,7 @@ from woodstar.runtime.text import Tokenizer
 
 log = logging.getLogger("woodstar")
 
+_KEPT_SNAPSHOTS = 3  # by a state: before and after its prompt's last id, and its turn's end
 _QUOTED = 12  # tokens of each side in a divergence report
 
 
@@ -66,26 +67,28 @@ class Reuse:
         )
         return Divergence(found.position, known, prompt)
 
-    def publish(self, state: State) -> None:
-        """Offer a state's positions to other requests, and snapshot its carried state."""
+    def publish(self, request: Request, state: State, *, save: bool = False) -> None:
+        """Snapshot a state and offer it to other requests. What it lets go of is saved first."""
         state.snapshot()
         if self.enabled:
             self.cache.insert(state)
-        state.drop_snapshots(keep=2)
+        save |= len(state.snapshots) > _KEPT_SNAPSHOTS
+        if save and self._store and state and not request.conversation:
+            self._watch(self._writer.submit(self._save, self._store, state.fork(), request.id))
+        state.drop_snapshots(_KEPT_SNAPSHOTS)
+        if state.snapshots:  # or a long prompt's would take the experts' memory
+            self._trim(self._spare(state))
 
     def retire(self, request: Request, state: State, branch: Branch | None = None) -> None:
         """Take over a state that has left its sample."""
         state.truncate(len(state))  # gives back what it had reserved
-        self.publish(state)
-        spare = max(self._idle_pages, len(state.pages) + 2 * self.pool.layout.carried_pages)
-        if self._store and state and not request.conversation:
-            self._watch(self._writer.submit(self._save, self._store, state.fork(), request.id))
+        self.publish(request, state, save=True)
+        spare = self._spare(state)
         if branch and state:
             self.keep(branch, state)
         else:
             state.release()
-        if self.pool.used_pages > spare:
-            self.cache.evict(self.cache.idle_pages - spare)
+        self._trim(spare)
 
     def commit(self, request: Request) -> None:
         """Hand an ended request to its `commit`, on the writer's thread."""
@@ -132,6 +135,14 @@ class Reuse:
         for branch in list(self.branches):
             self.keep(branch, None)
         self.cache.clear()
+
+    def _spare(self, latest: State) -> int:
+        snapshots = _KEPT_SNAPSHOTS * self.pool.layout.carried_pages
+        return max(self._idle_pages, len(latest.pages) + snapshots)
+
+    def _trim(self, spare: int) -> None:
+        if self.pool.used_pages > spare:
+            self.cache.evict(self.cache.idle_pages - spare)
 
     def _watch(self, write: Future[Transfer]) -> Future[Transfer]:
         while self._writes and self._writes[0].done():

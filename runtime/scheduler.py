@@ -13,7 +13,7 @@ from woodstar.kv.keys import common_prefix, token_of
 from woodstar.kv.layout import PAGE
 from woodstar.kv.state import State
 from woodstar.runtime.backends.base import Floats
-from woodstar.runtime.events import Prefilled, Started
+from woodstar.runtime.events import Divergence, Prefilled, Started
 from woodstar.runtime.feeding import Feed, feed
 from woodstar.runtime.memory import Memory
 from woodstar.runtime.models import Model
@@ -26,6 +26,7 @@ from woodstar.traces.events import KvReuse, Phase, RequestEnd, RequestStart
 
 BURST_S = 0.02  # quick tokens go out a few at a time, since each trip to the event loop costs
 SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried state
+MARKED_TURNS = 2  # of a prompt's last, whose ends get a snapshot
 
 
 class Scheduler:
@@ -150,9 +151,18 @@ class Scheduler:
             request.started = Started(len(keys), len(state), len(state) - in_memory, divergence)
             request.events.append(request.started)
             self._emit(KvReuse(request.id, len(state)))
-            # The same prompt again resumes from the first; another on this branch, the second.
-            sample.marks |= {len(keys) - 1, divergence.position if divergence else 0}
+            if self._carried:
+                sample.marks |= self._branch_points(keys, divergence)
         return True
+
+    def _branch_points(self, keys: list[int], divergence: Divergence | None) -> set[int]:
+        """Where later prompts are likely to leave this one.
+
+        The same prompt again feeds its last id. Templates rewrite what follows the last turn once
+        it is history, and users edit that turn. Where one prompt has branched, more may.
+        """
+        turn_ends = [at for at, key in enumerate(keys) if key in self._tokenizer.stop_ids]
+        return {len(keys) - 1, *turn_ends[-MARKED_TURNS:], divergence.position if divergence else 0}
 
     def _reserve(self) -> list[Sample]:
         """The samples that can run, each with room for all that it has yet to feed."""
@@ -178,9 +188,12 @@ class Scheduler:
         while not self._reuse.free(state.pages_needed(count)):
             if self._reuse.pool.free_pages >= state.pages_needed(count):
                 break  # whoever shared its last page has let go, so no copy is needed
-            if not victims:
+            if len(state.snapshots) > 1:
+                state.drop_snapshots(keep=1)
+            elif victims:
+                self._preempt(victims.pop())
+            else:
                 return False
-            self._preempt(victims.pop())
         return True
 
     def _preempt(self, sample: Sample) -> None:
@@ -200,20 +213,27 @@ class Scheduler:
             chunk = self._plan.chunk_beside_streams if streams else self._plan.most_chunk
             room = max(self._memory.most_rows(len(streams) + chunk, scoring) - len(streams), 1)
             for sample in prompts:
-                if count := self._until_snapshot(
-                    sample, min(room, sample.request.chunk, unfed[sample])
-                ):
+                if count := min(room, sample.request.chunk, unfed[sample]):
                     counts[sample] = count
                     room -= count
         self._memory.prepare(sum(counts.values()), scoring)
+        if self._carried and self._reuse.enabled:
+            counts |= {s: self._reserve_snapshots(s, counts[s]) for s in prompts if s in counts}
         return {sample: self._next_feed(sample, count) for sample, count in counts.items()}
 
-    def _until_snapshot(self, sample: Sample, count: int) -> int:
-        if not self._carried:
-            return count
-        start = len(self.running[sample])
-        marks = (mark - start for mark in sample.marks if mark > start)
-        return min(count, SNAPSHOT_INTERVAL - start % SNAPSHOT_INTERVAL, *marks)
+    def _reserve_snapshots(self, sample: Sample, count: int) -> int:
+        """How many positions to feed. A chunk ends early only at a snapshot that has no room.
+
+        Each chunk reads the experts again, so snapshots are taken inside it where they can be.
+        """
+        state, pool = self.running[sample], self._reuse.pool
+        start, end = len(state), len(state) + count
+        for mark in sorted({*sample.marks, *range(0, end, SNAPSHOT_INTERVAL)}):
+            if start < mark < end:
+                self._reuse.cache.evict(pool.layout.carried_pages - pool.free_pages)
+                if not self._memory.reserve_snapshot(state, mark):
+                    return mark - start
+        return count
 
     def _next_feed(self, sample: Sample, count: int) -> Feed:
         request, state = sample.request, self.running[sample]
@@ -242,8 +262,8 @@ class Scheduler:
         if request.done:
             return
         prefilling = not sample.tokens
-        if prefilling or (self._carried and len(state) % SNAPSHOT_INTERVAL == 0):
-            self._reuse.publish(state)
+        if fed.phase == "prefill" or (self._carried and len(state) % SNAPSHOT_INTERVAL == 0):
+            self._reuse.publish(request, state)
         if request.logits is not None:
             request.logits.append(logits)
             request.scored += len(logits)

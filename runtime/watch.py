@@ -11,7 +11,7 @@ PROGRESS_INTERVAL_S = 0.5
 
 
 class Abandoned(Exception):
-    """Most of the step is for cancelled requests. The others lose less by running again."""
+    """Most of the step is for cancelled requests. Less is lost by running the rest again."""
 
 
 class Watch:
@@ -22,7 +22,8 @@ class Watch:
     ) -> None:
         self._feeds, self._layers, self._announce = feeds, layers, announce
         self._rows = [(sample.request, len(fed.keys)) for sample, fed in feeds.items()]
-        self._half = sum(count for _, count in self._rows) / 2
+        # Carried state is half written between layers, and would go back to its last snapshot.
+        self._half = sum(len(fed.keys) + fed.state.at_risk for fed in feeds.values()) / 2
         self._layer, self._reported_at = 0, perf_counter()
 
     def __call__(self) -> None:

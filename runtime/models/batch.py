@@ -1,8 +1,9 @@
 """What one step feeds. Kernels take raw addresses, so every index is checked here first."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,23 @@ from numpy.typing import NDArray
 from woodstar.kv.layout import PAGE, Carried, StateLayout
 from woodstar.runtime.backends.base import Floats, Ints, Placement
 from woodstar.traces.errors import WoodstarError
+
+Parts: TypeAlias = Mapping[Carried, Floats]
+
+
+class _Snapshotting(dict[Carried, Floats]):
+    """A sequence's carried state, as the first tile after a snapshot sees it.
+
+    Tiles run in order within a layer, so when this one first asks for a part, the part is at the
+    snapshot's length. It is copied then, and no layer needs to know.
+    """
+
+    def __init__(self, carried: Parts, snapshot: Parts) -> None:
+        self._carried, self._snapshot = carried, snapshot
+
+    def __missing__(self, part: Carried) -> Floats:
+        self[part] = self._snapshot[part][:] = self._carried[part]
+        return self[part]
 
 
 @dataclass(frozen=True)
@@ -21,8 +39,19 @@ class Batch:
     pages: NDArray[Any]  # [pages, elements], written in place
     wanted: Ints  # the rows whose logits are returned, ascending; there may be none
     embeddings: Mapping[int, Floats] = field(default_factory=dict)  # by row, in place of its token
-    carried: Sequence[Mapping[Carried, Floats]] = ()  # for each sequence, updated in place
+    carried: Sequence[Parts] = ()  # for each sequence, updated in place
+    snapshots: Mapping[int, Parts] = field(default_factory=dict)  # filled with that before a row
     checkpoint: Callable[[], None] = lambda: None  # runs between layers, and raises to cancel
+
+    def tiles(self, size: int) -> Iterator[tuple[slice, Sequence[Parts]]]:
+        """Runs of at most `size` rows, cut at each snapshot, with the carried state to use."""
+        for first, end in pairwise((*sorted({0, *self.snapshots}), len(self.ids))):
+            for start in range(first, end, size):
+                carried = list(self.carried)
+                if start in self.snapshots:
+                    sequence = self.placement.sequences[start]
+                    carried[sequence] = _Snapshotting(carried[sequence], self.snapshots[start])
+                yield slice(start, min(start + size, end)), carried
 
     def check(self, layout: StateLayout, hidden: int) -> None:
         positions, sequences = self.placement.positions, self.placement.sequences
@@ -53,6 +82,7 @@ class Batch:
         _require(tables.ndim == 2 and _within(sequences, len(tables)), "a row has no page table")
         _require(_within(positions, PAGE * tables.shape[1]), "a position lies past its page table")
         _require(not layout.carried or len(self.carried) == len(tables), "carried state is missing")
+        _require(all(0 <= row < rows for row in self.snapshots), "a snapshot is outside the batch")
         same = sequences[1:] == sequences[:-1]
         lasts = [*np.flatnonzero(~same).tolist(), rows - 1]
         _require(

@@ -4,16 +4,16 @@ Only routed experts see all rows at once, so that each is read once a step. Ever
 over tiles, which bounds its activations however long the chunk is.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from woodstar.kv.layout import Carried, StateLayout
+from woodstar.kv.layout import StateLayout
 from woodstar.pager.pager import Pager
-from woodstar.runtime.backends.base import Array, Backend, Cache, Floats, Ints, Placement
-from woodstar.runtime.models.batch import Batch
+from woodstar.runtime.backends.base import Array, Backend, Cache, Ints, Placement
+from woodstar.runtime.models.batch import Batch, Parts
 from woodstar.runtime.models.layers.rope import Rope
 
 TILE = 256
@@ -28,7 +28,7 @@ class Tile:
     placement: Placement
     rows: slice
     cache: Cache = None
-    carried: Sequence[Mapping[Carried, Floats]] = ()  # indexed by `placement.sequences`
+    carried: Sequence[Parts] = ()  # indexed by `placement.sequences`
     selected: Array | None = None  # the positions that the latest indexer chose
     _turns: dict[tuple[Rope, int], Array] = field(default_factory=dict)
     _scratch: dict[Any, Array] = field(default_factory=dict)
@@ -60,15 +60,18 @@ class Step:
         self.rows: Ints | None = None  # which of the batch's rows `x` holds, if not all
         self._layout = layout
         self._scratch: dict[Any, Array] = {}
-        spans = (slice(start, start + TILE) for start in range(0, len(batch.ids), TILE))
-        self.tiles = [self._tile(batch.placement, rows, rows) for rows in spans]
+        self.tiles = [
+            self._tile(batch.placement, rows, rows, carried) for rows, carried in batch.tiles(TILE)
+        ]
 
-    def _tile(self, placement: Placement, chosen: slice | Ints, rows: slice) -> Tile:
+    def _tile(
+        self, placement: Placement, chosen: slice | Ints, rows: slice, carried: Sequence[Parts]
+    ) -> Tile:
         placement = replace(
             placement, positions=placement.positions[chosen], sequences=placement.sequences[chosen]
         )
         cache = self.backend.cache(self._layout, self.batch.pages, placement)
-        x, carried = self.x[rows], self.batch.carried
+        x = self.x[rows]
         return Tile(self.backend, x, placement, rows, cache, carried, _scratch=self._scratch)
 
     @property
@@ -84,6 +87,6 @@ class Step:
             start, stop = np.searchsorted(wanted, (tile.rows.start, tile.rows.stop)).tolist()
             if start < stop:
                 chosen = wanted[start:stop] - tile.rows.start
-                kept = self._tile(tile.placement, chosen, slice(start, stop))
+                kept = self._tile(tile.placement, chosen, slice(start, stop), ())
                 kept.selected = None if tile.selected is None else tile.selected[chosen]
                 self.tiles.append(kept)

@@ -2,7 +2,6 @@ import math
 
 import pytest
 
-from tests.runtime.engine import support
 from woodstar.runtime import watch
 from woodstar.runtime.request import Sample
 
@@ -26,9 +25,3 @@ def _samples_keep_their_logits(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_timed_progress(monkeypatch):
     monkeypatch.setattr(watch, "PROGRESS_INTERVAL_S", math.inf)
-
-
-@pytest.fixture
-def carried(monkeypatch):
-    """Gives every model carried state."""
-    support.add_carried_state(monkeypatch)

@@ -8,26 +8,22 @@ import numpy as np
 
 from tests.support import tiny
 from tests.support.bare import Bare
-from woodstar.kv.layout import Carried
 from woodstar.runtime import Engine, Sampling
 from woodstar.runtime.checkpoint import open_checkpoint
-from woodstar.runtime.models import Model, describe
-from woodstar.runtime.models.decoder import Decoder
-
-RUNNING_SUM = Carried(0, "sum", 1)
+from woodstar.runtime.models import describe
 
 
 def sampling(max_tokens=6, **settings):
     return Sampling(max_tokens=max_tokens, **{"seed": 0, "ignore_eos": True} | settings)
 
 
-def layout_of(model=None):
-    return describe(open_checkpoint(model or tiny.safetensors())).state_layout("fast")
+def layout_of(model=None, precision="fast"):
+    return describe(open_checkpoint(model or tiny.safetensors())).state_layout(precision)
 
 
-def kv_cache(pages, model=None):
+def kv_cache(pages, model=None, precision="fast"):
     """The `kv_cache` option for that many pages, beside one sequence's carried state."""
-    layout = layout_of(model)
+    layout = layout_of(model, precision)
     return (pages + 4 * layout.carried_pages) * layout.page_bytes
 
 
@@ -92,12 +88,12 @@ def at_layer(layer, action):
 
 
 @functools.lru_cache(4)
-def _bare(path, precision, forward):
+def _bare(path, precision):
     return Bare(path, "cpu", precision, length=4096)
 
 
 def cold_logits(path, ids, precision="fast", embeddings=None):
-    bare = _bare(path, precision, Model.forward)
+    bare = _bare(path, precision)
     return bare.step([(0, 0, ids)], embeddings=embeddings or {})
 
 
@@ -122,22 +118,3 @@ async def run(engine, ids, settings=None, **extras):
 
 async def cached(engine, ids, settings=None, **extras):
     return (await run(engine, ids, settings, **extras)).usage.cached_tokens
-
-
-def add_carried_state(monkeypatch):
-    """A decaying sum of the ids, updated in place before the layers run, tilts the logits."""
-    layout, forward = Decoder.state_layout, Model.forward
-
-    def with_running_sum(model, batch):
-        sums = np.empty(len(batch.ids), np.float32)
-        for row, sequence in enumerate(batch.placement.sequences):
-            total = batch.carried[sequence][RUNNING_SUM]
-            total[0] = sums[row] = total[0] * np.float32(0.99) + np.float32(batch.ids[row] / 999)
-        logits = forward(model, batch)
-        logits[:, 0] += np.sin(sums[batch.wanted])
-        return logits
-
-    monkeypatch.setattr(Model, "forward", with_running_sum)
-    monkeypatch.setattr(
-        Decoder, "state_layout", lambda *args: replace(layout(*args), carried=(RUNNING_SUM,))
-    )

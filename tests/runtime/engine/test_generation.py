@@ -148,11 +148,9 @@ async def test_a_reader_who_lags_pauses_only_their_own_request():
         assert (await checked(engine, slow, prompt(5))).usage.completion_tokens == 3 * BACKLOG
 
 
-@pytest.mark.parametrize("state", ["rows", "carried"])
-async def test_a_cancel_is_seen_between_layers_and_finished_chunks_survive(state, request):
-    if state == "carried":
-        request.getfixturevalue("carried")
-    async with opened(chunk=50) as engine:
+@pytest.mark.parametrize("family", ["granitemoe", "kimi_linear"])
+async def test_a_cancel_is_seen_between_layers_and_finished_chunks_survive(family):
+    async with opened(tiny.safetensors(family), chunk=50) as engine:
         layers_after = []
 
         def cancel(batch):

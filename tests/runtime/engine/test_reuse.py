@@ -180,20 +180,3 @@ async def test_a_failed_save_is_reported_and_fails_no_request(tmp_path, caplog):
         second = await run(engine, prompt(50))
     assert "could not save" in (first.warnings + second.warnings)[0]
     assert "could not save" in caplog.text
-
-
-@pytest.mark.usefixtures("carried")
-async def test_carried_state_is_reused_where_a_snapshot_was_taken(tmp_path):
-    ids = prompt(1100)
-    async with opened(cache_dir=tmp_path, chunk=4096) as engine:
-        answer = (await run(engine, ids, sampling(n=2))).choices[1].token_ids
-        assert await cached(engine, [*ids, *answer, 1]) == 1105  # the end of a turn
-        assert await cached(engine, [*ids, 280]) == 1100  # the end of a prompt
-        assert await cached(engine, ids) == 1099  # the same prompt again
-        assert await cached(engine, [*ids[:1050], 280]) == 1024  # an interval
-        assert await cached(engine, [*ids[:1050], 281]) == 1050  # a known branching point
-        together = [[256, *ids[:99], 257 + number] for number in range(3)]
-        assert await asyncio.gather(*(cached(engine, each) for each in together)) == [0, 100, 100]
-        await check_pages(engine)
-    async with opened(cache_dir=tmp_path) as engine:
-        assert await cached(engine, [*ids, *answer, 2]) == 1105
