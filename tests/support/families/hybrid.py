@@ -17,6 +17,7 @@ _ROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _QWEN = _UNROTATED | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "num_hidden_layers": 4,
+    "mtp_num_hidden_layers": 1,
     "full_attention_interval": 2,
     "num_key_value_heads": 2,
     "head_dim": 32,
@@ -378,6 +379,7 @@ TINY = {
             delta_layers(5, [2, 5]),
         ],
         reference=_llama_cpp,
+        resaved=False,
         rotary=False,
         full_size={
             **_KIMI_SIZE,
