@@ -16,7 +16,8 @@ def test_names_are_those_that_the_conversion_tables_of_transformers_restore(fami
     model._weight_conversions = None  # so that it uses its whole table, not what loading matched
     model.save_pretrained(tmp_path, save_original_format=True)
     restored = {name: tensor.shape for name, tensor in open_checkpoint(tmp_path).tensors.items()}
-    assert restored == tiny.SPECS[family].shapes(tiny.config(family))
+    spec = tiny.SPECS[family]
+    assert restored == {spec.restored(n): s for n, s in spec.shapes(tiny.config(family)).items()}
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -52,7 +52,8 @@ def converted(request, tmp_path_factory):
 
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[family for family, _ in CASES])
 def test_gguf_from_the_converter_matches_transformers(case, converted, backend):
-    (family, options), ids = CASES[case], prompt(70)
+    family, options = CASES[case]
+    ids = prompt(max(70, 3 * options.get("sliding_window", 0)))
     logits = Bare(converted / f"{case}.gguf", backend).logits(ids)
     expected = reference_logits(tiny.safetensors(family, **options), ids)
     np.testing.assert_allclose(logits, expected, atol=2e-4, rtol=0)

@@ -1,6 +1,7 @@
 """One step: wanted rows, tiles, ragged batches, the order of calls to the pager, and memory."""
 
 import tracemalloc
+from itertools import product
 
 import numpy as np
 import pytest
@@ -101,6 +102,7 @@ def traced_peak(work):
         tracemalloc.stop()
 
 
+FP8_HEADS = {"quantise": "fp8", "kv_lora_rank": 512, "v_head_dim": 128}
 WIDE = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 8}
 
 
@@ -117,10 +119,16 @@ def test_a_step_stays_within_its_stated_memory(family, precision):
     assert peak > bare.architecture.step_bytes(rows, wanted) / 4
 
 
-@pytest.mark.parametrize("make", [tiny.safetensors, tiny.gguf])
-@pytest.mark.parametrize("family", [*KINDS, "deepseek_v4"])
-def test_loading_stays_within_the_stated_memory_and_reports_progress(family, make):
-    bare, reports = Bare(make(family, vocab_size=4096, **WIDE), "cpu"), []
+@pytest.mark.parametrize(
+    ("family", "make", "options"),
+    [
+        *product([*KINDS, "deepseek_v4", "gpt_oss"], [tiny.safetensors, tiny.gguf], [{}]),
+        ("deepseek_v3", tiny.safetensors, FP8_HEADS | {"qk_nope_head_dim": 128}),
+        ("deepseek_v3", tiny.safetensors, FP8_HEADS | {"qk_nope_head_dim": 192}),
+    ],
+)
+def test_loading_stays_within_the_stated_memory_and_reports_progress(family, make, options):
+    bare, reports = Bare(make(family, vocab_size=4096, **WIDE, **options), "cpu"), []
     stated = bare.architecture.resident_bytes
     peak = traced_peak(
         lambda: bare.architecture.load(bare.backend, bare.pager, lambda *r: reports.append(r))

@@ -177,6 +177,12 @@ def _gguf_tensors(c, tensors):
         yield name, values.astype(np.int32) if "tid2eid" in name else values
 
 
+def _restored(name):
+    """transformers adds its prefix, which keeps the renamings of the top level from reversing."""
+    name = re.sub(r"^hc_head_", "hc_head.hc_", name).replace("embed.", "embed_tokens.")
+    return name if name == "head.weight" else "model." + name.replace("attn.kv_norm", "attn.norm")
+
+
 def _reference(folder):
     """transformers, given float32 copies of the weights where the folder's are quantised."""
     import json
@@ -221,8 +227,9 @@ TINY = {
             *("compress_rope_theta", "sliding_window", "swiglu_limit", "routed_scaling_factor"),
         ],
         defaulted={"num_hash_layers": 3},
-        converted=[{"expert_dtype": "fp4", "compress_rate_hca": 128}],
+        converted=[{"expert_dtype": "fp4"} | PUBLISHED_BLOCKS],
         reference=_reference,
+        restored=_restored,
         integers=("tid2eid",),
         full_size=_FLASH,
         billions=284,
