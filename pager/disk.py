@@ -1,8 +1,9 @@
 """The read queue and its threads.
 
-No piece of a guess starts while a needed piece waits, and few pieces of unsure guesses are in
-flight at once, so a wrong guess delays a needed read by little. Each drive has its own threads
-and all take from one queue, so mirrors add their bandwidth in proportion to their speed.
+What compute waits for goes first, then dense layers that it will need, then guesses. Few pieces of
+unsure guesses are in flight at once, so a wrong guess delays a needed read by little. Each drive
+has its own threads and all take from one queue, so mirrors add their bandwidth in proportion to
+their speed.
 """
 
 from collections import OrderedDict
@@ -24,7 +25,7 @@ UNSURE_PIECE_S, SMALLEST_PIECE, UNSURE_IN_FLIGHT = 0.0004, 128 << 10, 2
 
 @dataclass(slots=True, eq=False)
 class Load:
-    """One expert on its way into a slot. The slot is the disk's until the load is `finished`."""
+    """An expert or a dense layer on its way into memory that is the disk's until `finished`."""
 
     layer: int
     expert: int
@@ -81,6 +82,7 @@ class Disk:
         self._read_limit = read_limit
         self._unsure_limit = UNSURE_IN_FLIGHT * len(readers)
         self._needed: OrderedDict[Load, None] = OrderedDict()
+        self._ahead: OrderedDict[Load, None] = OrderedDict()
         self._guessed: OrderedDict[Load, None] = OrderedDict()
         self._flying = 0
         self._closed = False
@@ -97,14 +99,14 @@ class Disk:
     def submit(self, loads: Sequence[Load]) -> None:
         with self._lock:
             for load in loads:
-                (self._needed if load.cause == "demand" else self._guessed)[load] = None
+                self._queue_of(load)[load] = None
             self._work.notify_all()
 
     def promote(self, load: Load, step: int, owner: Span) -> None:
-        """A guess turned out to be needed: the rest of it is read as demand."""
+        """A load that began early is needed now: the rest of it is read as demand."""
         with self._lock:
-            if load in self._guessed:
-                del self._guessed[load]
+            if load.cause != "demand" and load in self._queue_of(load):
+                del self._queue_of(load)[load]
                 load.cause, load.step, load.owner = "demand", step, owner
                 load.submitted = perf_counter()
                 self._needed[load] = None
@@ -123,21 +125,25 @@ class Disk:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for load in [*self._needed, *self._guessed]:
+            for load in [*self._needed, *self._ahead, *self._guessed]:
                 self._withdraw(load)
             self._work.notify_all()
             self._progress.notify_all()
         for thread in self._threads:
             thread.join()
 
+    def _queue_of(self, load: Load) -> OrderedDict[Load, None]:
+        if load.cause == "demand":
+            return self._needed
+        return self._ahead if load.cause == "ahead" else self._guessed
+
     def _withdraw(self, load: Load) -> None:
-        self._needed.pop(load, None)
-        self._guessed.pop(load, None)
+        self._queue_of(load).pop(load, None)
         load.cancelled = True
 
     def _next_load(self) -> Load | None:
         while not self._closed:
-            load = next(iter(self._needed or self._guessed), None)
+            load = next(iter(self._needed or self._ahead or self._guessed), None)
             if load and (self._needed or load.sure or self._flying < self._unsure_limit):
                 return load
             self._work.wait()
@@ -152,7 +158,7 @@ class Disk:
                 unsure = load.cause == "prefetch" and not load.sure
                 piece = load.take(drive.unsure_piece if unsure else LARGEST_PIECE)
                 if not load.pieces:
-                    del (self._needed or self._guessed)[load]
+                    del self._queue_of(load)[load]
                 self._flying += 1
                 depth = self._flying
                 if self._read_limit:
@@ -161,7 +167,7 @@ class Disk:
                 not_before = drive.busy_until
             try:
                 self._read(drive, load, piece, depth, not_before)
-            except Exception as error:  # whoever needs the expert raises it
+            except Exception as error:  # whoever needs these bytes raises it
                 load.error = error
                 self.cancel(load)
             with self._lock:

@@ -8,14 +8,15 @@ timing, and a replay finds the same misses.
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from time import perf_counter
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager.cache import Cache
+from woodstar.pager.dense import DenseExtents, Ring
 from woodstar.pager.disk import IO_THREADS, Disk, Load
 from woodstar.pager.lookahead import Lookahead
 from woodstar.pager.policies import Ints, find_policy
@@ -23,7 +24,7 @@ from woodstar.pager.readers import open_readers
 from woodstar.pager.slots import ExpertExtents, Resident, Slots, all_extents, geometry_of
 from woodstar.pager.steps import NOBODY, Steps
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import Cause, Evict, Prefetch, Resize, Route, Span, Stall
+from woodstar.traces.events import Cause, Evict, Prefetch, Resize, Route, Span
 from woodstar.traces.hooks import Hooks
 
 
@@ -31,7 +32,8 @@ class Pager:
     """One thread at a time may call it; `cached` alone is safe from any.
 
     `read_limit` is in bytes a second for each drive. `mirrors` are folders on other drives that
-    hold copies of the checkpoint's files.
+    hold copies of the checkpoint's files. The layers in `dense` take turns in `ring`, whose memory
+    is not part of `capacity`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Pager:
         expert_extents: ExpertExtents,
         capacity: int,
         *,
+        dense: DenseExtents | None = None,
         reader: str = "auto",
         policy: str = "default",
         prefetch: bool = True,
@@ -74,9 +77,11 @@ class Pager:
         self._guesses_waiting: deque[int] = deque()
 
         self._cache.quotas(capacity)  # refuses too little before anything is opened
-        self._readers = open_readers(reader, all_extents(expert_extents), mirrors)
+        extents = chain(all_extents(expert_extents), *(dense or {}).values())
+        self._readers = open_readers(reader, extents, mirrors)
         self.reader = self._readers[0].name
         self._disk = Disk(self._readers, io_threads, read_limit, self.hooks)
+        self.ring = Ring(dense or {}, self._disk, self._steps)
         self.hooks.settings["pager"] = {
             "reader": self.reader,
             "policy": policy,
@@ -205,6 +210,7 @@ class Pager:
             reader.close()
         self._ready.clear()
         self._slots.close()
+        self.ring.close()
 
     def _collect(self, layer: int, absent: list[int]) -> None:
         """Settle the earlier loads of these experts that are over, whole or not."""
@@ -264,15 +270,7 @@ class Pager:
 
     def _next_wave(self) -> list[Resident]:
         load = self._loads[self._coming[0]]
-        if not load.finished:
-            began = perf_counter()
-            self._disk.wait(load)
-            seconds = perf_counter() - began
-            self._steps.disk_wait_s += seconds
-            origin = self._steps.origin(self._owners[load.expert])
-            self.hooks.emit(Stall(*origin, load.layer, load.expert, seconds))
-        if not load.arrived:
-            raise load.error or WoodstarError("The pager was closed during a step")
+        self._steps.wait(self._disk, load, self._owners[load.expert])
         # While reads wait for slots, a small wave gives its slots back sooner.
         starved = self._waiting or self._guesses_waiting
         window = self._cache.window(self._cache.pool_of[load.layer])

@@ -38,7 +38,7 @@ class Belady:
 
 @dataclass(slots=True)
 class Outcome:
-    """The `decode_` figures cover steps that held nothing but decode."""
+    """The `decode_` figures cover steps that held nothing but decode, with their dense reads."""
 
     hits: int = 0
     misses: int = 0
@@ -88,6 +88,7 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
         outcome.bytes_read += misses * geometry.sizes[layer]
         if step != previous_step and (decoding := decode_rows == len(routes)):
             outcome.decode_tokens += decode_rows
+            outcome.decode_bytes += routing.dense_bytes
             outcome.decode_busy_s += routing.busy_s.get(step, 0.0)
         if decoding:
             outcome.decode_hits += hits

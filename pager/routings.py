@@ -36,6 +36,12 @@ class Routing:
     settings: dict[str, Any] = field(default_factory=dict)
     truncated: bool = False
 
+    @property
+    def dense_bytes(self) -> int:
+        """What each step read of paged dense layers."""
+        size = self.settings.get("dense_read_bytes")
+        return size if isinstance(size, int) and 0 < size < 2**53 else 0
+
 
 def read_routing(path: Path, max_visits: int | None = None) -> Routing:
     routing = _from_trace(path, max_visits) if is_trace(path) else _from_csv(path)

@@ -5,7 +5,7 @@ is what both direct reads and mappings need. A pool's slots are packed from the 
 region, so its resident size is at most its quota of slots.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -40,16 +40,27 @@ def _widened(extent: Extent) -> int:
     return extent.offset % PAGE + extent.length
 
 
+def span_of(extents: Iterable[Extent]) -> int:
+    """The bytes that `lay_out` takes."""
+    return sum(round_up(_widened(extent)) for extent in extents)
+
+
+def lay_out(extents: Iterable[Extent], region: Region, start: int) -> list[Piece]:
+    pieces = []
+    for extent in extents:
+        offset, length = extent.offset // PAGE * PAGE, _widened(extent)
+        pieces.append(Piece(extent.path, offset, length, region, start))
+        start += round_up(length)
+    return pieces
+
+
 def all_extents(extents: ExpertExtents) -> list[Extent]:
     return [part for experts in extents.values() for expert in experts for part in expert]
 
 
 def geometry_of(extents: ExpertExtents) -> Geometry:
     """What sizes a cache for these experts. It needs no file, so it serves a plan too."""
-    sizes = {
-        layer: max(sum(round_up(_widened(extent)) for extent in expert) for expert in experts)
-        for layer, experts in extents.items()
-    }
+    sizes = {layer: max(map(span_of, experts)) for layer, experts in extents.items()}
     return Geometry(max(map(len, extents.values()), default=0), sizes)
 
 
@@ -66,12 +77,8 @@ class Slots:
         """Where each of the expert's extents goes."""
         layer, expert = divmod(key, self._cache.experts)
         pool = self._cache.pool_of[layer]
-        start, pieces = self._cache.slots[key] * pool.slot_size, []
-        for extent in self._extents[layer][expert]:
-            offset, length = extent.offset // PAGE * PAGE, _widened(extent)
-            pieces.append(Piece(extent.path, offset, length, self._regions[pool], start))
-            start += round_up(length)
-        return pieces
+        start = self._cache.slots[key] * pool.slot_size
+        return lay_out(self._extents[layer][expert], self._regions[pool], start)
 
     def resident(self, key: int) -> Resident:
         layer, expert = divmod(key, self._cache.experts)

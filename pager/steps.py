@@ -4,8 +4,10 @@ from collections.abc import Container, Sequence
 from itertools import accumulate
 from time import perf_counter
 
+from woodstar.pager.disk import Disk, Load
 from woodstar.pager.policies import Ints
-from woodstar.traces.events import NO_REQUEST, Phase, Route, Span, Step
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import NO_REQUEST, Phase, Route, Span, Stall, Step
 from woodstar.traces.hooks import Hooks
 
 NOBODY = Span(NO_REQUEST, "idle", 0)
@@ -41,6 +43,17 @@ class Steps:
         """The first fields of an event. What no row asked for goes to the step's first request."""
         request, phase, _ = owner or self.spans[0]
         return self.number, request, phase
+
+    def wait(self, disk: Disk, load: Load, owner: Span) -> None:
+        """Stand still until the load has arrived, or raise why it will not."""
+        if not load.finished:
+            began = perf_counter()
+            disk.wait(load)
+            seconds = perf_counter() - began
+            self.disk_wait_s += seconds
+            self._hooks.emit(Stall(*self.origin(owner), load.layer, load.expert, seconds))
+        if not load.arrived:
+            raise load.error or WoodstarError("The pager was closed during a step")
 
     def routed(
         self, layer: int, top_k: int, chosen: list[int], rows: Ints | None, cached: Container[int]

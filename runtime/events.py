@@ -78,6 +78,7 @@ class IO:
     """This request's share of the engine's reads and writes."""
 
     expert_bytes_read: int = 0
+    dense_bytes_read: int = 0
     expert_hits: int = 0
     expert_misses: int = 0
     kv_bytes_read: int = 0

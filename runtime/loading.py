@@ -72,6 +72,7 @@ def load(
     pager = Pager(
         architecture.expert_extents,
         plan.least_expert_cache,
+        dense={layer: architecture.dense_extents[layer] for layer in plan.paged_layers},
         reader=plan.reader,
         policy=options.policy or "default",
         prefetch=options.prefetch,
@@ -93,7 +94,7 @@ def load(
         options.backend, options.precision, plan.threads, architecture.formats, progress
     )
     stack.callback(backend.close)
-    model = architecture.load(backend, pager, progress)
+    model = architecture.load(backend, pager, progress, pager.ring)
 
     store = None
     if options.persists:
@@ -105,7 +106,7 @@ def load(
     stack.callback(reuse.close)
 
     system.trim_heap()
-    untouched = later_bytes(model.layout, options, plan.threads)
+    untouched = later_bytes(model.layout, options, plan.threads) + pager.ring.size
     memory = Memory(plan, architecture, pager, pool, untouched)
     pager.warm()
     scheduler = Scheduler(model, chat_format.tokenizer, plan, memory, reuse)

@@ -50,8 +50,11 @@ class Options:
     io_threads: int | None = None
     read_limit: int | str | None = None  # bytes a second
     mirrors: Sequence[Path | str] = ()  # folders on other drives with copies of the weights
-    expert_cache: int | str | None = None  # this and the next are caps within `ram`, for profiling
+    expert_cache: int | str | None = (
+        None  # this and the next two are caps within `ram`, for profiling
+    )
     kv_cache: int | str | None = None
+    dense_cache: int | str | None = None  # met as nearly as paging dense layers can
 
     reuse: bool = True  # False computes every prompt from its start
     persist: bool | None = None  # whether to keep the automatic store; None: if `cache_dir` is set
@@ -74,7 +77,7 @@ class Options:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise WoodstarError(f"{name} must be a whole number from {least} up, not {value!r}")
-        for name in ("ram", "read_limit", "expert_cache", "kv_cache", "cache_size"):
+        for name in ("ram", "read_limit", "expert_cache", "kv_cache", "dense_cache", "cache_size"):
             if (value := getattr(self, name)) is not None and parse_size(value) == 0:
                 raise WoodstarError(f"{name} must be more than 0 bytes")
 

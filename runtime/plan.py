@@ -1,17 +1,20 @@
 """The memory plan: how one budget is divided, worked out from a checkpoint's headers.
 
 The interpreter, kernels and dense weights take a fixed part. The rest is shared: experts have all
-of it that KV and the running step's scratch are not using.
+of it that KV and the running step's scratch are not using. Every token uses every dense weight, so
+dense layers are paged only as far as it takes to leave a shared part that can be worked with.
 """
 
 import sys
 from bisect import bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from woodstar.kv.layout import PAGE, StateLayout, pages_for
 from woodstar.kv.records import buffer_bytes
 from woodstar.pager import system
+from woodstar.pager.dense import pagings
 from woodstar.pager.slots import geometry_of
 from woodstar.runtime import backends
 from woodstar.runtime.checkpoint import open_checkpoint
@@ -34,6 +37,8 @@ LEAST_CHUNK = 64
 MOST_CHUNK = {"paged": 8192, "resident": 1024}
 CHUNK_BESIDE_STREAMS = {"paged": 512, "resident": 128}
 SCRATCH_SHARE = 0.75  # of the shared part at most, so that the hottest experts outlive a prefill
+# Dense layers make way for a chunk of this many rows, at most by this share of a token's experts.
+FAIR_CHUNK, FAIR_CHUNK_COST = 2048, 0.1
 STREAM_RATE, MOST_STREAM_RATE = 15e9, 60e9  # assumed bytes a second from RAM: a thread, and all
 
 
@@ -47,7 +52,9 @@ class Plan:
     budget: int
     smallest_budget: int
     runtime_bytes: int  # interpreter, kernels, tokenizer, fixed scratch and slack
-    dense_bytes: int  # weights that stay resident
+    dense_bytes: int  # weights that stay resident, and the buffers of paged layers
+    paged_layers: tuple[int, ...]  # whose dense weights take turns in those buffers
+    dense_read_bytes: int  # what every step reads for them
     shared_bytes: int
     expert_bytes: int  # all routed experts
     least_expert_cache: int
@@ -65,12 +72,13 @@ class Plan:
     threads: int
     reader: str  # "mmap" or "direct"
     token_bytes: int  # expert weights that one token uses
-    token_read_bytes: int  # expected reads for a decoded token, if routing were uniform
+    touched_bytes: int  # those and all dense weights
+    token_read_bytes: int  # all expected reads for a decoded token, if routing were uniform
 
     def tokens_per_second(self, disk_rate: float) -> float:
         """The decode speed to expect from a disk that reads `disk_rate` bytes a second."""
         stream_rate = min(STREAM_RATE * self.threads, MOST_STREAM_RATE)
-        compute_s = (self.dense_bytes + self.token_bytes) / stream_rate
+        compute_s = self.touched_bytes / stream_rate
         return 1 / (compute_s + self.token_read_bytes / disk_rate)
 
 
@@ -110,16 +118,24 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         (pages_for(least_context) + extra_pages) * layout.page_bytes, options.kv_cache
     )
     least_shared = least_cache + least_kv + scratch_bytes(architecture, LEAST_CHUNK, LEAST_BATCH)
+    sizes = [
+        [sum(part.length for part in expert) for expert in layer]
+        for layer in architecture.expert_extents.values()
+    ]
+    token_bytes = sum(architecture.top_k * sum(layer) // len(layer) for layer in sizes)
+    by_dense_bytes = {
+        architecture.resident_bytes - paging.saved_bytes: paging
+        for paging in pagings(architecture.dense_extents)
+    }
 
     resident = system.resident_bytes()
     beside_process = _opening_bytes(architecture, options) + later_bytes(layout, options, threads)
     runtime = max(PROCESS_BYTES, resident) + beside_process
-    fixed = runtime + architecture.resident_bytes
     # A host program above the allowance differs a little each run: name a budget that allows it.
     next_time = max(PROCESS_BYTES, system.round_up(resident + 8 * MIB, 8 * MIB)) + beside_process
-    smallest = system.round_up(next_time + architecture.resident_bytes + least_shared, MIB)
+    smallest = system.round_up(next_time + min(by_dense_bytes) + least_shared, MIB)
     budget = default_budget() if options.ram is None else parse_size(options.ram)
-    if budget < fixed + least_shared:
+    if budget < runtime + min(by_dense_bytes) + least_shared:
         given = "the free memory allows" if options.ram is None else "not"
         raise WoodstarError(
             f"{name} needs a budget of at least {smallest // MIB}MiB with a context of "
@@ -127,7 +143,12 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
             "raise --ram or lower --context"
         )
 
-    shared = budget - fixed
+    fair_shared = least_shared + _room_for_chunks(architecture, options, token_bytes)
+    most_dense = _largest(by_dense_bytes, _capped(architecture.resident_bytes, options.dense_cache))
+    dense = _largest(by_dense_bytes, min(most_dense, budget - runtime - fair_shared))
+    # Experts get what is too little for one more layer. It is left out of what follows, so that a
+    # larger budget never gives a shorter context.
+    shared = max(min(budget - runtime - dense, fair_shared), budget - runtime - most_dense)
     roomy = shared - least_shared >= 8 * scratch_bytes(architecture, LEAST_CHUNK, MOST_BATCH)
     batch = MOST_BATCH if roomy else LEAST_BATCH
     spare = shared - least_cache - scratch_bytes(architecture, LEAST_CHUNK, batch)
@@ -146,11 +167,6 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         (shared - least_cache) * SCRATCH_SHARE,
         key=lambda rows: scratch_bytes(architecture, rows, batch),
     )
-    sizes = [
-        [sum(part.length for part in expert) for expert in layer]
-        for layer in architecture.expert_extents.values()
-    ]
-    token_bytes = sum(architecture.top_k * sum(layer) // len(layer) for layer in sizes)
     return Plan(
         model=name,
         family=architecture.family,
@@ -158,8 +174,10 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         budget=budget,
         smallest_budget=smallest,
         runtime_bytes=runtime,
-        dense_bytes=architecture.resident_bytes,
-        shared_bytes=shared,
+        dense_bytes=dense,
+        paged_layers=by_dense_bytes[dense].layers,
+        dense_read_bytes=by_dense_bytes[dense].read_bytes,
+        shared_bytes=budget - runtime - dense,
         expert_bytes=sum(map(sum, sizes)),
         least_expert_cache=least_cache,
         most_expert_cache=most_cache,
@@ -176,7 +194,8 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         threads=threads,
         reader="direct" if options.reader == "auto" else options.reader,
         token_bytes=token_bytes,
-        token_read_bytes=round(token_bytes * (1 - share)),
+        touched_bytes=token_bytes + architecture.resident_bytes,
+        token_read_bytes=round(token_bytes * (1 - share)) + by_dense_bytes[dense].read_bytes,
     )
 
 
@@ -190,6 +209,17 @@ def later_bytes(layout: StateLayout, options: Options, threads: int) -> int:
 def _opening_bytes(architecture: Architecture, options: Options) -> int:
     module, library = LIBRARY_BYTES[options.backend]
     return (0 if module in sys.modules else library) + TOKENIZER_BYTES * architecture.vocabulary
+
+
+def _room_for_chunks(architecture: Architecture, options: Options, token_bytes: int) -> int:
+    """Each prefill chunk reads the experts again, so long ones are worth a few paged layers."""
+    scratch = scratch_bytes(architecture, min(options.chunk or FAIR_CHUNK, FAIR_CHUNK), LEAST_BATCH)
+    return int(min(scratch, token_bytes * FAIR_CHUNK_COST))
+
+
+def _largest(sizes: Collection[int], limit: int) -> int:
+    """Of those within the limit, or else the smallest."""
+    return max((size for size in sizes if size <= limit), default=min(sizes))
 
 
 def _capped(size: int, cap: int | str | None) -> int:

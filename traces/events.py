@@ -11,8 +11,9 @@ from time import perf_counter
 from typing import Literal, NamedTuple, TypeAlias
 
 Phase: TypeAlias = Literal["prefill", "decode", "idle"]
-Cause: TypeAlias = Literal["demand", "prefetch", "warm"]
+Cause: TypeAlias = Literal["demand", "ahead", "prefetch", "warm"]
 NO_REQUEST = -1
+DENSE = -1  # in place of an expert: the layer's dense weights
 
 
 class Span(NamedTuple):
@@ -92,7 +93,7 @@ class Hit(InLayer):
 
 @dataclass(slots=True)
 class Read(InLayer):
-    """One system call's worth of an expert."""
+    """One system call's worth of an expert, or of a paged layer's DENSE weights."""
 
     expert: int
     cause: Cause
@@ -121,7 +122,7 @@ class Evict(InLayer):
 
 @dataclass(slots=True)
 class Stall(InLayer):
-    """Compute stood still until an expert arrived."""
+    """Compute stood still until an expert, or the layer's DENSE weights, arrived."""
 
     expert: int
     seconds: float

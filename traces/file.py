@@ -18,7 +18,15 @@ import zstandard
 
 from woodstar.traces.columns import DTYPES, Batch, Table, schema
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import NO_REQUEST, RECORDED, Event, RequestEnd, RequestStart, Route
+from woodstar.traces.events import (
+    DENSE,
+    NO_REQUEST,
+    RECORDED,
+    Event,
+    RequestEnd,
+    RequestStart,
+    Route,
+)
 from woodstar.traces.hooks import Hooks
 
 FORMAT, VERSION = "woodstar-trace", 1
@@ -211,7 +219,7 @@ def _check(kind: type[Event], table: Table) -> None:
             raise ValueError(name)
         limits = {"layer": MAX_LAYERS, "ids": 2**31}
         limits |= dict.fromkeys(("expert", "experts", "hits", "misses"), MAX_EXPERTS)
-        low = {"request": NO_REQUEST, "top_k": 1}.get(name, 0)
+        low = {"request": NO_REQUEST, "expert": DENSE, "top_k": 1}.get(name, 0)
         if column_type != "text" and not _within(values, low, limits.get(name, 2**53)):
             raise ValueError(name)
     if kind is Route and (table["experts_count"] % table["top_k"]).any():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from woodstar.traces.columns import Batch, Table
 from woodstar.traces.events import (
+    DENSE,
     Event,
     Evict,
     KvLoad,
@@ -32,6 +33,7 @@ class Counts:
     expert_hits: int = 0
     expert_misses: int = 0
     expert_bytes_read: int = 0
+    dense_bytes_read: int = 0
     physical_bytes_read: int = 0
     reads: int = 0
     evictions: int = 0
@@ -48,6 +50,10 @@ class Counts:
     @property
     def hit_rate(self) -> float:
         return self.expert_hits / max(1, self.expert_hits + self.expert_misses)
+
+    @property
+    def weight_bytes_read(self) -> int:
+        return self.expert_bytes_read + self.dense_bytes_read
 
     @property
     def seconds(self) -> float:
@@ -67,7 +73,8 @@ def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
     if kind is Read:
         return {
             "reads": None,
-            "expert_bytes_read": table["length"],
+            "expert_bytes_read": table["length"] * (table["expert"] != DENSE),
+            "dense_bytes_read": table["length"] * (table["expert"] == DENSE),
             "physical_bytes_read": table["physical"],
         }
     if kind is Prefetch:
@@ -103,6 +110,7 @@ class Totals:
         self.by_expert = {
             name: np.zeros((0, 0), np.int64) for name in ("routed", "hits", "misses", "bytes_read")
         }
+        self.dense_by_layer: dict[int, int] = {}  # bytes read
 
     def overall(self) -> Counts:
         return _total(self.by_phase.values())
@@ -123,7 +131,12 @@ class Totals:
                 layers = np.repeat(routes["layer"], routes[f"{column}_count"])
                 self._add_experts(name, layers, routes[column], 1)
         if reads := batch.get(Read):
-            self._add_experts("bytes_read", reads["layer"], reads["expert"], reads["length"])
+            dense, layers, lengths = reads["expert"] == DENSE, reads["layer"], reads["length"]
+            self._add_experts(
+                "bytes_read", layers[~dense], reads["expert"][~dense], lengths[~dense]
+            )
+            for layer, length in zip(layers[dense].tolist(), lengths[dense].tolist(), strict=True):
+                self.dense_by_layer[layer] = self.dense_by_layer.get(layer, 0) + length
         while len(self.by_request) > REQUESTS_KEPT:
             del self.by_request[next(iter(self.by_request))]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from woodstar.kv.layout import StateLayout
+from woodstar.pager.dense import Ring
 from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
@@ -38,6 +39,7 @@ class Architecture:
         self.top_k = config.count("num_experts_per_tok")
         self.formats = frozenset(tally.formats)
         self.expert_extents = tally.experts
+        self.dense_extents = tally.pageable  # what a layer would give up if it were paged
         # The most that weights other than routed experts take, while loading or afterwards.
         self.resident_bytes = tally.kept_bytes + tally.transient_bytes
 
@@ -56,8 +58,9 @@ class Architecture:
         backend: Backend,
         pager: Pager,
         progress: Callable[[str, int, int], None] | None = None,
+        ring: Ring | None = None,
     ) -> Model:
-        """Read the resident weights. Embedding rows are read later, as they are fed."""
+        """Read the resident weights. Embedding rows and the layers in `ring` are read when used."""
         total = self._tally.kept_bytes
 
         def report(done: int) -> None:
@@ -66,10 +69,10 @@ class Architecture:
 
         for name in self._family.extensions:
             backend.extension(name)
-        weights = self._weights(backend.precision, backend, report, self._tally.pooled_bytes)
+        weights = self._weights(backend.precision, backend, report, self._tally.pooled_bytes, ring)
         decoder = self._family.build(self._config, weights)
         report(total)
-        return Model(decoder, backend, pager)
+        return Model(decoder, backend, pager, ring)
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:

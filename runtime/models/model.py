@@ -3,6 +3,7 @@
 import numpy as np
 
 from woodstar.kv.layout import Plane
+from woodstar.pager.dense import Ring
 from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Backend, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch, check_ids
@@ -13,10 +14,11 @@ from woodstar.runtime.models.step import Step, Tile
 class Model:
     """It holds no sequence's state: that is all in the batch."""
 
-    def __init__(self, decoder: Decoder, backend: Backend, pager: Pager) -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, pager: Pager, ring: Ring | None) -> None:
         self._decoder = decoder
         self._backend = backend
         self._pager = pager
+        self._turn_to = ring.turn_to if ring else lambda layer: None
         self.layout = decoder.state_layout(backend.precision)
 
     def forward(self, batch: Batch) -> Floats:
@@ -28,12 +30,14 @@ class Model:
         batch.check(self.layout, decoder.hidden)
         x = decoder.embed(backend, batch.ids, batch.embeddings)
         step = Step(backend, self._pager, self.layout, batch, x)
-        for block in decoder.blocks:
+        for layer, block in enumerate(decoder.blocks):
             batch.checkpoint()
+            self._turn_to(layer)
             if block is decoder.blocks[-1] and block.drops_unwanted and step.has_unwanted:
                 block.finish(step)
             else:
                 block(step)
+        self._turn_to(len(decoder.blocks))
         if step.has_unwanted:
             step.keep_wanted()
         if not step.tiles:
@@ -51,5 +55,6 @@ class Model:
         check_ids(ids, decoder.vocabulary)
         placement = Placement(positions, np.zeros_like(ids), np.empty((1, 0), np.int32))
         tile = Tile(backend, decoder.embed(backend, ids, {}), placement, slice(0, len(ids)))
+        self._turn_to(0)
         rows = decoder.blocks[0].attention.stored_rows(tile)
         return {plane: backend.numpy(values) for plane, values in rows.items()}

@@ -16,6 +16,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.pager.dense import Ring
+from woodstar.pager.system import PAGE
 from woodstar.pager.tensors import BLOCKS, SCALES, Extent, Tensor
 from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import (
@@ -74,6 +76,7 @@ class Tally:
     pooled_bytes: int = 0  # the share of those in small matrices, which lie in one buffer
     transient_bytes: int = 0  # the most that loading holds for a moment beside what it keeps
     experts: dict[int, ExpertExtents] = field(default_factory=dict)
+    pageable: dict[int, list[Extent]] = field(default_factory=dict)  # kept as stored, by layer
 
 
 class Weights:
@@ -86,6 +89,7 @@ class Weights:
         backend: Backend | None = None,
         on_read: Callable[[int], None] = lambda _: None,
         pooled_bytes: int = 0,
+        ring: Ring | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.precision = precision
@@ -99,6 +103,8 @@ class Weights:
         }
         self._backend = backend
         self._on_read = on_read
+        self._ring = ring
+        self._resident = False
         pool = np.empty(pooled_bytes + _LINE, np.uint8)
         self._pool = pool[-pool.ctypes.data % _LINE :]
 
@@ -107,6 +113,12 @@ class Weights:
         scoped = copy(self)
         scoped.layer = layer
         return scoped
+
+    def resident(self) -> "Weights":
+        """The same weights, never paged: for those that are used outside their layer's turn."""
+        pinned = copy(self)
+        pinned._resident = True
+        return pinned
 
     def with_norm_offset(self, offset: float) -> "Weights":
         """The same weights, with `offset` added to those of norms, which some store less one."""
@@ -180,6 +192,11 @@ class Weights:
 
     def _kept_bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
         length, start = tensor.extent.length, self.tally.pooled_bytes
+        if self.layer >= 0 and length >= PAGE and not self._resident:
+            self.tally.pageable.setdefault(self.layer, []).append(tensor.extent)
+            if self._ring and self.layer in self._ring:
+                self.reserve(length)
+                return self._ring.place(self.layer, tensor.extent)
         if length >= _HUGE:
             self.reserve(length)
             return self._bytes(tensor)

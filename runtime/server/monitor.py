@@ -26,6 +26,7 @@ _TOTALS = {
     "expert_hits": "Experts that were cached when a layer needed them",
     "expert_misses": "Experts that had to be read",
     "expert_bytes_read": "Bytes of experts read",
+    "dense_bytes_read": "Bytes of paged dense layers read",
     "kv_bytes_read": "Bytes of saved state read",
     "kv_bytes_written": "Bytes of state saved",
 }

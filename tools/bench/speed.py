@@ -91,7 +91,7 @@ def measure(
         rounds[OURS].append(run(OURS, number, rounds[flags[0]][-1].tokens if flags else ()))
 
     budget = None if trial.warm else plan.budget
-    touched = plan.dense_bytes + plan.token_bytes + trial.depth * plan.position_bytes
+    touched = plan.touched_bytes + trial.depth * plan.position_bytes
     for phase, tokens in zip(PHASES, (len(trial.text) - trial.depth, trial.steps), strict=True):
         speeds = {side: [each.speeds[phase] for each in runs] for side, runs in rounds.items()}
         yield Row(budget, trial.depth, phase, tokens, touched, speeds.pop(OURS), speeds)

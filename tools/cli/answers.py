@@ -82,8 +82,9 @@ def cost(engine: "Engine") -> str:
     from woodstar.pager.system import peak_resident_bytes
 
     counts = engine.hooks.totals.overall()
+    dense = f"{format_size(counts.dense_bytes_read)} of dense layers, "
     return (
-        f"read: {format_size(counts.expert_bytes_read)} of experts, "
-        f"hit rate {counts.hit_rate:.1%}; "
+        f"read: {dense if counts.dense_bytes_read else ''}"
+        f"{format_size(counts.expert_bytes_read)} of experts, hit rate {counts.hit_rate:.1%}; "
         f"peak memory: {format_size(peak_resident_bytes())} of {format_size(engine.plan.budget)}"
     )

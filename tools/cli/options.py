@@ -110,6 +110,7 @@ def model_options(
     ] = None,
     expert_cache: Annotated[str | None, _size("Cap the expert cache, within --ram.")] = None,
     kv_cache: Annotated[str | None, _size("Cap the KV in memory, within --ram.")] = None,
+    dense_cache: Annotated[str | None, _size("Page dense layers down to this size.")] = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Record every read here.")] = None,
     trace_ids: Annotated[bool, Option("--trace-ids", help="Record token ids too.")] = False,
 ) -> Options:
@@ -133,6 +134,7 @@ def model_options(
         mirrors=tuple(mirror or ()),
         expert_cache=expert_cache,
         kv_cache=kv_cache,
+        dense_cache=dense_cache,
         trace=trace,
         trace_tokens=trace_ids,
     )

@@ -45,7 +45,9 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
 
 
 def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
-    size = format_size
+    size, paged = format_size, len(plan.paged_layers)
+    dense = f"{paged} of {plan.layers} layers are paged" if paged else "always in memory"
+    expert_reads = plan.token_read_bytes - plan.dense_read_bytes
     rows = [
         (
             "budget",
@@ -53,7 +55,7 @@ def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
             f"the smallest that works is {plan.smallest_budget >> 20}MiB",
         ),
         ("  runtime", size(plan.runtime_bytes), "interpreter, kernels, tokenizer and scratch"),
-        ("  dense weights", size(plan.dense_bytes), "always in memory"),
+        ("  dense weights", size(plan.dense_bytes), dense),
         ("  experts and KV", size(plan.shared_bytes), "experts have what KV is not using"),
         ("all experts", size(plan.expert_bytes), f"{plan.cache_share:.0%} of them are cached"),
         ("context", f"{plan.context} tokens", f"the model allows {plan.model_context}"),
@@ -61,8 +63,11 @@ def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
         ("prefill chunk", f"{plan.chunk} tokens", ""),
         ("threads", str(plan.threads), ""),
         ("reader", plan.reader, ""),
-        ("experts a token", size(plan.token_bytes), f"{size(plan.token_read_bytes)} from disk"),
+        ("experts a token", size(plan.token_bytes), f"{size(expert_reads)} from disk"),
     ]
+    if paged:
+        all_dense = size(plan.touched_bytes - plan.token_bytes)
+        rows.append(("dense a token", all_dense, f"{size(plan.dense_read_bytes)} from disk"))
     if not plan.token_read_bytes:
         return [*rows, ("decode", "in memory", "the disk does not limit it")]
     for disk, rate in disks.items():

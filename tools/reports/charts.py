@@ -22,10 +22,11 @@ def by_turn(summary: Summary) -> bytes:
     prefill = [summary.totals.request(request, "prefill") for request in requests]
     decode = [summary.totals.request(request, "decode") for request in requests]
     whole = [summary.totals.request(request) for request in requests]
-    unit, scale = _byte_unit(max(counts.expert_bytes_read for counts in whole))
+    unit, scale = _byte_unit(max(counts.weight_bytes_read for counts in whole))
     read = {
         ("experts, prefill", BLUE): [c.expert_bytes_read / scale for c in prefill],
         ("experts, decode", GREEN): [c.expert_bytes_read / scale for c in decode],
+        ("dense", ORANGE): [c.dense_bytes_read / scale for c in whole],
         ("KV", GREY): [(c.kv_bytes_read + c.kv_bytes_written) / scale for c in whole],
     }
     spent = {
@@ -59,7 +60,7 @@ def latency(summary: Summary) -> bytes:
     figure, (axes,) = _figure(1, height=2.8)
     edges = LATENCY_EDGES_S * 1e3
     for (cause, counts), colour in zip(
-        summary.latencies.items(), (BLUE, ORANGE, GREY), strict=True
+        summary.latencies.items(), (BLUE, ORANGE, GREY, GREEN), strict=True
     ):
         if counts.any():
             axes.stairs(counts, edges, fill=True, alpha=0.7, color=colour, label=cause)

@@ -13,7 +13,7 @@ from woodstar.traces.file import Trace
 from woodstar.traces.totals import PHASES, REQUESTS_KEPT, Counts, Totals
 
 LATENCY_EDGES_S = np.logspace(-6, 2, 8 * 20 + 1)
-CAUSES = ("demand", "prefetch", "warm")
+CAUSES = ("demand", "prefetch", "warm", "ahead")
 ADVICE = {
     "disk": "more RAM or a faster disk would help; `woodstar trace replay` says by how much",
     "compute": "more or faster cores would help more than RAM or a faster disk",
@@ -56,7 +56,7 @@ class Summary:
     @property
     def disk_rate(self) -> float | None:
         """Bytes a second while reading."""
-        read = self.totals.overall().expert_bytes_read
+        read = self.totals.overall().weight_bytes_read
         return read / self.disk_busy_s if read and self.disk_busy_s else None
 
     @property
@@ -111,6 +111,7 @@ class Summary:
                 for request in self.requests
             ],
             "layers": {name: totals.by_layer(name).tolist() for name in totals.by_expert},
+            "dense_bytes_by_layer": dict(sorted(totals.dense_by_layer.items())),
         }
 
     def _add(self, batch: Batch) -> None:

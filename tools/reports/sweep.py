@@ -65,6 +65,11 @@ def ram_budget(routing: Routing, size: str) -> Budget:
     recorded = routing.settings.get("budget")
     if not isinstance(recorded, int) or not routing.capacities:
         raise WoodstarError("This recording has no RAM budget: give the cache's size with --cache")
+    if routing.dense_bytes:
+        raise WoodstarError(
+            "This run paged dense layers, which other budgets would change: "
+            "see `woodstar plan`, or give the expert cache's size with --cache"
+        )
     largest, offered = max(routing.capacities.values()), routing.settings.get("shared_bytes")
     if largest >= routing.geometry.full_capacity and isinstance(offered, int):
         recorded -= max(0, offered - largest)  # what the run left unused

@@ -39,8 +39,9 @@ _LINES: dict[str, Callable[[Counts], str]] = {
     "Bottleneck": lambda c: bottleneck(c) or "-",
     "Hit rate": _hit_rate,
     "Experts missed": lambda c: f"{c.expert_misses:,}",
-    "Bytes requested": lambda c: format_size(c.expert_bytes_read),
-    "  for each token": lambda c: format_size(c.expert_bytes_read / c.tokens) if c.tokens else "-",
+    "Bytes requested": lambda c: format_size(c.weight_bytes_read),
+    "  of dense layers": lambda c: format_size(c.dense_bytes_read),
+    "  for each token": lambda c: format_size(c.weight_bytes_read / c.tokens) if c.tokens else "-",
     "Bytes from the device": lambda c: format_size(c.physical_bytes_read),
     "Prefetched and used": lambda c: format_size(c.prefetch_used_bytes),
     "Prefetched and wasted": lambda c: format_size(c.prefetch_wasted_bytes),
@@ -73,7 +74,7 @@ def request_rows(summary: Summary, last: int) -> Rows:
                 f"{decode.tokens:,}",
                 _speed(decode),
                 _hit_rate(whole),
-                format_size(whole.expert_bytes_read),
+                format_size(whole.weight_bytes_read),
             ]
         )
     return rows

@@ -78,7 +78,7 @@ def read_router(
     if top_k > eligible:
         raise config.refuse("num_experts_per_tok", f"at most the {eligible} experts to choose from")
     return Router(
-        weights.matrix("ffn_gate_inp", experts, config.hidden, exact=True),
+        weights.resident().matrix("ffn_gate_inp", experts, config.hidden, exact=True),
         top_k,
         scoring,
         normalise,

@@ -20,12 +20,15 @@ function size(bytes) {
 }
 
 function showMemory({ plan, memory }) {
+  // The engine measures the runtime, and gives experts what it doesn't use of its allowance.
+  const rest = plan.budget - plan.dense_bytes - memory.experts - memory.kv;
+  const runtime = Math.min(plan.runtime_bytes, rest);
   const uses = [
-    ["runtime", "Runtime", plan.runtime_bytes],
+    ["runtime", "Runtime and scratch", runtime],
     ["dense", "Dense weights", plan.dense_bytes],
     ["experts", "Experts", memory.experts],
     ["kv", "KV", memory.kv],
-    ["disk", "Free", Math.max(plan.shared_bytes - memory.experts - memory.kv, 0)],
+    ["disk", "Free", rest - runtime],
   ];
   $("bar").replaceChildren();
   $("uses").replaceChildren();
@@ -74,11 +77,16 @@ function drawMap() {
       const [w, h] = [Math.round((i + 1) * wide) - x - gap, Math.round((layer + 1) * high) - y - gap];
       pen.fillStyle = experts.cached[layer][i] ? cached : disk;
       pen.fillRect(x, y, w, h);
-      // Heat is a bar inside the cell, which leaves the cell's own colour in sight.
-      const inset = gap && 2 * devicePixelRatio;
-      const length = Math.round(((w - 2 * inset) * value) / most);
+      // Heat is a bar, which leaves the cell's own colour in sight; in a small cell, a tint.
       pen.fillStyle = hot;
-      pen.fillRect(x + inset, y + Math.round(h * 0.35), length, Math.max(Math.round(h * 0.3), 1));
+      if (gap) {
+        const length = Math.round(((w - 2) * value) / most);
+        pen.fillRect(x + 1, y + Math.round(h * 0.3), length, Math.round(h * 0.4));
+      } else {
+        pen.globalAlpha = value / most;
+        pen.fillRect(x, y, w, h);
+        pen.globalAlpha = 1;
+      }
     });
   });
 }
@@ -181,7 +189,7 @@ function describe({ prompt_tokens, prompt_tokens_details, completion_tokens, io 
   return [
     `${number(prompt_tokens_details.cached_tokens)} of ${number(prompt_tokens)} prompt tokens reused`,
     `${number(completion_tokens)} generated`,
-    `${size(io.expert_bytes_read + io.kv_bytes_read)} read from disk`,
+    `${size(io.expert_bytes_read + io.dense_bytes_read + io.kv_bytes_read)} read from disk`,
   ].join(" · ");
 }
 

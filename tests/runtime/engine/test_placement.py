@@ -8,6 +8,7 @@ import pytest
 from tests.runtime.engine.support import check_pages, checked, kv_cache, opened, sampling
 from tests.support import tiny
 from tests.support.bare import prompt
+from woodstar.pager import dense
 from woodstar.runtime import Options, plan_model
 
 pytestmark = pytest.mark.anyio
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.anyio
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(family, seed):
+async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(
+    family, seed, monkeypatch
+):
     draw = random.Random(f"{family} {seed}")
     model = draw.choice([tiny.safetensors, tiny.quantised])(family)
     precision = draw.choice(["fast", "fast", "f32"])
@@ -24,14 +27,16 @@ async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed
         "precision": precision,
         "ram": draw.choice([plan.smallest_budget, None]),
         "expert_cache": draw.choice([plan.least_expert_cache, plan.most_expert_cache // 2, None]),
-        "kv_cache": draw.choice([kv_cache(16, model), None]),
+        "kv_cache": draw.choice([kv_cache(16, model, precision), None]),
         "reader": draw.choice(["mmap", "direct"]),
         "prefetch": draw.choice([True, False]),
         "io_threads": draw.choice([1, 4]),
         "threads": draw.choice([1, 2, 3]),
         "chunk": draw.choice([5, 32, 77, None]),
         "reuse": draw.choice([True, True, False]),
+        "dense_cache": [1, None][seed],
     }
+    monkeypatch.setattr(dense, "BUFFERS", draw.choice([1, 2]))
     common = prompt(100, seed)
 
     async def ask(engine, number, delay, shared, own, tokens, n):
@@ -47,3 +52,4 @@ async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed
             *(ask(engine, number, *(draw.randint(*r) for r in ranges)) for number in range(4))
         )
         await check_pages(engine)
+        assert seed or engine.hooks.totals.overall().dense_bytes_read
