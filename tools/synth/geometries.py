@@ -3,6 +3,7 @@
 from woodstar.tools.synth.compressed import Compressed
 from woodstar.tools.synth.geometry import Geometry
 from woodstar.tools.synth.grouped import GptOss, Grouped
+from woodstar.tools.synth.hybrid import KimiK3, KimiLinear, Qwen35
 from woodstar.tools.synth.latent import Latent
 
 GEOMETRIES: dict[str, Geometry] = {
@@ -115,6 +116,40 @@ GEOMETRIES: dict[str, Geometry] = {
         n_routed_experts=128,
         num_experts_per_tok=4,
     ),
+    "kimi-k3": KimiK3(
+        vocab_size=163840,
+        max_position_embeddings=1048576,
+        num_hidden_layers=93,
+        hidden_size=7168,
+        num_attention_heads=96,
+        q_lora_rank=1536,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        first_k_dense_replace=1,
+        intermediate_size=33792,
+        moe_intermediate_size=3072,
+        routed_expert_hidden_size=3584,
+        n_routed_experts=896,
+        n_shared_experts=2,
+        num_experts_per_tok=16,
+        routed_scaling_factor=1.0,
+    ),
+    "kimi-linear-48b-a3b": KimiLinear(
+        vocab_size=163840,
+        max_position_embeddings=1048576,
+        num_hidden_layers=27,
+        hidden_size=2304,
+        num_attention_heads=32,
+        q_lora_rank=0,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        first_k_dense_replace=1,
+        intermediate_size=9216,
+        moe_intermediate_size=1024,
+        n_routed_experts=256,
+        num_experts_per_tok=8,
+        routed_scaling_factor=2.446,
+    ),
     "mixtral-8x7b": Grouped(
         architecture="llama",
         vocab_size=32000,
@@ -149,6 +184,19 @@ GEOMETRIES: dict[str, Geometry] = {
         num_key_value_heads=4,
         moe_intermediate_size=768,
         n_routed_experts=128,
+        num_experts_per_tok=8,
+    ),
+    "qwen3.5-35b-a3b": Qwen35(
+        vocab_size=248320,
+        max_position_embeddings=262144,
+        num_hidden_layers=40,
+        hidden_size=2048,
+        num_attention_heads=16,
+        num_key_value_heads=2,
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        moe_intermediate_size=512,
+        n_routed_experts=256,
         num_experts_per_tok=8,
     ),
 }

@@ -18,6 +18,7 @@ from woodstar.tools.synth.writing import Planned, write_model
 SPREAD = 0.02
 # A token's own embedding outweighs what the layers add, or all tokens would share a few experts.
 EMBEDDING_SPREAD = 4.0
+DECAY = 0.05  # the rate at which a delta-rule head forgets
 _TABLE_ROWS = 4096
 
 
@@ -41,6 +42,9 @@ def tensors(g: Geometry, format: str, seed: int) -> Iterator[Planned]:
         shapes |= {f"blk.{layer}.{role}": shape for role, shape in g.layer(layer).items()}
     for role, shape in shapes.items():
         name, stored = role if role.endswith(".bias") else f"{role}.weight", _format(role, format)
+        if role.endswith("ssm_a"):
+            yield Planned(role, "F32", shape, [np.full(prod(shape), -DECAY, "f4").view(np.uint8)])
+            continue
         if len(shape) == 1 or role.endswith(".bias"):
             vector = np.full(shape, name.endswith(".weight"), np.float32)  # norms 1, biases 0
             yield Planned(name, "F32", shape, [vector.reshape(-1).view(np.uint8)])
@@ -56,7 +60,7 @@ def tensors(g: Geometry, format: str, seed: int) -> Iterator[Planned]:
 
 def _format(role: str, format: str) -> str:
     """Q4_K_M and MXFP4 are mixes, close to those of published files."""
-    if role.endswith(("ffn_gate_inp", "indexer.proj", "_fn", "_ape")):
+    if role.endswith(("ffn_gate_inp", "indexer.proj", "_fn", "_ape")) or "conv1d" in role:
         return "F32"
     if format == "MXFP4":
         return format if role.endswith("_exps") else "Q8_0"

@@ -25,7 +25,8 @@ def shrunk(monkeypatch):
     for name, real in GEOMETRIES.items():
         sizes = {"hidden_size": 256, "intermediate_size": 288, "moe_intermediate_size": 256}
         sizes |= {"vocab_size": 1200, "num_attention_heads": 2, "n_routed_experts": 16}
-        sizes |= {"o_groups": 2, "o_lora_rank": 256}
+        sizes |= {"o_groups": 2, "o_lora_rank": 256, "routed_expert_hidden_size": 128}
+        sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
         sizes["q_lora_rank"] = min(getattr(real, "q_lora_rank", 0), 256)
         sizes["num_key_value_heads"] = 2
         own = {key: size for key, size in sizes.items() if hasattr(real, key)}
@@ -62,6 +63,9 @@ def test_geometries_are_the_defaults_of_transformers(name, config):
         ("mixtral-8x7b", 46.7),
         ("olmoe-1b-7b", 6.9),
         ("qwen3-30b-a3b", 30.5),
+        ("qwen3.5-35b-a3b", 34.7),
+        ("kimi-linear-48b-a3b", 49.1),
+        ("kimi-k3", 2780),
     ],
 )
 def test_geometries_have_their_published_sizes(name, billions):
