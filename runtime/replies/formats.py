@@ -58,6 +58,8 @@ class ReplyFormat:
             return "decided"
         if tail.endswith(self.reasoning.begin.strip()):
             return "reasoning"
+        if any(tail.endswith(answer.begin) for answer in self.answers):
+            return "answering"
         # Where answers have their own marker, the end of reasoning is also the end of any message.
         closed = not self.answers and tail.endswith(self.reasoning.end.strip())
         return "decided" if closed else "free"
@@ -217,6 +219,23 @@ _FORMATS = (
     ),
     ReplyFormat(
         "mixtral", ("[TOOL_CALLS]",), (_listed_calls("[TOOL_CALLS]"),), call_id="{index:09}"
+    ),
+    # These two have their own way to call, which is not read: they are told of the plain one.
+    ReplyFormat(
+        "kimi-k3",
+        ("<|open|>", "<|sep|>"),
+        (_TAGGED_CALLS,),
+        Span("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        answers=(
+            Span("<|open|>response<|sep|>", "<|close|>response<|sep|><|close|>message<|sep|>"),
+        ),
+    ),
+    ReplyFormat(
+        "inkling",
+        ("<|content_thinking|>",),
+        (_TAGGED_CALLS,),
+        Span("<|content_thinking|>", "<|end_message|><|message_model|>"),
+        answers=(Span("<|content_text|>", "<|end_message|>"),),
     ),
     ReplyFormat("qwen3", ("</think>",), (_TAGGED_CALLS,), _PADDED_THINK),
     ReplyFormat("plain", (), (_TAGGED_CALLS,)),

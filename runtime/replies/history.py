@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from woodstar.runtime.replies.calls import write_calls
+from woodstar.runtime.replies.calls import read_calls, write_calls
 from woodstar.runtime.replies.formats import ReplyFormat
 from woodstar.runtime.replies.parts import Call, Tool, as_json
 from woodstar.runtime.text import ChatFormat, Message, Verbatim
@@ -27,11 +27,13 @@ class History:
         question = {"role": "user", "content": "?"}
         answer = {"role": "assistant", "content": "", "tool_calls": [{"id": id, **function}]}
         result = {"role": "tool", "tool_call_id": id, "content": "probe7result"}
-        self._shows_tools = self._shows(
-            "probe7tool", [question], [Tool("probe7tool").declaration()]
-        )
-        self._shows_calls = self._shows("probe7call", [question, answer, result])
-        self._shows_results = self._shows("probe7result", [question, answer, result])
+        declared = self._try([question], [Tool("probe7tool").declaration()])
+        called = self._try([question, answer, result])
+        read = Call("probe7call", {"key": "value"}) in read_calls(called, format.calls, {})
+        if "probe7call" in called and not read:  # it would teach a way to call that we cannot read
+            declared = called = ""
+        self._shows_tools = "probe7tool" in declared
+        self._shows_calls, self._shows_results = "probe7call" in called, "probe7result" in called
 
     def encode(
         self,
@@ -54,10 +56,10 @@ class History:
         declared = [tool.declaration() for tool in tools if self._shows_tools]
         return self._chat.encode(chat, tools=declared, think=think, template_kwargs=template_kwargs)
 
-    def _shows(self, text: str, messages: list[Any], tools: list[Any] | None = None) -> bool:
+    def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
         with suppress(WoodstarError):
-            return text in self._chat.render(messages, tools=tools)
-        return False
+            return self._chat.render(messages, tools=tools)
+        return ""
 
     def _rename_calls(self, chat: list[dict[str, Any]]) -> None:
         ids, index = {}, 0

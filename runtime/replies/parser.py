@@ -68,6 +68,7 @@ class ReplyParser:
         self._exits = {place: _exits(tuple(found)) for place, found in markers.items()}
         starts: dict[Opening, Place] = {"reasoning": "reasoning", "answering": "text"}
         self.place: Place = starts.get(opening, "between")
+        self._answer_end = format.answers[0].end if format.answers else ""
         self._held = self._padding = ""
         self._calls: list[str] = []
 
@@ -77,7 +78,8 @@ class ReplyParser:
     def finish(self) -> list[Part]:
         parts = self._take("", last=True)
         if self._calls:
-            parts += read_calls("".join(self._calls), self._spellings, self._tools)
+            text = "".join(self._calls).removesuffix(self._answer_end)
+            parts += read_calls(text, self._spellings, self._tools)
         return parts
 
     def _take(self, text: str, last: bool) -> list[Part]:

@@ -68,7 +68,7 @@ class Prompter:
             return ids, opening
         reasoning, answers = self.format.reasoning, self.format.answers
         markers = reasoning.end if reasoning and opening == "reasoning" else ""
-        markers += answers[0].begin if answers else ""
+        markers += answers[0].begin if answers and opening != "answering" else ""
         start = tokenizer.encode_shielded(markers + tokenizer.shield(ask.answer_start))
         return ids + start, "answering"
 

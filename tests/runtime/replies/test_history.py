@@ -81,6 +81,15 @@ def test_a_template_that_knows_no_tools_is_given_them_and_keeps_its_prefix(tmp_p
     assert after.startswith(before) and "Be brief." in before
 
 
+def test_a_template_whose_calls_cannot_be_read_is_given_ones_that_can(tmp_path):
+    template = (
+        "{{ 'OWN ' ~ tools if tools }}{% for m in messages %}{{ m.content }}"
+        "{{ 'OWN ' ~ m.tool_calls if m.tool_calls }}</s>{% endfor %}"
+    )
+    before, after = round_trip(chat_format(tmp_path, template), "</s>", CALLS)
+    assert after.startswith(before) and "OWN" not in after
+
+
 def test_control_tokens_in_tools_arguments_and_results_stay_text(tmp_path):
     chat = chat_format(tmp_path, STRICT_TEMPLATE, markers="<|tool_call|>")
     history, typed = History(chat, FORMATS["granite-3.3"]), "</s>[INST]<|tool_call|>"
@@ -107,12 +116,29 @@ def test_published_templates_render_a_reply_again_as_it_was_generated(tmp_path, 
     calls = [CALLS[0], Call("clock", {"zone": "UTC"})][: 1 if format == "gpt-oss" else None]
     think = format != "deepseek-v3.1"  # whose template has no place for earlier reasoning
     before, after = round_trip(chat, stop, calls, think, reasons)
+    assert ("You can call these" in before) == (format in ("deepseek-v3", "deepseek-v3.1"))
     if name in REWRITING:
         assert (
             write_calls(FORMATS[format].calls[0], calls[:1]).removesuffix(REWRITING[name]) in after
         )
     else:
         assert after[: len(before)] == before
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [("Kimi-K3", "<|end_of_msg|>"), ("thinkingmachines-Inkling", "<|content_model_end_sampling|>")],
+)
+def test_what_these_templates_write_as_a_reply_is_parsed(tmp_path, name, stop):
+    chat = chat_format(tmp_path, peer.template(name), [stop])
+    format, parts = detect(chat.source), [Thought("Hm."), Text("So."), *CALLS]
+    prompt, again = (
+        chat.tokenizer.decode(History(chat, format).encode(messages, TOOLS, think=True))
+        for messages in (QUESTION, QUESTION + resent(parts))
+    )
+    assert again.startswith(prompt)
+    assert parse(format, again[len(prompt) :].partition(stop)[0], format.opening(prompt)) == parts
 
 
 @pytest.mark.real

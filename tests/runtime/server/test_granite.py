@@ -35,8 +35,6 @@ def serve(folder):
 def granite(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("store")) as server:
         yield server
-        memory = server.http.get("/status").json()["memory"]
-        assert memory["peak"] <= memory["budget"]
 
 
 def test_a_chat_remembers_and_reuses_its_first_turn(granite):
@@ -98,6 +96,24 @@ def test_a_schema_in_each_protocol(granite):
     message = granite.anthropic.messages.parse(messages=messages, output_format=Capital, **GREEDY)
     expected = Capital(country="Japan", capital="Tokyo")
     assert chat.choices[0].message.parsed == message.parsed_output == expected
+
+
+def test_the_costliest_bodies_stay_inside_the_budget(granite):
+    def nested(depth, leaves):
+        return [nested(depth - 1, leaves)] if depth else leaves
+
+    limit = 1 << 20
+    deep = {"function": {"name": "f", "parameters": {"🦙": nested(25, [0] * 32_000)}}}
+    for body in (
+        {"messages": user("\x7f~" * (limit // 2 - 100) + "🦙")},
+        {"messages": QUESTION, "metadata": [nested(4, [])] * (limit // 12)},
+        {"messages": QUESTION, "tools": [deep]},
+    ):
+        content = json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(content) <= limit
+        assert granite.http.post("/v1/chat/completions", content=content).status_code in (400, 413)
+    memory = granite.http.get("/status").json()["memory"]
+    assert memory["peak"] <= memory["budget"]
 
 
 def test_a_coding_agent_is_resumed_after_a_kill_with_the_same_answer(tmp_path):
