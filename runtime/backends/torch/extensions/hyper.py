@@ -26,6 +26,6 @@ class Operations:
 
     def scatter(self, streams: Tensor, x: Tensor, gates: Tensor) -> None:
         count = streams.shape[1]
-        write, carry = gates[:, count : 2 * count], gates[:, 2 * count :].unflatten(1, (count, -1))
+        write, carry = gates[:, count : 2 * count], gates[:, 2 * count :].view(-1, count, count)
         streams[:] = carry.mT @ streams
         streams.addcmul_(write[:, :, None], x[:, None])
