@@ -23,7 +23,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
     twos = sorted(product(starts, _LETTERS), key=lambda pair: sum(map(starts.index, pair)))
     pairs = ["".join(pair) for pair in twos]
     inner = [pair for pair in pairs if pair[0] in _LETTERS]
-    fours = ((pairs[i], inner[n - i]) for n in range(len(inner)) for i in range(n + 1))
+    diagonals = ((i, n - i) for n in range(2 * len(inner)) for i in range(n + 1))
+    fours = ((pairs[i], inner[j]) for i, j in diagonals if max(i, j) < len(inner))
     joins = [*twos, *product(pairs, _LETTERS), *islice(fours, size)]
     joins = joins[: size - len(single) - len(_CONTROLS)]
     tokens = [*single, *map("".join, joins)]

@@ -15,6 +15,7 @@ from woodstar.runtime.text import Tokenizer
 from woodstar.tools.cli.synth import Format
 from woodstar.tools.synth import blocks, invent
 from woodstar.tools.synth.geometries import GEOMETRIES
+from woodstar.tools.synth.vocabulary import add_tokenizer
 
 SHORT = ("-p", "Hello there", "--temperature", 0, "--max-tokens", 8, "--ignore-eos", "--threads", 1)
 
@@ -126,6 +127,12 @@ def test_a_seed_fixes_the_file_and_its_tokenizer_keeps_text(woodstar, shrunk, tm
     tokenizer, text = Tokenizer.load(open_checkpoint(files[0])), "the café is on the hill\n"
     ids = tokenizer.encode(text, special=False)
     assert tokenizer.decode(ids) == text and len(ids) < 0.7 * len(text) and tokenizer.size == 1200
+
+
+def test_the_made_up_tokenizer_fills_the_largest_vocabulary():
+    size, writer = max(g.vocab_size for g in GEOMETRIES.values()), gguf.GGUFWriter(None, "llama")
+    add_tokenizer(writer, size)
+    assert len(set(writer.kv_data[0]["tokenizer.ggml.tokens"].value)) == size
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v2"])
