@@ -64,6 +64,6 @@ def synth(
                 raise WoodstarError(f"--experts must be from {least} to {most} for {source}")
             if experts and experts < most:
                 geometry = geometry.with_experts(experts)
-            format = format or geometry.format
-            invent.invent(out, source.lower(), geometry.cut(layers), format, seed, meter)
+            stored = format or geometry.format
+            invent.invent(out, source.lower(), geometry.cut(layers), stored, seed, meter)
     show(f"{out}: {format_size(out.stat().st_size)}; {weights_label(open_checkpoint(out))}")
