@@ -1,15 +1,12 @@
-"""A checkpoint's tensors, asked for by role and shape.
+"""Reads the tensors that a family asks for, and hands them to the backend.
 
 A family is built twice by the same code. With no backend nothing is read: tensors are checked and
 counted, and each weight is None. So what `describe` accepts and sizes is exactly what is loaded.
-
-A role is a tensor's name in GGUF, such as `attn_q.weight`; a family's table gives the others.
 """
 
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
@@ -18,12 +15,10 @@ from numpy.typing import NDArray
 
 from woodstar.pager.dense import Ring
 from woodstar.pager.system import PAGE
-from woodstar.pager.tensors import BLOCKS, SCALES, Extent, Tensor
-from woodstar.runtime.backends import FORMATS
+from woodstar.pager.tensors import BLOCKS, SCALES, Tensor
 from woodstar.runtime.backends.base import (
     Array,
     Backend,
-    ExpertShape,
     Floats,
     Ints,
     Matrix,
@@ -32,12 +27,11 @@ from woodstar.runtime.backends.base import (
     Stored,
 )
 from woodstar.runtime.checkpoint import Checkpoint
-from woodstar.traces.errors import WoodstarError
+from woodstar.runtime.models.catalogue import Catalogue
 
 # A role, with or without `.weight` or `.bias`, to its names in safetensors: the published first.
 # "blk" gives what the names in a layer begin with.
 Names: TypeAlias = Mapping[str, str | tuple[str, ...]]
-ExpertExtents: TypeAlias = list[tuple[Extent, ...]]  # gate, up and down, then any scales
 
 COMMON_NAMES: Names = {
     "blk": "model.layers.{}.",
@@ -51,7 +45,6 @@ COMMON_NAMES: Names = {
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
 }
-_LAYER = re.compile(r"(?:blk|[\w.]*layers)\.(\d+)\.")
 _INTEGERS = {"I32": np.int32, "I64": np.int64}
 _ALLOCATION_SLACK = 8192  # a partly used page at each end of a buffer
 _HUGE = 2**22  # NumPy asks for huge pages from this size up, and weights stream faster from them
@@ -66,20 +59,7 @@ class Part:
     bias: Floats | None = None
 
 
-@dataclass
-class Tally:
-    """What the weights that were asked for add up to."""
-
-    names: set[str] = field(default_factory=set)
-    formats: set[str] = field(default_factory=lambda: {"F32"})
-    kept_bytes: int = 0
-    pooled_bytes: int = 0  # the share of those in small matrices, which lie in one buffer
-    transient_bytes: int = 0  # the most that loading holds for a moment beside what it keeps
-    experts: dict[int, ExpertExtents] = field(default_factory=dict)
-    pageable: dict[int, list[Extent]] = field(default_factory=dict)  # kept as stored, by layer
-
-
-class Weights:
+class Weights(Catalogue):
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -91,28 +71,15 @@ class Weights:
         pooled_bytes: int = 0,
         ring: Ring | None = None,
     ) -> None:
-        self.checkpoint = checkpoint
+        super().__init__(checkpoint, tensors, {**COMMON_NAMES, **names})
         self.precision = precision
-        self.tally = Tally()
-        self.layer = -1
         self._norm_offset = 0.0
-        self._tensors = tensors
-        self._names = {
-            role: (name,) if isinstance(name, str) else name
-            for role, name in {**COMMON_NAMES, **names}.items()
-        }
         self._backend = backend
         self._on_read = on_read
         self._ring = ring
         self._resident = False
         pool = np.empty(pooled_bytes + _LINE, np.uint8)
         self._pool = pool[-pool.ctypes.data % _LINE :]
-
-    def of_layer(self, layer: int) -> "Weights":
-        """The same weights, with roles looked up inside one layer."""
-        scoped = copy(self)
-        scoped.layer = layer
-        return scoped
 
     def resident(self) -> "Weights":
         """The same weights, never paged: for those that are used outside their layer's turn."""
@@ -128,47 +95,6 @@ class Weights:
 
     def extension(self, name: str) -> Any:
         return self._backend and self._backend.extension(name)
-
-    def __contains__(self, role: str) -> bool:
-        return any(name in self._tensors for name in self._candidates(role))
-
-    def _candidates(self, role: str) -> list[str]:
-        if self.checkpoint.kind == "gguf":
-            return [role if self.layer < 0 else f"blk.{self.layer}.{role}"]
-        stem, _, suffix = role.rpartition(".")
-        names, ending = (
-            (self._names[role], "")
-            if role in self._names
-            else (self._names.get(stem, ()), f".{suffix}")
-        )
-        prefixes = [""] if self.layer < 0 else [p.format(self.layer) for p in self._names["blk"]]
-        return [prefix + name + ending for prefix in prefixes for name in names]
-
-    def _refuse(self, name: str, fault: str) -> WoodstarError:
-        return WoodstarError(f"{self.checkpoint.name}: the tensor {name} {fault}")
-
-    def _find(
-        self, names: list[str], shape: tuple[int, ...] | None, formats: Collection[str] = FORMATS
-    ) -> Tensor:
-        name = next((name for name in names if name in self._tensors), None)
-        if name is None:
-            raise self._refuse(names[0], "is missing")
-        tensor = self._tensors[name]
-        if tensor.format not in formats:
-            raise self._refuse(tensor.name, f"has the unsupported type {tensor.format}")
-        if shape is not None and tensor.shape != shape:
-            fault = f"has shape {list(tensor.shape)} where the config implies {list(shape)}"
-            raise self._refuse(tensor.name, fault)
-        if not tensor.shape or tensor.shape[-1] % BLOCKS[tensor.format][0]:
-            raise self._refuse(tensor.name, f"has rows that are not whole {tensor.format} blocks")
-        self.tally.names.add(name)
-        if formats is FORMATS:
-            self.tally.formats.add(tensor.format)
-        return tensor
-
-    def tensor(self, role: str, *shape: int) -> Tensor:
-        """Where a tensor lies, unread. With no shape given, any is accepted."""
-        return self._find(self._candidates(role), shape or None)
 
     def reserve(self, kept: int, transient: int = 0) -> None:
         """Count bytes that are kept, and bytes that are held for a moment beside them."""
@@ -262,6 +188,15 @@ class Weights:
     def matrix(self, role: str, *shape: int, bias: bool = False, exact: bool = False) -> Matrix:
         return self.stack(self.part(role, *shape, bias=bias), exact=exact)
 
+    def transposed(self, role: str, inputs: int, outputs: int) -> Matrix:
+        """An exact matrix, held as F32, from a small one that the file stores by input."""
+        values = self.floats(role, inputs, outputs)
+        self.reserve(0, 2 * values.nbytes)
+        if self._backend is None:
+            return None
+        turned = Stored("F32", (outputs, inputs), values.T.flatten().view(np.uint8))
+        return self._backend.matrix(turned, exact=True)
+
     def heads(self, role: str, heads: int, outputs: int, inputs: int) -> Matrix:
         """A matrix for each head, whether the file gives the heads an axis or stacks their rows."""
         shape = (heads, outputs, inputs)
@@ -273,7 +208,7 @@ class Weights:
 
     def _widened(self, tensor: Tensor) -> NDArray[np.uint8]:
         """As F32, for a matrix that must be cut across its blocks of scales."""
-        self.reserve(4 * prod(tensor.shape), 2 * tensor.extent.length)
+        self.reserve(4 * prod(tensor.shape), 10 * prod(tensor.shape))  # scales are spread out too
         if self._backend is None:
             return np.empty(0, np.uint8)
         return self._backend.dequantise(self._read(tensor)).reshape(-1).view(np.uint8)
@@ -325,54 +260,3 @@ class Weights:
         scales = [None, None] if stored.scales is None else cut(stored.scales, rows)
         left, right = map(Stored, [stored.format] * 2, shapes, cut(stored.data, 1), scales)
         return self._backend.matrix(left), self._backend.matrix(right)
-
-    def experts(self, count: int, hidden: int, inner: int) -> ExpertShape:
-        """Note where this layer's routed experts lie, for the pager. None is read."""
-        shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-        if "ffn_gate_up_exps.weight" in self:
-            fused = self.tensor("ffn_gate_up_exps.weight", count, 2 * inner, hidden)
-            if inner % fused.item(0).scaled_rows:
-                raise self._refuse(fused.name, "has scales that span its gate and up halves")
-            down = self.tensor("ffn_down_exps.weight", count, hidden, inner)
-            columns = [
-                [fused.item(expert).rows(0, inner) for expert in range(count)],
-                [fused.item(expert).rows(inner, 2 * inner) for expert in range(count)],
-                [down.item(expert) for expert in range(count)],
-            ]
-        else:
-            columns = [self._each_expert(role, count, shape) for role, shape in shapes.items()]
-        for column in columns:
-            if odd := next((t for t in column if t.format != column[0].format), None):
-                fault = f"is {odd.format} while the layer's first expert is {column[0].format}"
-                raise self._refuse(odd.name, fault)
-        triples = list(zip(*columns, strict=True))
-        self.tally.experts[self.layer] = [
-            (*(t.extent for t in triple), *(t.scales.extent for t in triple if t.scales))
-            for triple in triples
-        ]
-        gate, up, down = triples[0]
-        return ExpertShape(hidden, inner, (gate.format, up.format, down.format))
-
-    def _each_expert(self, role: str, count: int, shape: tuple[int, int]) -> list[Tensor]:
-        gguf = self.checkpoint.kind == "gguf"  # where only Mixtral's first files list experts apart
-        patterns = self._candidates(f"ffn_{role}.{{}}.weight" if gguf else f"{role}_exp.weight")
-        if patterns and (not gguf or f"ffn_{role}.0.weight" in self):
-            return [self._find([p.format(e) for p in patterns], shape) for e in range(count)]
-        whole = f"ffn_{role}_exps.weight"
-        names = self._candidates(whole) or self._candidates("ffn_gate_up_exps.weight")
-        return list(map(self._find(names, (count, *shape)).item, range(count)))
-
-    def ignore(self, *roles: str) -> None:
-        """Accept these tensors' weights and biases, if the file has them, without using them."""
-        for role in roles:
-            self.tally.names.update(self._candidates(f"{role}.weight"))
-            self.tally.names.update(self._candidates(f"{role}.bias"))
-
-    def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
-        """A tensor that no layer asked for is arithmetic that would be silently left out."""
-        for name in sorted(self._tensors.keys() - self.tally.names):
-            layer = _LAYER.match(name)
-            predicts_ahead = layer is not None and int(layer[1]) >= layers
-            derived = name.endswith("rotary_emb.inv_freq")
-            if not (predicts_ahead or derived or name.startswith(ignored)):
-                raise self._refuse(name, "has no place in this architecture")

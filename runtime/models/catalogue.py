@@ -1,0 +1,154 @@
+"""Finds a checkpoint's tensors by role, checks their shapes and types, and notes which are used.
+
+A role is a tensor's name in GGUF, such as `attn_q.weight`; a family's table gives the others.
+Nothing here reads a weight.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from operator import add
+from typing import Self, TypeAlias
+
+from woodstar.pager.tensors import BLOCKS, Extent, Tensor
+from woodstar.runtime.backends import FORMATS
+from woodstar.runtime.backends.base import ExpertShape
+from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.traces.errors import WoodstarError
+
+ExpertExtents: TypeAlias = list[tuple[Extent, ...]]  # gate, up and down, then any scales
+_LAYER = re.compile(r"(?:blk|[\w.]*layers)\.(\d+)\.")
+
+
+@dataclass
+class Tally:
+    """What the weights that were asked for add up to."""
+
+    names: set[str] = field(default_factory=set)
+    formats: set[str] = field(default_factory=lambda: {"F32"})
+    kept_bytes: int = 0
+    pooled_bytes: int = 0  # the share of those in small matrices, which lie in one buffer
+    transient_bytes: int = 0  # the most that loading holds for a moment beside what it keeps
+    experts: dict[int, ExpertExtents] = field(default_factory=dict)
+    pageable: dict[int, list[Extent]] = field(default_factory=dict)  # kept as stored, by layer
+
+
+class Catalogue:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, Tensor],
+        names: Mapping[str, str | tuple[str, ...]],
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.tally = Tally()
+        self.layer = -1
+        self._tensors = tensors
+        self._names = {role: (n,) if isinstance(n, str) else n for role, n in names.items()}
+
+    def of_layer(self, layer: int) -> Self:
+        """The same tensors, with roles looked up inside one layer."""
+        scoped = copy(self)
+        scoped.layer = layer
+        return scoped
+
+    def __contains__(self, role: str) -> bool:
+        return any(name in self._tensors for name in self._candidates(role))
+
+    def _candidates(self, role: str) -> list[str]:
+        if self.checkpoint.kind == "gguf":
+            return [role if self.layer < 0 else f"blk.{self.layer}.{role}"]
+        stem, _, suffix = role.rpartition(".")
+        names, ending = (
+            (self._names[role], "")
+            if role in self._names
+            else (self._names.get(stem, ()), f".{suffix}")
+        )
+        prefixes = [""] if self.layer < 0 else [p.format(self.layer) for p in self._names["blk"]]
+        return [prefix + name + ending for prefix in prefixes for name in names]
+
+    def _refuse(self, name: str, fault: str) -> WoodstarError:
+        return WoodstarError(f"{self.checkpoint.name}: the tensor {name} {fault}")
+
+    def _find(
+        self, names: list[str], shape: tuple[int, ...] | None, formats: Collection[str] = FORMATS
+    ) -> Tensor:
+        name = next((name for name in names if name in self._tensors), None)
+        if name is None:
+            raise self._refuse(names[0], "is missing")
+        tensor = self._tensors[name]
+        if tensor.format not in formats:
+            raise self._refuse(tensor.name, f"has the unsupported type {tensor.format}")
+        if shape is not None and tensor.shape != shape:
+            fault = f"has shape {list(tensor.shape)} where the config implies {list(shape)}"
+            raise self._refuse(tensor.name, fault)
+        if not tensor.shape or tensor.shape[-1] % BLOCKS[tensor.format][0]:
+            raise self._refuse(tensor.name, f"has rows that are not whole {tensor.format} blocks")
+        self.tally.names.add(name)
+        if formats is FORMATS:
+            self.tally.formats.add(tensor.format)
+        return tensor
+
+    def tensor(self, role: str, *shape: int) -> Tensor:
+        """Where a tensor lies, unread. With no shape given, any is accepted."""
+        return self._find(self._candidates(role), shape or None)
+
+    def experts(self, count: int, hidden: int, inner: int, shared: int = 0) -> ExpertShape:
+        """Note where this layer's routed experts lie, for the pager. None is read.
+
+        `shared` more, fused likewise in tensors of their own, are numbered after them.
+        """
+        shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        if "ffn_gate_up_exps.weight" in self:
+            columns = self._fused_experts("exps", count, hidden, inner)
+        else:
+            columns = [self._each_expert(role, count, shape) for role, shape in shapes.items()]
+        if shared:
+            columns = list(map(add, columns, self._fused_experts("shexp", shared, hidden, inner)))
+        for column in columns:
+            if odd := next((t for t in column if t.format != column[0].format), None):
+                fault = f"is {odd.format} while the layer's first expert is {column[0].format}"
+                raise self._refuse(odd.name, fault)
+        triples = list(zip(*columns, strict=True))
+        self.tally.experts[self.layer] = [
+            (*(t.extent for t in triple), *(t.scales.extent for t in triple if t.scales))
+            for triple in triples
+        ]
+        gate, up, down = triples[0]
+        return ExpertShape(hidden, inner, (gate.format, up.format, down.format))
+
+    def _fused_experts(self, kind: str, count: int, hidden: int, inner: int) -> list[list[Tensor]]:
+        fused = self.tensor(f"ffn_gate_up_{kind}.weight", count, 2 * inner, hidden)
+        if inner % fused.item(0).scaled_rows:
+            raise self._refuse(fused.name, "has scales that span its gate and up halves")
+        down = self.tensor(f"ffn_down_{kind}.weight", count, hidden, inner)
+        return [
+            [fused.item(expert).rows(0, inner) for expert in range(count)],
+            [fused.item(expert).rows(inner, 2 * inner) for expert in range(count)],
+            [down.item(expert) for expert in range(count)],
+        ]
+
+    def _each_expert(self, role: str, count: int, shape: tuple[int, int]) -> list[Tensor]:
+        gguf = self.checkpoint.kind == "gguf"  # where only Mixtral's first files list experts apart
+        patterns = self._candidates(f"ffn_{role}.{{}}.weight" if gguf else f"{role}_exp.weight")
+        if patterns and (not gguf or f"ffn_{role}.0.weight" in self):
+            return [self._find([p.format(e) for p in patterns], shape) for e in range(count)]
+        whole = f"ffn_{role}_exps.weight"
+        names = self._candidates(whole) or self._candidates("ffn_gate_up_exps.weight")
+        return list(map(self._find(names, (count, *shape)).item, range(count)))
+
+    def ignore(self, *roles: str) -> None:
+        """Accept these tensors' weights and biases, if the file has them, without using them."""
+        for role in roles:
+            self.tally.names.update(self._candidates(f"{role}.weight"))
+            self.tally.names.update(self._candidates(f"{role}.bias"))
+
+    def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
+        """A tensor that no layer asked for is arithmetic that would be silently left out."""
+        for name in sorted(self._tensors.keys() - self.tally.names):
+            layer = _LAYER.match(name)
+            predicts_ahead = layer is not None and int(layer[1]) >= layers
+            derived = name.endswith("rotary_emb.inv_freq")
+            if not (predicts_ahead or derived or name.startswith(ignored)):
+                raise self._refuse(name, "has no place in this architecture")
