@@ -44,6 +44,20 @@ def test_counted_bytes_agree_with_the_os_under_the_direct_reader(cold):
     assert counts.physical_bytes_read == pytest.approx(counts.expert_bytes_read, rel=0.01)
 
 
+def test_dense_bytes_are_counted_apart_and_agree_with_the_os(cold):
+    experts, dense = {1: cold.extents[1]}, dict(enumerate(cold.extents[2]))
+    with Pager(experts, cold.share(0.1), dense=dense) as pager:
+        cold.step(pager, {1: row(0)})  # whatever is imported on first use
+        counted, before = pager.hooks.totals.overall().weight_bytes_read, device_bytes()
+        for layer in [*dense] * 3:
+            pager.ring.turn_to(layer)
+            cold.step(pager, {1: row(layer)})
+    read, counts = device_bytes() - before, pager.hooks.totals.overall()
+    assert counts.weight_bytes_read - counted == pytest.approx(read, rel=0.01)
+    assert counts.physical_bytes_read == pytest.approx(counts.weight_bytes_read, rel=0.01)
+    assert 24 * 900_000 < counts.dense_bytes_read < 26 * 900_000
+
+
 def test_requested_and_physical_bytes_are_apart_under_mmap(cold):
     routes = cold.routes(np.random.default_rng(0), 300)
     with Pager(cold.extents, cold.share(0), reader="mmap") as pager:

@@ -1,0 +1,158 @@
+import errno
+import os
+from contextlib import contextmanager
+from itertools import groupby, pairwise
+from threading import Event
+
+import numpy as np
+import pytest
+
+from tests.pager.experts import Experts, listen, row
+from woodstar.pager.dense import pagings
+from woodstar.pager.pager import Pager
+from woodstar.pager.system import PAGE
+from woodstar.pager.tensors import Extent
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import DENSE, Read, Span, Stall, Step
+
+pytestmark = pytest.mark.timeout(120)
+LAYERS = 7
+
+
+class Layers:
+    """Dense tensors in a file that holds no expert. Layers 2 and 5 are resident."""
+
+    def __init__(self, folder):
+        self.experts = Experts.write(folder / "experts.bin", [9000] * LAYERS, first_layer=0)
+        self.file = Experts.write(folder / "dense.bin", range(9000, 30000, 3000), 1, 0)
+        os.utime(self.file.path, (1e9, 1e9))
+        self.extents = {n: parts for n, (parts,) in self.file.extents.items() if n not in (2, 5)}
+
+    @contextmanager
+    def paged(self, **settings):
+        experts = self.experts
+        with Pager(experts.extents, experts.share(0.2), dense=self.extents, **settings) as pager:
+            self.places = {
+                extent: pager.ring.place(layer, extent)
+                for layer, extents in self.extents.items()
+                for extent in extents
+            }
+            yield pager
+
+    def check(self, layer):
+        for extent in self.extents.get(layer, ()):
+            expected = self.file.data[extent.offset :][: extent.length]
+            assert np.array_equal(self.places[extent], expected)
+
+    def step(self, pager, layers=range(LAYERS + 1), span=None):
+        pager.begin_step([span or Span(0, "decode", 1)])
+        try:
+            for layer in layers:
+                pager.ring.turn_to(layer)
+                self.check(layer)
+                if layer < LAYERS:
+                    self.experts.consume(layer, row(0, 1), pager.fetch(layer, row(0, 1)))
+                self.check(layer)
+        finally:
+            pager.end_step()
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Layers(tmp_path)
+
+
+def settle(pager):
+    for buffer in pager.ring._buffers:
+        pager._disk.wait(buffer.load)
+
+
+@pytest.mark.parametrize("reader", ["direct", "mmap"])
+def test_a_layer_is_at_its_addresses_for_its_whole_turn_wherever_steps_stop(model, reader):
+    random = np.random.default_rng(0)
+    with model.paged(reader=reader) as pager:
+        for _ in range(60):
+            model.step(pager, range(random.integers(1, LAYERS + 2)))
+        model.step(pager, random.integers(0, LAYERS + 1, 60).tolist())
+    assert not any(place.any() for place in model.places.values())  # closed, and still mapped
+
+
+def test_each_step_reads_each_layer_once_and_the_next_steps_first_are_read_ahead(model):
+    with model.paged() as pager:
+        model.step(pager, span=Span(1, "prefill", 1))
+        settle(pager)
+        before = dict(pager.hooks.totals.dense_by_layer)
+        with listen(pager, Read, Stall, Step) as events:
+            model.step(pager, span=Span(2, "decode", 1))
+            settle(pager)
+    totals, dense = pager.hooks.totals, [e for e in events if getattr(e, "expert", 0) == DENSE]
+    assert not [event for event in dense if type(event) is Stall and event.layer < 2]
+    for layer, extents in model.extents.items():
+        read = totals.dense_by_layer[layer] - before[layer]
+        assert 0 <= read - sum(extent.length for extent in extents) < 2 * PAGE * len(extents)
+    counts = totals.request(2, "decode")
+    assert counts.dense_bytes_read == sum(e.length for e in dense if type(e) is Read)
+    assert totals.overall().dense_bytes_read == sum(totals.dense_by_layer.values())
+    assert totals.overall().expert_bytes_read == totals.by_expert["bytes_read"].sum()
+    assert counts.disk_wait_s == pytest.approx(sum(e.seconds for e in events if type(e) is Stall))
+
+
+def test_reads_ahead_go_after_needed_experts_and_before_guesses(model, monkeypatch):
+    with model.paged(io_threads=1) as pager, listen(pager, Read) as reads:
+        go, preadv = Event(), os.preadv
+        monkeypatch.setattr(os, "preadv", lambda *call: go.wait() and preadv(*call))
+        pager.ring.turn_to(2)
+        waves = pager.fetch(2, row(0))
+        pager.lookahead(3, row(7))
+        go.set()
+        model.experts.consume(2, row(0), waves)
+        pager._disk.wait(*pager._loads.values())
+    # The one thread may have taken its first piece before the rest were queued.
+    order = [key for key, _ in groupby((read.cause, read.layer) for read in reads[1:])]
+    assert order == [("demand", 2), ("ahead", 3), ("ahead", 4), ("prefetch", 3)]
+
+
+@pytest.mark.parametrize("layer", [0, 4, 6])
+def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, layer):
+    preadv, bad = os.preadv, model.extents[layer][1].offset
+
+    def failing(descriptor, buffers, offset):
+        if os.path.samestat(os.fstat(descriptor), model.file.path.stat()) and (
+            offset == bad // PAGE * PAGE
+        ):
+            raise OSError(errno.EIO, "Input/output error")
+        return preadv(descriptor, buffers, offset)
+
+    with model.paged() as pager:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "preadv", failing)
+            for _ in range(2):
+                with pytest.raises(WoodstarError, match=r"dense\.bin at byte \d+: Input/output"):
+                    model.step(pager)
+        model.step(pager)
+
+
+@pytest.mark.parametrize("reader", ["direct", "mmap"])
+def test_a_file_that_is_written_in_place_fails_the_step(model, reader):
+    with model.paged(reader=reader) as pager:
+        model.step(pager)
+        settle(pager)
+        with model.file.path.open("r+b") as file:
+            file.write(model.file.data ^ 1)
+        with pytest.raises(WoodstarError, match=r"dense\.bin was changed"):
+            model.step(pager)
+
+
+def test_each_paging_saves_what_its_ring_does_and_spreads_its_layers(model):
+    sizes = [30] * 3 + np.random.default_rng(0).integers(10, 12, 58).tolist()
+    extents = {n: [Extent(model.file.path, 0, size * PAGE)] for n, size in enumerate(sizes)}
+    os.truncate(model.file.path, 30 * PAGE)
+    choices = list(pagings(extents))
+    assert choices[0] == ((), 0, 0) and len(choices[-1].layers) == len(sizes)
+    for fewer, more in pairwise(choices):
+        assert fewer.saved_bytes < more.saved_bytes and fewer.read_bytes < more.read_bytes
+        dense = {layer: extents[layer] for layer in more.layers}
+        with Pager({}, 0, dense=dense, io_threads=1) as pager:
+            assert pager.ring.size == sum(sizes[n] for n in dense) * PAGE - more.saved_bytes
+        assert max(np.diff(more.layers)) <= 3 * len(sizes) / len(dense)
+        assert min(dense) >= 3 or len(dense) > 58
