@@ -9,6 +9,7 @@ from woodstar.traces.errors import WoodstarError
 FORMATS = frozenset(
     {"F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
     | {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"}
+    | {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"}
     | {"FP8", "FP8_BF16", "FP8_E8M0", "FP4", "INT4"}
 )
 

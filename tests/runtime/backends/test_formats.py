@@ -18,7 +18,7 @@ from woodstar.runtime.backends.cpu.vector import library
 from woodstar.runtime.backends.cpu.vector.library import Target, Unit, optimised
 
 # Between them these take every path of the arithmetic. The rest take long to compile for each set.
-VARIED = {"Q4_K", "Q8_0", "Q5_1", "MXFP4", "BF16"}
+VARIED = {"Q4_K", "Q8_0", "Q5_1", "MXFP4", "BF16", "IQ2_XS"}
 CASES = [(format, BEST) for format in sorted(FORMATS)] + [
     pytest.param(format, isa, marks=() if format in VARIED else pytest.mark.real)
     for isa in OTHER_SETS
@@ -32,7 +32,7 @@ def test_every_listed_format_has_a_kernel():
 
 @pytest.mark.parametrize(("format", "isa"), CASES)
 def test_dequantising_is_exact(format, isa):
-    stored = random_weights(np.random.default_rng(0), format, 37, 512)
+    stored = random_weights(np.random.default_rng(0), format, 1237, 512)  # covers a whole grid
     np.testing.assert_array_equal(cpu(format, isa=isa).dequantise(stored), true_values(stored))
 
 
@@ -74,7 +74,7 @@ def assembly(unit, target):
 
 @pytest.mark.parametrize(
     ("unit", "instruction"),
-    [(Unit("Q4_K"), "sdot"), (Unit("IQ4_NL"), "tbl"), (Unit("F16"), "fcvtl"), (Unit(), "fmla")],
+    [(Unit("Q4_K"), "sdot"), (Unit("IQ2_XXS"), "tbl"), (Unit("F16"), "fcvtl"), (Unit(), "fmla")],
 )
 def test_neon_compiles_for_aarch64(unit, instruction):
     assert instruction in assembly(unit, Target("neon", "aarch64-unknown-linux-gnu", "generic"))

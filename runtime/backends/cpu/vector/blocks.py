@@ -61,6 +61,7 @@ class Block:
 
     weights: ClassVar[int]
     size: ClassVar[int]
+    few_tokens = 2  # the most that meet the block in registers; each count is compiled apart
 
     def __init_subclass__(cls) -> None:
         if cls.__name__ in BLOCKS:

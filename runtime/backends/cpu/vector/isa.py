@@ -1,7 +1,7 @@
 """The instruction sets. `Portable` is plain IR; the others replace what they do better."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from math import factorial, log
 from typing import ClassVar
@@ -14,6 +14,7 @@ from woodstar.runtime.backends.cpu.vector.emitter import (
     I8,
     I16,
     I32,
+    I64,
     Emitter,
     Operand,
     Value,
@@ -48,6 +49,13 @@ class Portable(Emitter):
     def broadcast(self, address: Value, one: ir.Type = I32) -> Value:
         return self.load(address, one).repeat(self.lanes)
 
+    def collect(self, addresses: Sequence[Value], one: ir.Type) -> Value:
+        """One load for each lane."""
+        column = ir.VectorType(one, self.lanes)(None)
+        for lane, address in enumerate(addresses):
+            column = self.builder.insert_element(column, self.load(address, one).raw, I32(lane))
+        return Value(self.builder, column)
+
     def transpose(self, rows: Sequence[Value], words: int) -> list[Value]:
         """Vector i holds 32-bit word i of each row, for 4 or 8 words at the rows' addresses.
 
@@ -79,10 +87,47 @@ class Portable(Emitter):
         return columns
 
     def lookup(self, table: Sequence[int], indices: Value) -> Value:
-        """Replace each byte, which is below 16, with its entry in the table."""
-        codes = indices.view(I8)
+        """Replace each byte, which is below 128, with the table's entry for its low four bits.
+
+        A short table goes on with zeros.
+        """
+        codes = indices.view(I8) & 15
         entries = ((codes.equals(i)).choose(codes.like(e), 0) for i, e in enumerate(table))
         return reduce(operator.or_, entries).view(I32)
+
+    def gather(self, table: Sequence[int], indices: Sequence[Value]) -> Callable[[int], Value]:
+        """Look up two 16-bit indices in each lane. Result 2i + h is for half h of vector i.
+
+        Entries use at most half of their bits, and the same ones in each byte.
+        """
+        entries, start = self._constants(I32, table), self._spill(indices)
+        # Hidden from LLVM, which would extract each index from its register: a load costs less.
+        hide = ir.FunctionType(I64, [I64])
+        start = start.new(self.builder.asm(hide, "", "=r,0,~{memory}", [start.raw], True))
+
+        def found(result: int) -> Value:
+            first = 4 * self.lanes * (result // 2) + 2 * (result % 2)
+            column = (self.load(start + (first + 4 * lane), I16) for lane in range(self.lanes))
+            return self.collect([entries + index.cast("zext", I64) * 4 for index in column], I32)
+
+        return found
+
+    def _spill(self, vectors: Sequence[Value]) -> Value:
+        with self.builder.goto_entry_block():
+            room = self.builder.alloca(ir.ArrayType(self.ints, len(vectors)))
+        start = Value(self.builder, self.builder.ptrtoint(room, I64))
+        for i, vector in enumerate(vectors):
+            self.store(start + 4 * self.lanes * i, vector)
+        return start
+
+    def _constants(self, one: ir.Type, table: Sequence[int]) -> Value:
+        """The address of a table, which the module holds once."""
+        module, name = self.builder.module, f"table{hash(tuple(table)):x}"
+        if name not in module.globals:
+            data = ir.GlobalVariable(module, ir.ArrayType(one, len(table)), name)
+            data.initializer = data.value_type(table)
+            data.global_constant, data.linkage, data.align = True, "private", 64
+        return Value(self.builder, self.builder.ptrtoint(module.globals[name], I64))
 
     def fma(self, a: Value, b: Operand, total: Operand) -> Value:
         return a * b + total
@@ -159,7 +204,7 @@ class _HardwareFloats(Portable):
 
     def _table(self, table: Sequence[int]) -> Value:
         """The table once in each 128 bits."""
-        signed = [(entry + 128) % 256 - 128 for entry in table]
+        signed = [(entry + 128) % 256 - 128 for entry in table] + [0] * (16 - len(table))
         return self.constant(ir.VectorType(I8, 4 * self.lanes), signed * (self.lanes // 4))
 
 
@@ -187,7 +232,7 @@ class Neon(_WideSums, _HardwareFloats):
     def lookup(self, table: Sequence[int], indices: Value) -> Value:
         entries = self._table(table)
         name = "llvm.aarch64.neon.tbl1.v16i8"
-        return self.native(name, entries.type, entries, indices.view(I8)).view(I32)
+        return self.native(name, entries.type, entries, indices.view(I8) & 15).view(I32)
 
     def dot8(self, run: Value, codes: Value, x: Value, top: int) -> Value:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
@@ -239,6 +284,33 @@ class Avx512Vnni(AvxVnni):
     float_tiles = (8, 4, 2, 1)
     mix_tiles = ((4, (6, 4, 2, 1)), (2, (4, 1)))
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"
+
+    def gather(self, table: Sequence[int], indices: Sequence[Value]) -> Callable[[int], Value]:
+        """Entries are folded into 16 bits, so that a permute makes 32 lookups among 64 of them."""
+        used = reduce(operator.or_, table) & 0xFFFF
+        lowest = (used & -used).bit_length() - 1
+        gap = next(shift for shift in range(8) if not used & used << shift)
+        folded = [(entry & used | entry >> 16 << gap) >> lowest for entry in table]
+        entries, halves = self._constants(I16, folded), ir.VectorType(I16, 32)
+
+        def among(first: int, count: int, index: Value) -> Value:
+            if count == 64:
+                a, b = (self.load(entries + 2 * (first + i), halves) for i in (0, 32))
+                return self.native("llvm.x86.avx512.vpermi2var.hi.512", halves, a, index, b)
+            half = count // 2
+            low, high = among(first, half, index), among(first + half, half, index)
+            return (index & half).equals(0).choose(low, high)
+
+        start = self._spill(indices)  # for a loop: unrolled, this takes too long to compile
+        with self.loop(64 * len(indices), 64) as at:
+            self.store(start + at, among(0, len(table), self.load(start + at, halves)))
+
+        def unfolded(index: int) -> Value:
+            pair, shift = self.load(start + index // 2 * 64, self.ints), lowest - index % 2 * 16
+            low, high = (pair << n if n >= 0 else pair >> -n for n in (shift, shift + 16 - gap))
+            return low & used | high & used << 16
+
+        return unfolded
 
 
 class _BFloat16Type(ir.Type):  # type: ignore[misc]

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from woodstar.pager.tensors import BLOCKS, SCALES
-from woodstar.runtime.backends.cpu.vector import formats, rows, scaled, strips
+from woodstar.runtime.backends.cpu.vector import formats, grids, rows, scaled, strips
 from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, choose_arithmetic
 from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import I64
@@ -17,7 +17,7 @@ from woodstar.runtime.backends.cpu.vector.isa import INSTRUCTION_SETS
 
 FORMATS = {
     name: block
-    for module in (formats, scaled)
+    for module in (formats, grids, scaled)
     for name, block in vars(module).items()
     if name in BLOCKS and isinstance(block, type) and issubclass(block, Block)
 }

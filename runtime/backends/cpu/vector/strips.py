@@ -140,7 +140,9 @@ def multiply(
         for row in range(0, STRIP, v.lanes):
             v.store(out + token * out_step + 4 * row, v.constant(v.floats))
     # Few tokens don't repay the trip through scratch. Dequantising to float32 is not tuned.
-    few = 0 if issubclass(block, Quantised) and isinstance(arithmetic, Float32) else 2
+    few = (
+        0 if issubclass(block, Quantised) and isinstance(arithmetic, Float32) else block.few_tokens
+    )
     for size in range(1, few + 1):
         with v.when(tokens.equals(size)):
             from_registers(size)
