@@ -67,7 +67,8 @@ def test_a_tool_round_trip_in_each_protocol(granite):
     result = {"role": "tool", "tool_call_id": call.id, "content": REPORT}
     second = granite.chat([*QUESTION, message, result], tools=tools, max_tokens=24)
     assert "17" in second.choices[0].message.content
-    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    # Into the call, as far as the model's spacing is that of the JSON which is written back.
+    assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens
 
     settings = GREEDY | {"tools": [WEATHER | {"input_schema": CITY}]}
     with granite.anthropic.messages.stream(messages=QUESTION, **settings) as stream:
