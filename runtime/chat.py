@@ -19,6 +19,7 @@ from woodstar.kv.conversation import Conversation
 from woodstar.kv.keys import token_of
 from woodstar.kv.resume import Transfer
 from woodstar.kv.state import State
+from woodstar.runtime.audio.frames import Frame, audio_parts, with_audio
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.generation import Generation
 from woodstar.runtime.request import Branch, Request
@@ -75,6 +76,8 @@ class Chat:
         file = None if path is None else await engine.open_conversation(path, rebuild=rebuild)
         chat = cls(engine, file, system, think, template_kwargs)
         try:
+            if file:
+                chat._restore_audio(file)
             if rebuild and not all(map(chat._spells, chat._exchanges())):
                 await chat._rewrite(0)
             yield chat
@@ -94,9 +97,16 @@ class Chat:
     def turns(self) -> int:
         return len(self._exchanges())
 
-    def send(self, text: str, sampling: Sampling | None = None) -> Generation:
+    def send(
+        self,
+        text: str,
+        sampling: Sampling | None = None,
+        *,
+        audio: Sequence[Mapping[str, Any]] = (),
+    ) -> Generation:
+        """`audio` holds parts from `Engine.read_audio`, which come before the text."""
         self._check_idle()
-        return self._answer(*self._ask(self.ids, self._turns, text), sampling)
+        return self._answer(*self._ask(self.ids, self._turns, with_audio(audio, text)), sampling)
 
     def send_raw(self, prompt: str | Sequence[int], sampling: Sampling | None = None) -> Generation:
         """Go on with no template. A prompt that repeats the conversation so far adds the rest."""
@@ -105,7 +115,7 @@ class Chat:
         if not known:
             added = self._engine.encode(prompt)
         elif isinstance(prompt, str):
-            so_far = tokenizer.decode(known[1:] if known[0] == tokenizer.bos_id else known)
+            so_far = tokenizer.decode(map(token_of, known[known[0] == tokenizer.bos_id :]))
             added = tokenizer.encode(prompt.removeprefix(so_far), special=True)
         else:
             added = self._engine.encode(prompt)
@@ -114,6 +124,8 @@ class Chat:
             if added[:unfed] == known[:unfed]:
                 same = len(known) if added[: len(known)] == known else unfed
                 known, added = known[:same], added[same:]
+        if any(isinstance(key, Frame) for key in added):
+            raise WoodstarError("a chat takes audio through send, which keeps it in the transcript")
         asked = Turn({"role": "user", "content": tokenizer.decode(added)}, len(known))
         return self._answer([*known, *added], [*self._turns, asked], sampling)
 
@@ -122,7 +134,8 @@ class Chat:
         asked, answered = self._last_exchange()
         if text is None:
             return self._answer(self.ids[: answered.start], self._turns[:-1], sampling)
-        return self._answer(*self._ask(self.ids[: asked.start], self._turns[:-2], text), sampling)
+        said = with_audio(audio_parts([asked.message]), text)
+        return self._answer(*self._ask(self.ids[: asked.start], self._turns[:-2], said), sampling)
 
     async def undo(self) -> None:
         """Forget the last turn."""
@@ -136,6 +149,17 @@ class Chat:
         self._last_exchange()
         await self._rewrite(max(turns, 0))
 
+    def _restore_audio(self, file: Conversation) -> None:
+        """The file's keys name its frames, and its transcript has their codes."""
+        format, parts = self._engine.architecture.audio_format, audio_parts(self.messages)
+        frames: dict[int, int] = {each: each for part in parts for each in format().frames(part)}
+        self.ids = [frames.get(key, id) for key, id in zip(file.keys, self.ids, strict=True)]
+        if self.ids != file.keys:
+            self.notices.append(
+                f"{file.path} was fed audio or embeddings that it does not hold, "
+                "and goes on without them"
+            )
+
     async def _rewrite(self, first: int) -> None:
         """Retell the conversation. A file keeps the rows that still apply."""
         self.ids, self._turns = await run_sync(self._retell, first)
@@ -143,9 +167,9 @@ class Chat:
             save = partial(self._file.save, self._engine.empty_state(), edit=True)
             _require_saved(await run_sync(save, self._turns, self.ids))
 
-    def _ask(self, ids: list[int], turns: list[Turn], text: str) -> tuple[list[int], list[Turn]]:
-        """The prompt and the turns once the user has said `text`."""
-        chat_format, asked = self._engine.chat_format, {"role": "user", "content": text}
+    def _ask(self, ids: list[int], turns: list[Turn], said: object) -> tuple[list[int], list[Turn]]:
+        """The prompt and the turns once the user has added a message with that content."""
+        chat_format, asked = self._engine.chat_format, {"role": "user", "content": said}
         settings: dict[str, Any] = {"think": self.think, "template_kwargs": self.template_kwargs}
         if ids:
             earlier = [turn.message for turn in turns] or _UNRECORDED

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import anyio
 import numpy as np
@@ -23,8 +23,9 @@ from anyio.lowlevel import checkpoint
 from anyio.to_thread import run_sync
 
 from woodstar.kv.conversation import Conversation
-from woodstar.kv.keys import content_key, tainted_key
+from woodstar.kv.keys import content_key, tainted_key, token_of
 from woodstar.kv.state import State
+from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.events import Progress
 from woodstar.runtime.generation import Generation, Prefix
@@ -35,6 +36,9 @@ from woodstar.runtime.sampling import Constraint, Sampling
 from woodstar.runtime.worker import Worker
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.hooks import Hooks
+
+if TYPE_CHECKING:
+    from woodstar.runtime.audio.decode import Sound
 
 # Text with no template, token ids, or chat messages.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -135,11 +139,21 @@ class Engine:
             ids = self.chat_format.encode(cast(Sequence[Mapping[str, Any]], prompt))
         else:
             ids = list(cast(Sequence[int], prompt))
+        return list(map(self._checked, ids))
+
+    def _checked(self, token: object) -> int:
+        if isinstance(token, Frame):
+            return self.architecture.audio_format().frame(token.codes)
         size = self.architecture.vocabulary
-        for token in ids:
-            if not (isinstance(token, int | np.integer) and 0 <= token < size):
-                raise WoodstarError(f"token id {token!r:.40} is outside the vocabulary of {size}")
-        return list(map(int, ids))
+        if not (isinstance(token, int | np.integer) and 0 <= token < size):
+            raise WoodstarError(f"token id {token!r:.40} is outside the vocabulary of {size}")
+        return int(token)
+
+    async def read_audio(self, sound: "Sound") -> dict[str, str]:
+        """A content part for a message, from a file or from `(samples, rate)`."""
+        from woodstar.runtime.audio.spectrum import read_audio
+
+        return await run_sync(read_audio, sound, self.architecture.audio_format())
 
     def generate(
         self,
@@ -227,7 +241,7 @@ class Engine:
                 raise WoodstarError(f"an embedding at {position} is outside the prompt")
             if vector.shape != (hidden,) or not np.isfinite(vector).all():
                 raise WoodstarError(f"the embedding at {position} must be {hidden} finite numbers")
-            token = keys[position]
+            token = token_of(keys[position])
             keys[position] = content_key(token, vector.tobytes()) if hashed else tainted_key(token)
         if after is not None:
             keys, vectors = after.keys + keys, {**after.embeddings, **vectors}

@@ -12,6 +12,7 @@ import numpy as np
 from woodstar.kv.keys import token_of
 from woodstar.kv.state import State
 from woodstar.pager.pager import Pager
+from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.backends.base import Floats, Placement
 from woodstar.runtime.models import Batch, Model
 from woodstar.runtime.models.batch import Parts
@@ -37,12 +38,14 @@ def feed(model: Model, pager: Pager, feeds: list[Feed], checkpoint: Callable[[],
     sequences: list[int] = []
     wanted: list[int] = []
     embeddings: dict[int, Floats] = {}
+    frames: dict[int, bytes] = {}
     snapshots: dict[int, Parts] = {}
     tables = np.zeros((len(feeds), max(len(each.state.pages) for each in feeds)), np.int32)
     for sequence, each in enumerate(feeds):
         span = range(len(each.state), len(each.state) + len(each.keys))
         if given := each.embeddings:
             embeddings |= {row: given[at] for row, at in enumerate(span, len(ids)) if at in given}
+        frames |= {r: k.codes for r, k in enumerate(each.keys, len(ids)) if isinstance(k, Frame)}
         for length, parts in each.state.coming_snapshots.items():
             snapshots[len(ids) + length - span.start] = parts
         ids += map(token_of, each.keys)
@@ -56,6 +59,7 @@ def feed(model: Model, pager: Pager, feeds: list[Feed], checkpoint: Callable[[],
         pages=feeds[0].state.pool.array,
         wanted=np.array(wanted, np.int32),
         embeddings=embeddings,
+        frames=frames,
         carried=[each.state.carried for each in feeds],
         snapshots=snapshots,
         checkpoint=checkpoint,

@@ -89,6 +89,7 @@ def load(
         stack.push(paging.pop_all())
 
     chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
+    chat_format.audio = architecture.audio
     system.trim_heap()
     backend = backends.open_backend(
         options.backend, options.precision, plan.threads, architecture.formats, progress

@@ -6,6 +6,7 @@ from functools import partial
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.dense import Ring
 from woodstar.pager.pager import Pager
+from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.models.config import GGUF_KEYS, Config
@@ -36,12 +37,18 @@ class Architecture:
         self.hidden = config.hidden
         self.vocabulary = self._outline.vocabulary
         self.context = config.count("max_position_embeddings")
-        self.top_k = config.count("num_experts_per_tok")
+        self.top_k = max((mixture.router.top_k for mixture in self._outline.mixtures), default=0)
+        self.audio = self._outline.audio.format if self._outline.audio else None
         self.formats = frozenset(tally.formats)
         self.expert_extents = tally.experts
         self.dense_extents = tally.pageable  # what a layer would give up if it were paged
         # The most that weights other than routed experts take, while loading or afterwards.
         self.resident_bytes = tally.kept_bytes + tally.transient_bytes
+
+    def audio_format(self) -> AudioFormat:
+        if self.audio is None:
+            raise WoodstarError(f"{self._config.model} has no audio tower, so it takes no audio")
+        return self.audio
 
     def state_layout(self, precision: Precision) -> StateLayout:
         if precision not in self._layouts:  # a layer sizes its carried state by the precision

@@ -39,6 +39,7 @@ class Batch:
     pages: NDArray[Any]  # [pages, elements], written in place
     wanted: Ints  # the rows whose logits are returned, ascending; there may be none
     embeddings: Mapping[int, Floats] = field(default_factory=dict)  # by row, in place of its token
+    frames: Mapping[int, bytes] = field(default_factory=dict)  # likewise: the codes of audio
     carried: Sequence[Parts] = ()  # for each sequence, updated in place
     snapshots: Mapping[int, Parts] = field(default_factory=dict)  # filled with that before a row
     checkpoint: Callable[[], None] = lambda: None  # runs between layers, and raises to cancel

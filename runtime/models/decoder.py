@@ -11,6 +11,7 @@ from woodstar.kv.layout import StateLayout
 from woodstar.pager.tensors import stored_bytes
 from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Precision, Stored
 from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.layers.audio import AudioTower
 from woodstar.runtime.models.layers.base import Attention, FeedForward
 from woodstar.runtime.models.layers.mlp import Mixture
 from woodstar.runtime.models.step import TILE, Step
@@ -47,6 +48,7 @@ class Block:
 
 class Decoder:
     streams = 1  # copies of the embedding, side by side, that the residual starts as
+    audio: AudioTower | None = None
 
     def __init__(
         self,
@@ -79,9 +81,10 @@ class Decoder:
 
     def state_layout(self, precision: Precision) -> StateLayout:
         planes = (plane for block in self.blocks for plane in block.attention.planes)
+        layers = (layer for block in self.blocks for layer in (block.attention, block.feed_forward))
         return StateLayout(
             tuple(sorted(planes, key=lambda plane: plane.kind == "index")),
-            tuple(state for block in self.blocks for state in block.attention.carried),
+            tuple(state for layer in layers for state in layer.carried),
             "float32" if precision == "f32" else "float16",
             self.vocabulary,
         )

@@ -29,6 +29,8 @@ class Model:
         decoder, backend = self._decoder, self._backend
         batch.check(self.layout, decoder.hidden)
         x = decoder.embed(backend, batch.ids, batch.embeddings)
+        if decoder.audio:
+            decoder.audio.embed(backend, batch.frames, x)
         step = Step(backend, self._pager, self.layout, batch, x)
         for layer, block in enumerate(decoder.blocks):
             batch.checkpoint()

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.files import read_text
 from woodstar.runtime.text.messages import Message, fold_system, map_arguments, map_text, normalise
@@ -33,6 +34,8 @@ _PROBE = f"probe{uuid.uuid4().hex}"  # text that no message holds
 
 class ChatFormat:
     """Safe to share between threads. Without a template it can be made, but raises when used."""
+
+    audio: AudioFormat | None = None  # set for a model that takes audio parts
 
     def __init__(self, tokenizer: Tokenizer, templates: Mapping[str, Template]) -> None:
         self.tokenizer, self._templates = tokenizer, templates
@@ -64,7 +67,7 @@ class ChatFormat:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt for the next answer. `think=None` leaves thinking as the template has it."""
-        return self.tokenizer.encode_shielded(self._render(messages, tools, think, template_kwargs))
+        return self._encode(self._render(messages, tools, think, template_kwargs), messages)
 
     def render(
         self,
@@ -101,12 +104,16 @@ class ChatFormat:
         _, found, rest = text.partition(_PROBE)
         if not found:
             raise WoodstarError(f"{self._template(tools).origin} leaves out the model's answers")
-        following = self.tokenizer.encode_shielded(rest)
+        following = self._encode(rest, new)
         stops = self.tokenizer.stop_ids
         stopped = bool(ids) and ids[-1] in stops
         if stopped or calls:  # the model itself wrote whatever comes before the end of its turn
             following = following[next((i for i, id in enumerate(following) if id in stops), 0) :]
         return [*(ids[:-1] if stopped else ids), *following]
+
+    def _encode(self, text: str, messages: Sequence[Message]) -> list[int]:
+        ids = self.tokenizer.encode_shielded(text)
+        return self.audio.splice(ids, messages) if self.audio else ids
 
     def _template(self, tools: Sequence[Any] | None) -> Template:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
@@ -146,7 +153,7 @@ class ChatFormat:
         return attempt()
 
     def _normalise(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        chat = [normalise(message, audio="audio" in self.source) for message in messages]
+        chat = [normalise(message, audio=self.audio is not None) for message in messages]
         systems = [index for index, message in enumerate(chat) if message["role"] == "system"]
         if systems and not (self._takes_later_system if systems[-1] else self._takes_first_system):
             chat = fold_system(chat, self.tokenizer.shield, first=self._takes_first_system)

@@ -19,7 +19,7 @@ class Verbatim(str):
 
 
 def normalise(message: Message, *, audio: bool) -> dict[str, Any]:
-    """`audio` says whether the template has a place for audio parts."""
+    """`audio` says whether the model takes audio parts."""
     role = message.get("role") if isinstance(message, Mapping) else None
     if role not in ROLES:
         raise WoodstarError(f"a message's role must be one of {', '.join(ROLES)}, not {role!r}")
@@ -97,7 +97,7 @@ def _content(content: Any, audio: bool) -> str | list[Any]:
         match part:
             case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 texts.append(text)
-            case {"type": "audio" | "input_audio"} if audio:
+            case {"type": "audio"} if audio:
                 pass
             case _:
                 kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__

@@ -132,6 +132,8 @@ def gguf(family="granitemoe", *, format="mixed", seed=0, **overrides):
     return _made("gguf", family, format, seed, json.dumps(config(family, **overrides)))
 
 
-def quantised(family):
+def quantised(family, **overrides):
     """A GGUF where the family has one."""
-    return gguf(family) if family in GGUF_FAMILIES else safetensors(family, format="BF16")
+    if family in GGUF_FAMILIES:
+        return gguf(family, **overrides)
+    return safetensors(family, format="BF16", **overrides)

@@ -31,7 +31,9 @@ class Attention(Layer, ABC):
 
 
 class FeedForward(Layer, ABC):
-    """Treats each row alone."""
+    """Treats each row alone, unless it has carried state and its block drops no rows."""
+
+    carried: tuple[Carried, ...] = ()
 
     @abstractmethod
     def __call__(self, step: Step) -> None: ...

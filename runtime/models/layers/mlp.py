@@ -105,6 +105,7 @@ class Mixture(FeedForward):
         experts: int,
         inner: int,
         shared: int = 0,
+        paged_shared: int = 0,  # shared experts that the router lists after the others
         residual_scale: float = 1.0,
         gate: Gate = SWIGLU,
         norm: str = "ffn_norm",
@@ -113,7 +114,8 @@ class Mixture(FeedForward):
         hidden = config.hidden
         self.layer, self.router, self.residual_scale = weights.layer, router, residual_scale
         self.norm = weights.norm(norm, hidden, config.number("rms_norm_eps"))
-        self.shape = replace(weights.experts(experts, width or hidden, inner), gate=gate)
+        shape = weights.experts(experts, width or hidden, inner, paged_shared)
+        self.shape = replace(shape, gate=gate)
         self.shared = SwiGLU(config, weights, shared * inner, "_shexp", gate) if shared else None
         self.tile_floats = self.shared.tile_floats if self.shared else 0
         self.chunk_floats = 5 * hidden + 4 * experts + 16 * router.top_k

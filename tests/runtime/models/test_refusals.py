@@ -36,7 +36,7 @@ def test_describing_reads_no_weight(family, make, monkeypatch):
     layers = config["num_hidden_layers"]
     assert (found.layers, found.hidden, found.vocabulary) == (layers, 64, 288)
     assert (found.context, found.top_k) == (4096, 3)
-    routed = range(config.get("first_k_dense_replace", 0), layers)
+    routed = range(config.get("first_k_dense_replace", config.get("dense_mlp_idx", 0)), layers)
     assert {layer: len(e) for layer, e in found.expert_extents.items()} == dict.fromkeys(routed, 12)
 
 

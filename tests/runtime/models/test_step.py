@@ -106,10 +106,12 @@ FP8_HEADS = {"quantise": "fp8", "kv_lora_rank": 512, "v_head_dim": 128}
 WIDE = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 8}
 
 
-@pytest.mark.parametrize("family", [*KINDS, "deepseek_v4", "gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", [*KINDS, "deepseek_v4", "gpt_oss", "qwen3_moe", "inkling_mm_model"]
+)
 @pytest.mark.parametrize("precision", ["fast", "f32"])
 def test_a_step_stays_within_its_stated_memory(family, precision):
-    bare = Bare(tiny.gguf(family, **WIDE), "cpu", precision, length=1024)
+    bare = Bare(tiny.quantised(family, **WIDE), "cpu", precision, length=1024)
     bare.pager.looks_ahead = True
     bare.logits(prompt(40))
     for rows, wanted in ((1, 1), (200, 200), (1024, 1), (1024, 1023)):
@@ -123,6 +125,7 @@ def test_a_step_stays_within_its_stated_memory(family, precision):
     ("family", "make", "options"),
     [
         *product([*KINDS, "deepseek_v4", "gpt_oss"], [tiny.safetensors, tiny.gguf], [{}]),
+        ("inkling_mm_model", tiny.safetensors, {}),
         ("deepseek_v3", tiny.safetensors, FP8_HEADS | {"qk_nope_head_dim": 128}),
         ("deepseek_v3", tiny.safetensors, FP8_HEADS | {"qk_nope_head_dim": 192}),
     ],

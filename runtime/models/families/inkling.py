@@ -1,0 +1,159 @@
+"""Inkling, for text and audio: sliding and full attention, short convolutions, and no rotation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from woodstar.runtime.backends.base import Array, Backend, Floats, Ints
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.decoder import Block, Decoder
+from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.layers import relative
+from woodstar.runtime.models.layers.audio import AudioTower
+from woodstar.runtime.models.weights import Names, Weights
+
+NAMES: Names = {
+    "blk": "model.llm.layers.{}.",
+    "token_embd": "model.llm.embed",
+    "token_embd_norm": "model.llm.embed_norm",
+    "output_norm": "model.llm.norm",
+    "output": "model.llm.unembed",
+    "audio_embd": "model.audio.encoder",
+    "audio_norm": "model.audio.final_norm",
+    "attn_norm": "attn_norm",
+    "attn_q": "attn.wq_du",
+    "attn_k": "attn.wk_dv",
+    "attn_v": "attn.wv_dv",
+    "attn_r": "attn.wr_du",
+    "attn_output": "attn.wo_ud",
+    "attn_q_norm": "attn.q_norm",
+    "attn_k_norm": "attn.k_norm",
+    "attn_rel_proj.weight": "attn.rel_logits_proj.proj",
+    "shortconv_k": "attn.k_sconv",
+    "shortconv_v": "attn.v_sconv",
+    "shortconv_attn": "attn_sconv",
+    "shortconv_mlp": "mlp_sconv",
+    "ffn_norm": "mlp_norm",
+    "ffn_gate_up": "mlp.w13_dn",
+    "ffn_down": "mlp.w2_md",
+    "ffn_scale.weight": "mlp.global_scale",
+    "ffn_gate_inp.weight": "mlp.gate.weight",
+    "exp_probs_b.bias": "mlp.gate.bias",
+    "exp_probs_scale.weight": "mlp.gate.global_scale",
+    "ffn_gate_up_exps.weight": "mlp.experts.w13_weight",
+    "ffn_down_exps.weight": "mlp.experts.w2_weight",
+    "ffn_gate_up_shexp.weight": "mlp.shared_experts.shared_w13_weight",
+    "ffn_down_shexp.weight": "mlp.shared_experts.shared_w2_weight",
+}
+JSON_KEYS = {"conv_kernel_size": "sconv_kernel_size", "max_position_embeddings": "model_max_length"}
+DEFAULTS = {
+    "audio_token_id": 200053,
+    "conv_kernel_size": 4,
+    "d_rel": 16,
+    "log_scaling_alpha": 0.1,
+    "logits_mup_width_multiplier": 24.0,
+    "max_position_embeddings": 131072,
+    "n_shared_experts": 2,
+    "rel_extent": 1024,
+    "rms_norm_eps": 1e-6,
+    "route_scale": 8.0,
+    "sliding_window_size": 512,
+}
+# Published configs have these switches, and transformers computes only these values.
+_FIXED = {
+    **dict.fromkeys(("norm_after_topk", "shared_expert_sink", "use_embed_norm"), True),
+    **dict.fromkeys(("use_gate_bias", "use_global_scale", "use_sconv"), True),
+    **dict.fromkeys(("o_bias", "q_bias", "tie_word_embeddings"), False),
+    "final_logit_softcapping": None,
+    "gate_activation": "sigmoid",
+}
+
+
+class _Block(Block):
+    drops_unwanted = False  # the feed-forward's convolution needs every row
+
+
+class _Decoder(Decoder):
+    """Embeddings of tokens are normalised, and the tables have rows past the vocabulary."""
+
+    def __init__(self, config: Config, weights: Weights, block: Callable[[Weights], Block]) -> None:
+        scale = 1 / config.number("logits_mup_width_multiplier")
+        super().__init__(config, weights, block, logit_scale=scale)
+        self._rows_of_tables = self.vocabulary
+        self.vocabulary = min(config.count("unpadded_vocab_size", self.vocabulary), self.vocabulary)
+        self.embedding_norm = weights.norm("token_embd_norm", self.hidden, self.norm.eps)
+        if "audio_embd.weight" in weights:
+            if (token := config.count("audio_token_id", least=0)) >= self.vocabulary:
+                raise config.refuse("audio_token_id", f"below the vocabulary of {self.vocabulary}")
+            self.audio = AudioTower(config, weights, token)
+
+    def step_bytes(self, rows: int, wanted: int) -> int:
+        padding = self._rows_of_tables - self.vocabulary
+        return super().step_bytes(rows, wanted) + 4 * wanted * padding
+
+    def embed(self, backend: Backend, ids: Ints, given: Mapping[int, Floats]) -> Array:
+        x = super().embed(backend, ids, {})
+        backend.norm(x, self.embedding_norm, out=x)
+        for row, vector in given.items():
+            x[row] = backend.array(vector)
+        return x
+
+    def logits(self, backend: Backend, x: Array) -> Array:
+        return super().logits(backend, x)[:, : self.vocabulary]
+
+
+def _sliding(config: Config) -> list[bool]:
+    if "layer_types" in config:
+        kinds = config.per_layer("layer_types", ("hybrid_sliding", "hybrid"))
+        return [kind == "hybrid_sliding" for kind in kinds]
+    layers = range(config.layers)
+    listed = config.get("local_layer_ids", [layer for layer in layers if layer % 6 != 5])
+    if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
+        raise config.refuse("local_layer_ids", "a list of layer numbers")
+    return [layer in listed for layer in layers]
+
+
+def _dense(config: Config) -> list[bool]:
+    if "mlp_layer_types" in config:
+        return [
+            kind == "dense" for kind in config.per_layer("mlp_layer_types", ("dense", "sparse"))
+        ]
+    return [layer < config.count("dense_mlp_idx", 0, least=0) for layer in range(config.layers)]
+
+
+def build(config: Config, weights: Weights) -> Decoder:
+    for key, value in _FIXED.items():
+        config.choice(key, (value,))
+    if "dense_intermediate_size" in config:  # as published; transformers saves the usual names
+        widths = {
+            "intermediate_size": "dense_intermediate_size",
+            "moe_intermediate_size": "intermediate_size",
+        }
+        config = replace(config, aliases={**config.aliases, **widths})
+    sliding, dense = _sliding(config), _dense(config)
+
+    def block(layer: Weights) -> Block:
+        attention = relative.RelativeAttention(
+            config, layer, sliding=sliding[layer.layer], ring=not all(sliding)
+        )
+        if dense[layer.layer]:
+            inner = config.count("intermediate_size")
+            return _Block(attention, relative.ConvolvedDense(config, layer, inner))
+        inner = config.count("moe_intermediate_size")
+        return _Block(attention, relative.ConvolvedMixture(config, layer, inner))
+
+    return _Decoder(config, weights, block)
+
+
+INKLING = Family(
+    "inkling",
+    build,
+    NAMES,
+    {},
+    DEFAULTS,
+    JSON_KEYS,
+    section="text_config",
+    extensions=relative.EXTENSIONS,
+    ignored=("model.visual.", "model.mtp."),
+)
+MODEL_TYPES = {"inkling_mm_model": INKLING}
+GGUF_ARCHITECTURES: dict[str, Family] = {}

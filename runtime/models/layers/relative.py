@@ -1,0 +1,180 @@
+"""Inkling's layers: attention with a learnt bias by distance, and a convolution on every branch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from woodstar.kv.layout import Plane
+from woodstar.runtime.backends.base import Array, Router
+from woodstar.runtime.backends.extensions.elementwise import Elementwise
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.layers.base import Attention, FeedForward
+from woodstar.runtime.models.layers.convolution import ShortConvolution
+from woodstar.runtime.models.layers.mlp import Mixture
+from woodstar.runtime.models.layers.window import Window
+from woodstar.runtime.models.step import Step, Tile
+from woodstar.runtime.models.weights import Weights
+
+EXTENSIONS = ("elementwise", "recurrent")
+
+
+def _convolution(config: Config, weights: Weights, columns: int, *roles: str) -> ShortConvolution:
+    """Adds to each column its convolution. Each role has that many columns, side by side."""
+    positions = config.count("conv_kernel_size", least=2)
+    taps = np.vstack([weights.floats(f"{role}.weight", columns, positions) for role in roles])
+    taps[:, -1] += 1
+    return ShortConvolution(weights, roles[0], taps, silu=False)
+
+
+class _Branch:
+    """The way from a layer's output to the residual."""
+
+    def __init__(self, config: Config, weights: Weights, role: str) -> None:
+        self._convolve = _convolution(config, weights, config.hidden, role)
+        self._operations: Elementwise = weights.extension("elementwise")
+        self.carried = self._convolve.carried
+
+    def add(self, tile: Tile, output: Array) -> None:
+        self._convolve(tile, output)
+        self._operations.add(output, tile.x)
+
+
+class RelativeAttention(Attention):
+    """Nothing is rotated: each head of a row mixes a bank of biases, one for each distance.
+
+    With `ring`, a sliding layer keeps only its window, as carried state.
+    """
+
+    def __init__(self, config: Config, weights: Weights, *, sliding: bool, ring: bool) -> None:
+        hidden, eps, own = config.hidden, config.number("rms_norm_eps"), "swa_" * sliding
+        heads, width = config.count(f"{own}num_attention_heads"), config.count(f"{own}head_dim")
+        groups, mixes = config.count(f"{own}num_key_value_heads"), config.count("d_rel")
+        if heads % groups:
+            raise config.refuse(f"{own}num_key_value_heads", f"a divisor of the {heads} heads")
+        extent = config.count("sliding_window_size" if sliding else "rel_extent")
+        self.heads, self.groups, self.width = heads, groups, width
+        self.window = extent * sliding
+        scaled = not sliding and "log_scaling_n_floor" in config
+        self.floor = config.count("log_scaling_n_floor") if scaled else np.inf
+        self.growth = config.number("log_scaling_alpha", above=-np.inf) if scaled else 0.0
+
+        self.norm = weights.norm("attn_norm", hidden, eps)
+        self.projection = weights.stack(
+            weights.part("attn_q", heads * width, hidden),
+            weights.part("attn_k", groups * width, hidden),
+            weights.part("attn_v", groups * width, hidden),
+            weights.part("attn_r", heads * mixes, hidden),
+        )
+        self.output = weights.matrix("attn_output", hidden, heads * width)
+        self.query_norm = weights.norm("attn_q_norm", width, eps)
+        self.key_norm = weights.norm("attn_k_norm", width, eps)
+        self.bank = weights.transposed("attn_rel_proj.weight", mixes, extent)
+        self.convolve = _convolution(config, weights, groups * width, "shortconv_k", "shortconv_v")
+        self.branch = _Branch(config, weights, "shortconv_attn")
+        self._operations: Elementwise = weights.extension("elementwise")
+
+        self.keys = Plane(weights.layer, "key", groups, width)
+        self.values = Plane(weights.layer, "value", groups, width)
+        self.ring = Window(weights, extent, groups, width) if sliding and ring else None
+        self.carried = (self.convolve.carried, self.branch.carried)
+        if self.ring:
+            self.carried += (self.ring.state,)
+        else:
+            self.planes = (self.keys, self.values)
+        self.tile_floats = (
+            4 * hidden + 2 * groups * width + heads * (5 * width + 4 * mixes + extent)
+        )
+
+    def __call__(self, tile: Tile) -> None:
+        backend, rows, heads, width = tile.backend, len(tile.x), self.heads, self.width
+        projected = backend.linear(tile.x, self.projection, norm=self.norm)
+        end = (heads + 2 * self.groups) * width
+        self.convolve(tile, projected[:, heads * width : end])
+        qkv = projected[:, :end].reshape(rows, -1, width)
+        queries, keys, values = qkv[:, :heads], qkv[:, heads : -self.groups], qkv[:, -self.groups :]
+        backend.norm(queries, self.query_norm, out=queries)
+        backend.norm(keys, self.key_norm, out=keys)
+        mixes = projected[:, end:].reshape(rows, heads, -1)
+        self._sharpen(tile, queries, mixes)
+        bias = backend.linear(mixes.reshape(rows * heads, -1), self.bank).reshape(rows, heads, -1)
+        if self.ring:
+            mixed = self.ring.attend(
+                tile, queries, keys, values, scale=1 / width, distance_bias=bias
+            )
+        else:
+            backend.store(tile.cache, self.keys, keys)
+            backend.store(tile.cache, self.values, values)
+            mixed = backend.attend(
+                tile.cache,
+                queries,
+                self.keys,
+                self.values,
+                scale=1 / width,
+                value_width=width,
+                window=self.window,
+                distance_bias=bias,
+            )
+        self.branch.add(tile, backend.linear(mixed.reshape(rows, -1), self.output))
+
+    def _sharpen(self, tile: Tile, *factors_of_scores: Array) -> None:
+        """Past the floor, scores grow with the log of the length. Before it the factor is 1."""
+        lengths = (tile.placement.positions + 1) / self.floor
+        if lengths.max() > 1:
+            growth = 1 + self.growth * np.log(lengths.clip(1))
+            factors = tile.backend.array(growth.astype(np.float32)[:, None, None])
+            for x in factors_of_scores:
+                self._operations.multiply(x, factors, out=x)
+
+    def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
+        return {}  # each depends on the rows before it
+
+
+class ConvolvedDense(FeedForward):
+    def __init__(self, config: Config, weights: Weights, inner: int) -> None:
+        hidden = config.hidden
+        self.norm = weights.norm("ffn_norm", hidden, config.number("rms_norm_eps"))
+        self.gate_up = weights.matrix("ffn_gate_up", 2 * inner, hidden)  # their rows alternate
+        self.down = weights.matrix("ffn_down", hidden, inner)
+        self.scale = weights.floats("ffn_scale.weight", 1).item()
+        self.branch = _Branch(config, weights, "shortconv_mlp")
+        self.carried = (self.branch.carried,)
+        self.tile_floats = 4 * hidden + 7 * inner
+
+    def __call__(self, step: Step) -> None:
+        backend = step.backend
+        for tile in step.tiles:
+            rows = len(tile.x)
+            pairs = backend.linear(tile.x, self.gate_up, norm=self.norm).reshape(rows, -1, 2)
+            inner = backend.swiglu(pairs.swapaxes(1, 2).reshape(rows, -1))
+            self.branch.add(tile, backend.linear(inner, self.down, scale=self.scale))
+
+
+class ConvolvedMixture(Mixture):
+    """The router weighs shared experts along with the chosen ones.
+
+    So they are paged like the others, numbered after them, and an infinite bias always picks them.
+    """
+
+    def __init__(self, config: Config, weights: Weights, inner: int) -> None:
+        routed, shared = config.count("n_routed_experts"), config.count("n_shared_experts")
+        if (top_k := config.count("num_experts_per_tok")) > routed:
+            raise config.refuse("num_experts_per_tok", f"at most the {routed} experts")
+        matrix = weights.resident().matrix(
+            "ffn_gate_inp", routed + shared, config.hidden, exact=True
+        )
+        scale = config.number("route_scale") * weights.floats("exp_probs_scale.weight", 1).item()
+        bias = np.pad(
+            weights.floats("exp_probs_b.bias", routed), (0, shared), constant_values=np.inf
+        )
+        router = Router(matrix, top_k + shared, "sigmoid", True, scale, weights.array(bias))
+        super().__init__(config, weights, router, experts=routed, inner=inner, paged_shared=shared)
+        self.shape = replace(self.shape, interleaved=True)
+        self.branch = _Branch(config, weights, "shortconv_mlp")
+        self.carried = (self.branch.carried,)
+        self.chunk_floats += config.hidden + 4 * shared
+
+    def __call__(self, step: Step) -> None:
+        output = step.backend.array(np.zeros(step.x.shape, np.float32))
+        self.mix(step, step.x, output)
+        for tile in step.tiles:
+            self.branch.add(tile, output[tile.rows])
