@@ -9,6 +9,7 @@ from typing import Protocol
 
 from woodstar.runtime.backends.base import Array, Floats
 
+MAX_KEY_WIDTH, MAX_TAPS = 1024, 512
 LENGTH_EPS = 1e-6  # added to the squared length of a query or key
 
 

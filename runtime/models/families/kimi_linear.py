@@ -10,7 +10,13 @@ from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import deepseek
 from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.delta import EXTENSIONS, DeltaAttention, Projection, read_rate
+from woodstar.runtime.models.layers.delta import (
+    EXTENSIONS,
+    DeltaAttention,
+    Projection,
+    read_rate,
+    read_sizes,
+)
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import Rope
@@ -92,8 +98,9 @@ def _no_rotation(config: Config) -> Rope:
 
 def _delta(config: Config, layer: Weights) -> DeltaAttention:
     settings, hidden = _linear_settings(config), config.hidden
-    heads, width = settings.count("num_heads"), settings.count("head_dim")
-    inner, positions = heads * width, settings.count("short_conv_kernel_size")
+    width, positions = read_sizes(settings, "head_dim", "short_conv_kernel_size")
+    heads = settings.count("num_heads")
+    inner = heads * width
     floor = settings.number("gate_lower_bound", 0, above=-100)
     if floor >= 0 and "gate_lower_bound" in settings:
         raise settings.refuse("gate_lower_bound", "below 0")

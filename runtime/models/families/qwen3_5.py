@@ -4,7 +4,13 @@ from woodstar.runtime.backends.extensions.recurrent import DeltaRule
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.delta import EXTENSIONS, DeltaAttention, Projection, read_rate
+from woodstar.runtime.models.layers.delta import (
+    EXTENSIONS,
+    DeltaAttention,
+    Projection,
+    read_rate,
+    read_sizes,
+)
 from woodstar.runtime.models.layers.gated import GatedAttention, GatedSharedExpert
 from woodstar.runtime.models.layers.mlp import Mixture, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
@@ -69,7 +75,8 @@ def _rope(config: Config, width: int) -> Rope:
 
 def _delta(config: Config, layer: Weights) -> DeltaAttention:
     hidden, heads = config.hidden, config.count("linear_num_value_heads")
-    key_heads, key_width = config.count("linear_num_key_heads"), config.count("linear_key_head_dim")
+    key_heads = config.count("linear_num_key_heads")
+    key_width, taps = read_sizes(config, "linear_key_head_dim", "linear_conv_kernel_dim")
     if heads % key_heads:
         raise config.refuse("linear_num_key_heads", f"a divisor of the {heads} value heads")
     width = (
@@ -85,7 +92,7 @@ def _delta(config: Config, layer: Weights) -> DeltaAttention:
         layer,
         rule,
         qkv=[layer.part("attn_qkv", rule.inputs, hidden)],
-        taps=layer.floats("ssm_conv1d.weight", rule.inputs, config.count("linear_conv_kernel_dim")),
+        taps=layer.floats("ssm_conv1d.weight", rule.inputs, taps),
         forget=Projection(layer.part("ssm_alpha", heads, hidden)),
         gate=Projection(layer.part("attn_gate", heads * width, hidden)),
         activation="silu",

@@ -9,7 +9,12 @@ import numpy as np
 from woodstar.kv.layout import Carried, Plane
 from woodstar.runtime.backends.base import Array, Floats, Matrix
 from woodstar.runtime.backends.extensions.elementwise import Activation, Elementwise
-from woodstar.runtime.backends.extensions.recurrent import DeltaRule, Recurrent
+from woodstar.runtime.backends.extensions.recurrent import (
+    MAX_KEY_WIDTH,
+    MAX_TAPS,
+    DeltaRule,
+    Recurrent,
+)
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
 from woodstar.runtime.models.layers.convolution import ShortConvolution, runs
@@ -28,6 +33,14 @@ class Projection:
 
     def finish(self, tile: Tile, columns: Array) -> Array:
         return columns if self.second is None else tile.backend.linear(columns, self.second)
+
+
+def read_sizes(config: Config, key_width: str, taps: str) -> tuple[int, int]:
+    """The settings of those names, within what the kernels' scratch holds."""
+    for key, most in ((key_width, MAX_KEY_WIDTH), (taps, MAX_TAPS)):
+        if config.count(key) > most:
+            raise config.refuse(key, f"at most {most}")
+    return config.count(key_width), config.count(taps)
 
 
 def read_rate(config: Config, weights: Weights, heads: int) -> Array:

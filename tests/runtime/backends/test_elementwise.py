@@ -46,3 +46,16 @@ def test_factors_that_do_not_broadcast_are_refused():
     x = np.ones((4, 8), np.float32)
     with pytest.raises(ValueError, match="broadcast"):
         cpu().extension("elementwise").multiply(x, x[:3])
+
+
+@pytest.mark.parametrize("width", [1, 77, 128])
+def test_pooled_streams_match_torch(width):
+    rng = np.random.default_rng(0)
+    streams, query = normal(rng, 6, 5, width), normal(rng, width)
+    streams[0, 1] = 0
+
+    def pooled(backend):
+        some = backend.array(streams)[:, :3]
+        return backend.numpy(backend.extension("residuals").pool(some, backend.array(query), 1e-3))
+
+    np.testing.assert_allclose(pooled(cpu()), pooled(TorchBackend("f32")), atol=1e-5, rtol=0)

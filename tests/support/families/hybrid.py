@@ -100,8 +100,8 @@ def _qwen_layer(c, index):
             yield name, (outputs * (2 if "q_proj" in name else 1), *rest)
         yield from ((f"self_attn.{name}_norm.weight", (c["head_dim"],)) for name in "qk")
     yield "mlp.gate.weight", (experts, hidden)
-    yield "mlp.experts.gate_up_proj", (experts, 2 * inner, hidden)
-    yield "mlp.experts.down_proj", (experts, hidden, inner)
+    for expert in range(experts):  # as in the FP8 files; the others fuse them, as transformers does
+        yield from swiglu(f"mlp.experts.{expert}", hidden, inner)
     yield from swiglu("mlp.shared_expert", hidden, c["shared_expert_intermediate_size"])
     yield "mlp.shared_expert_gate.weight", (1, hidden)
 
@@ -212,7 +212,7 @@ def _qwen_tensors(c, tensors):
     def in_turn(values):
         return values.reshape(groups, heads // groups, -1).swapaxes(0, 1).reshape(values.shape)
 
-    for name, stored in tensors.items():
+    for name, stored in tiny_gguf.stacked(tensors).items():
         values = stored.squeeze() + _stored_less_one(name)
         if re.search("qkv|conv1d", name):
             values = np.concatenate((values[:keys], in_turn(values[keys:])))
@@ -223,11 +223,7 @@ def _qwen_tensors(c, tensors):
         *_, layer, rest = re.split(r"layers\.(\d+)\.", f"layers.0.{name}")
         if role := _QWEN_ROLES.get(rest.removesuffix(".weight").rpartition(".")[2]):
             yield f"blk.{layer}.{role}.weight", values
-        elif "gate_up" in name:
-            for role, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
-                yield f"blk.{layer}.ffn_{role}_exps.weight", half
         else:
-            name += ".weight" * name.endswith("down_proj")
             yield from tiny_gguf.renamed(c, "QWEN3NEXT", [_decay(name, values)])
 
 
@@ -357,7 +353,8 @@ TINY = {
             "num_experts_per_token": 8,
             "moe_intermediate_size": 1024,
         },
-        billions=48,
+        billions=49.1,  # the published weights' total, though its name says 48
+        restored=lambda name: name.replace(".mlp.", ".block_sparse_moe."),
     ),
     "kimi_k3": Tiny(
         _K3,

@@ -27,10 +27,15 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage
 from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH
 from woodstar.runtime.backends.cpu.vector.emitter import F32, I64, Value, Variable
 from woodstar.runtime.backends.cpu.vector.isa import Portable
-from woodstar.runtime.backends.extensions.recurrent import LENGTH_EPS, DeltaRule, Recurrent
+from woodstar.runtime.backends.extensions.recurrent import (
+    LENGTH_EPS,
+    MAX_KEY_WIDTH,
+    MAX_TAPS,
+    DeltaRule,
+    Recurrent,
+)
 
 _COLUMNS = 512  # that one task convolves, so that their taps and history stay in the first cache
 _TILES = (64, 16, 1)  # columns of a head's state that are updated together
@@ -66,7 +71,7 @@ def _convolve(me: Record, task: int, x: Rows, taps: Rows, history: int, silu: bo
 @kernel
 def convolve(leader: int, x: Rows, taps: Rows, history: Vector, silu: bool) -> None:
     width = x.shape[1]
-    if taps.shape[1] != width or len(history) != (len(taps) - 1) * width or len(taps) > _COLUMNS:
+    if taps.shape[1] != width or len(history) != (len(taps) - 1) * width or len(taps) > MAX_TAPS:
         raise ValueError("convolve: shapes differ")
     address(x), address(taps)
     _convolve(thread_at(leader, 0), ceil_div(width, _COLUMNS), x, taps, address(history), silu)
@@ -191,7 +196,7 @@ def delta_rule(
         or len(rate) != heads
         or (len(bias) != heads and len(bias) != heads * height)
         or len(state) != heads * height * width
-        or not (0 < key_heads <= heads and 0 < height <= MAX_HEAD_WIDTH)
+        or not (0 < key_heads <= heads and 0 < height <= MAX_KEY_WIDTH)
     ):
         raise ValueError("delta_rule: shapes differ")
     address(qkv), address(forget), address(out)
