@@ -108,8 +108,8 @@ class Pager:
 
     @property
     def resident_bytes(self) -> int:
-        """The memory of all slots that are in use or being filled."""
-        return sum((pool.quota - len(pool.free)) * pool.slot_size for pool in self._cache.pools)
+        """The memory of all slots that are in use, being filled, or claimed by `warm`."""
+        return self._slots.resident_bytes
 
     def cached(self) -> NDArray[np.bool_]:
         """[layers, experts]: which experts have a slot."""
@@ -178,7 +178,12 @@ class Pager:
             self._admit()
 
     def warm(self) -> None:
-        """If every expert fits, read them all in idle disk time. The first step does this too."""
+        """If every expert fits, read them all in idle disk time. The first step does this too.
+
+        If not, the cache's memory is claimed until the first read.
+        """
+        if self._prefetch and not self._cache.fits and self.reader == "direct":
+            self._slots.claim()
         if self._prefetch and self._cache.fits and not self._warming:
             self._warming = True
             for layer in self._ready:

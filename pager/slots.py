@@ -7,17 +7,21 @@ region, so its resident size is at most its quota of slots.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from threading import Thread
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.cache import Cache, Geometry
+from woodstar.pager.cache import Cache, Geometry, Pool
 from woodstar.pager.readers import Piece, Reader
 from woodstar.pager.system import PAGE, Region, round_up, total_memory
 from woodstar.pager.tensors import Extent
 
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
+
+CLAIM_BYTES = 4 << 20  # at a time, so that a first read never waits long
+UNCLAIMED_BYTES = 256 << 20  # for what the program allocates before a step measures it again
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +76,49 @@ class Slots:
         self._regions = {
             pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in cache.pools
         }
+        self._claimed = dict.fromkeys(cache.pools, 0)  # bytes from the start of each region
+        self._claimer: Thread | None = None
+        self._may_claim = False
+        self._used = False
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(
+            max((pool.quota - len(pool.free)) * pool.slot_size, claimed)
+            for pool, claimed in self._claimed.items()
+        )
+
+    def claim(self) -> None:
+        """Take the slots' memory from the OS in the background, until the first slot is used.
+
+        A first touch can cost more than the read that it is for, most of all in a virtual machine.
+        """
+        if not self._used and not self._claimer:
+            sizes = {pool: pool.quota * pool.slot_size for pool in self._regions}
+            share = 1 - UNCLAIMED_BYTES / max(sum(sizes.values()), 1)
+            sizes = {pool: int(size * share) for pool, size in sizes.items()}
+            self._may_claim = True
+            self._claimer = Thread(target=self._touch, args=[sizes], daemon=True)
+            self._claimer.start()
+
+    def _touch(self, sizes: Mapping[Pool, int]) -> None:
+        for pool, size in sizes.items():
+            while self._may_claim and (start := self._claimed[pool]) < size:
+                stop = self._claimed[pool] = min(start + CLAIM_BYTES, size)
+                self._regions[pool].array[start:stop:PAGE] = 0
+
+    def _stop_claiming(self) -> bool:
+        """Returns whether there was anything to stop."""
+        claimer, self._claimer, self._may_claim = self._claimer, None, False
+        if claimer:
+            claimer.join()
+        return claimer is not None
 
     def pieces(self, key: int) -> list[Piece]:
         """Where each of the expert's extents goes."""
+        if not self._used:
+            self._used = True
+            self._stop_claiming()
         layer, expert = divmod(key, self._cache.experts)
         pool = self._cache.pool_of[layer]
         start = self._cache.slots[key] * pool.slot_size
@@ -97,10 +141,15 @@ class Slots:
 
     def trim(self) -> None:
         """Match the memory to the pools' quotas."""
+        claiming = self._stop_claiming()
         for pool, region in self._regions.items():
             region.release(pool.quota * pool.slot_size, len(region.array))
             region.use_huge_pages(pool.quota * pool.slot_size)
+            self._claimed[pool] = min(self._claimed[pool], pool.quota * pool.slot_size)
+        if claiming:
+            self.claim()
 
     def close(self) -> None:
+        self._stop_claiming()
         for region in self._regions.values():
             region.release(0, len(region.array))

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.pager.experts import Experts, listen, row
-from woodstar.pager import system
+from woodstar.pager import slots, system
 from woodstar.pager.cache import Geometry
 from woodstar.pager.pager import Pager
 from woodstar.traces.errors import WoodstarError
@@ -147,3 +147,23 @@ def test_a_model_without_experts_needs_no_memory():
         pager.end_step()
         assert pager.fits
         assert pager.resident_bytes == 0
+
+
+def test_an_idle_cache_claims_its_memory_until_an_expert_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(slots, "UNCLAIMED_BYTES", 3 << 20)
+    model, random = Experts.write(tmp_path / "big.bin", [1 << 20] * 2), np.random.default_rng(0)
+    for waits in True, False:
+        with Pager(model.extents, model.share(0.75)) as pager:
+            before = system.resident_bytes()
+            pager.warm()
+            pager.resize(model.share(0.5))
+            if waits:
+                pager._slots._claimer.join()
+                assert pager.resident_bytes == pytest.approx(model.share(0.5) - (3 << 20), rel=0.01)
+                grown = system.resident_bytes() - before
+                assert grown == pytest.approx(pager.resident_bytes, rel=0.2)
+            routes = model.routes(random)
+            for share in 0.5, 0.75, 0.25:
+                pager.resize(model.share(share))
+                model.step(pager, routes)
+                assert pager.resident_bytes <= model.share(share)
