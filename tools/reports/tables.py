@@ -83,7 +83,7 @@ def request_rows(summary: Summary, last: int) -> Rows:
 def disk_line(summary: Summary) -> str:
     median, slow = summary.latency(0.5), summary.latency(0.99)
     if summary.disk_rate is None or median is None or slow is None:
-        return "No expert was read."
+        return "No weight was paged in."
     return (
         f"The disk was busy for {summary.disk_busy_s:.2f} s at {summary.disk_rate / 1e9:.2f} GB/s, "
         f"with {summary.mean_depth:.1f} reads in flight. "
