@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from woodstar.runtime.events import Choice, Prefilled, Result, Started, Token
 from woodstar.runtime.options import format_size
-from woodstar.tools.cli.console import Meter, notify, show
+from woodstar.tools.cli.console import Meter, counted, notify, show
 from woodstar.tools.cli.running import on_interrupt
 from woodstar.tools.synth.label import weights_label
 
@@ -69,11 +69,11 @@ def as_json(engine: "Engine", result: Result) -> dict[str, Any]:
 
 
 def speed(result: Result) -> str:
-    usage, timing = result.usage, result.timing
+    usage, rate = result.usage, result.tokens_per_second
     return (
-        f"prompt: {usage.prompt_tokens} tokens ({usage.cached_tokens} reused) "
-        f"in {timing.prefill_s:.2f} s; "
-        f"answer: {usage.completion_tokens} tokens at {result.tokens_per_second:.1f} tokens/s"
+        f"prompt: {counted(usage.prompt_tokens, 'token')} ({usage.cached_tokens} reused) "
+        f"in {result.timing.prefill_s:.2f} s; answer: {counted(usage.completion_tokens, 'token')}"
+        + (f" at {rate:.{1 if rate >= 10 else 2}f} tokens/s" if rate else "")
     )
 
 

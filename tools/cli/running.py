@@ -1,7 +1,7 @@
 """Running an engine from a command.
 
 Invariant: a signal never raises in the middle of the engine's work. It cancels, so that every
-block is left in order and what was computed is saved. Only a third one ends the process at once.
+block is left in order and what was computed is saved. One more ends the process at once.
 """
 
 import os

@@ -26,7 +26,9 @@ def test_three_modes_agree_and_only_cold_computes_the_transcript_again(bench, tm
     assert prefix.reused_tokens.tolist() == resume.reused_tokens.tolist() == [0, *fed[:2]]
     assert cold.reused_tokens.to_dict() == {1: 0, 3: 0}
     assert cold.prompt_tokens[3] == prefix.prompt_tokens[3]
-    assert cold.expert_bytes[3] > 2 * max(prefix.expert_bytes[3], resume.expert_bytes[3])
+    for reusing in prefix, resume:  # cold's transcript is over twice as many chunks as their tail
+        assert cold.prefill_expert_bytes[3] > 2 * reusing.prefill_expert_bytes[3]
+        assert cold.expert_bytes[3] > reusing.expert_bytes[3]
     assert (resume.load_s > 0).all() and (prefix.load_s > 0).tolist() == [True, False, False]
     assert (resume.kv_bytes_written > 0).all() and resume.kv_bytes_read[3] > 0
     assert not prefix.kv_bytes_read.any()
