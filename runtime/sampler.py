@@ -24,10 +24,13 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
     """Indices of the `count` largest values, unordered. Ties go to the lowest index."""
     if count >= len(values):
         return np.arange(len(values))
-    least = np.partition(values, -count)[-count]
-    found = np.flatnonzero(values >= least)
-    tied = values[found] == least
-    return np.concatenate([found[~tied], found[tied]])[:count]
+    # At least `count` values reach the count-th largest peak of a block, and few others do.
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
+    bound = np.partition(peaks, -count)[-count] if count <= len(peaks) else -np.inf
+    found = np.flatnonzero(values >= bound)
+    near = values[found]
+    least = np.partition(near, -count)[-count]
+    return np.concatenate([found[near > least], found[near == least]])[:count]
 
 
 def _draw(weights: Floats, random: np.random.Generator) -> int:

@@ -125,3 +125,11 @@ def test_sizes_are_read_as_people_type_them():
     assert (parse_size("0.5GiB"), parse_size("6gb"), parse_size("1GB/s")) == (1 << 29, 6e9, 1e9)
     with pytest.raises(WoodstarError, match="not a size"):
         parse_size("lots")
+
+
+@pytest.mark.parametrize("count", [1, 7, 20, 21, 4999])
+@pytest.mark.parametrize("levels", [1, 9, 10**6])
+def test_the_largest_of_many_blocks_are_those_of_a_stable_sort(count, levels):
+    values = np.random.default_rng(count).integers(levels, size=5000).astype(np.float32)
+    values[300:900] = -np.inf
+    assert sorted(largest(values, count)) == sorted(np.argsort(-values, kind="stable")[:count])

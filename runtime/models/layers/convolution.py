@@ -15,7 +15,7 @@ from woodstar.runtime.models.weights import Weights
 def runs(tile: Tile) -> Iterator[tuple[slice, Mapping[Carried, Floats]]]:
     """The rows of each sequence in a tile, with its carried state."""
     sequences = tile.placement.sequences
-    changes = [] if sequences[0] == sequences[-1] else np.flatnonzero(np.diff(sequences)) + 1
+    changes = () if sequences[0] == sequences[-1] else np.flatnonzero(np.diff(sequences)) + 1
     for start, stop in pairwise((0, *changes, len(sequences))):
         yield slice(start, stop), tile.carried[sequences[start]]
 
