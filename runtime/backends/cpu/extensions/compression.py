@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from woodstar.runtime.backends.base import Floats, Placement
-from woodstar.runtime.backends.cpu.extensions.emitted import exp
+from woodstar.runtime.backends.cpu.kernels.emitted import exp
 from woodstar.runtime.backends.cpu.kernels.jit import (
     Addresses,
     Heads,

@@ -6,7 +6,7 @@ import numpy as np
 
 from woodstar.runtime.backends.base import Floats, Norm
 from woodstar.runtime.backends.cpu.backend import CpuBackend
-from woodstar.runtime.backends.cpu.extensions.emitted import sigmoid
+from woodstar.runtime.backends.cpu.kernels.emitted import sigmoid
 from woodstar.runtime.backends.cpu.kernels.jit import (
     Heads,
     Record,

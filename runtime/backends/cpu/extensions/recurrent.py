@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.backends.cpu.backend import CpuBackend
-from woodstar.runtime.backends.cpu.extensions.emitted import emitted, exp, sigmoid, softplus
+from woodstar.runtime.backends.cpu.kernels.emitted import emitted, exp, sigmoid, softplus
 from woodstar.runtime.backends.cpu.kernels.jit import (
     Heads,
     Record,

@@ -123,8 +123,8 @@ def list_pages(
 ) -> int:
     """List the pages of `count` rows from `start`, and return the bytes from row to row.
 
-    `start` counts the plane's rows, or entries of `selected` if that is given. Rows that cannot be read in
-    place are gathered into `spare`.
+    `start` counts the plane's rows, or entries of `selected` if that is given. Rows that cannot
+    be read in place are gathered into `spare`.
     """
     size, step = plane.width * cache.element_bytes, padded(plane.width) * cache.element_bytes
     in_place = size == step and plane.every == 1 and not selected
