@@ -87,7 +87,9 @@ def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
         inputs.read_text(tmp_path / "long")
 
 
-KEYS = st.sampled_from("role content from value messages turns prompt ids system text".split())
+KEYS = st.sampled_from(
+    ["role", "content", "from", "value", "messages", "turns", "prompt", "ids", "system", "text"]
+)
 VALUES = st.recursive(
     st.none() | st.integers() | st.sampled_from(["", "user", "human", "system", "hi"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from woodstar.tools.inputs import read_records, read_text
 from woodstar.traces.errors import WoodstarError
@@ -40,7 +41,7 @@ def prose(path: Path | None, tokens: int) -> str:
 
 
 def _text(place: str, content: object) -> str:
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise WoodstarError(f"{place}: a message's content is not text")
     return "\n".join(part["text"] for part in parts)
