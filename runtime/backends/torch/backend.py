@@ -294,5 +294,5 @@ class TorchBackend:
                     y = self.linear(
                         self.swiglu(both, shape.gate), self.matrix(down, bias=last_bias)
                     )
-                    total[rows] += y * routes.weights[rows, ranks, None]
+                    total.index_add_(0, rows, (y * routes.weights[rows, ranks, None]).double())
         add_to += total.mul_(scale)
