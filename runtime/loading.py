@@ -87,6 +87,9 @@ def load(
         if options.trace is not None:
             stack.enter_context(TraceWriter(Path(options.trace), hooks, ids=options.trace_tokens))
         stack.push(paging.pop_all())
+    if plan.cache_share == 1:  # the disk can fill the cache while the kernels load
+        pager.resize(plan.most_expert_cache)
+        pager.warm()
 
     chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
     chat_format.audio = architecture.audio

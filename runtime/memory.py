@@ -25,7 +25,8 @@ class Memory:
         self.pager = pager
         self._plan, self._architecture, self._pool = plan, architecture, pool
         self._scratch = self._least_scratch = scratch_bytes(architecture, LEAST_CHUNK, plan.batch)
-        self._fixed = self._least_fixed = self._measure() + untouched
+        measured, planned = self._measure() + untouched, plan.runtime_bytes + plan.dense_bytes
+        self._fixed = self._least_fixed = planned if pager.resident_bytes else measured
         self._balance()
 
     def most_rows(self, limit: int, scoring: bool) -> int:
