@@ -19,8 +19,8 @@ SHAPES = [
 @pytest.mark.parametrize(("shape", "factors_shape"), SHAPES)
 def test_products_match_torch(shape, factors_shape, activation):
     rng = np.random.default_rng(0)
-    given = normal(rng, *shape), 5 * normal(rng, *factors_shape), normal(rng, shape[-1])
-    given[1].flat[:2] = 200, -200
+    given = normal(rng, *shape), 5 * normal(rng, *factors_shape), rng.random(shape[-1], np.float32)
+    given[1].flat[:2] = 200, -200  # the norm's weights are positive, so these terms never cancel
 
     def results(backend):
         x, factors, weight = (backend.array(values.copy()) for values in given)
