@@ -48,6 +48,11 @@ class Generation:
         self._taken = [0] * len(request.samples)  # tokens of each sample
         self._result: Result | None = None
 
+    @property
+    def ready(self) -> bool:
+        """Whether the next event is here already. Tokens come in bursts."""
+        return bool(self._request.events)
+
     def __aiter__(self) -> Self:
         return self
 

@@ -93,6 +93,7 @@ class Exchange(Response):
     ) -> None:
         ask, prompt_bytes = writer.ask, ticket.held
         logprob_bytes = LOGPROB_BYTES * (1 + ask.sampling.top_logprobs)
+        unsent: list[str] = []
         if ask.stream:
             await self._begin(_STREAM)
         async for event in generation:
@@ -104,10 +105,14 @@ class Exchange(Response):
                     raise Refusal(STOPPING, 503)
                 return
             frames = writer.take(event)
-            if ask.stream and (text := "".join(frames)):
-                await self._write(text, last=isinstance(event, Result))
+            if ask.stream:
+                unsent += frames
             elif isinstance(event, Result):
                 await self._write_whole(dumps(writer.whole(event)).encode())
+            # A burst of tokens is one write, since each write wakes a client beside the engine.
+            if unsent and not generation.ready:
+                await self._write("".join(unsent), last=isinstance(event, Result))
+                unsent.clear()
             if isinstance(event, Token):
                 kept = logprob_bytes * sum(len(reply.tokens) for reply in writer.replies)
                 size = prompt_bytes + ANSWER_TOKEN_BYTES * record.completion_tokens + kept

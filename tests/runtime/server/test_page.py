@@ -45,6 +45,7 @@ def test_the_page_chats_shows_reuse_and_keeps_output_as_text(page):
         expect(page.locator("#requests tr").first.locator("td").nth(3)).to_contain_text(
             f"{cached} ("
         )
+        expect(page.locator("#requests td.done")).to_have_count(2)
         expect(page.locator("#cached")).to_contain_text("36 of 36 cached")
         expect(page.locator("#uses")).to_contain_text("Dense weights")
         page.locator("#map").hover(position={"x": 1, "y": 1})
