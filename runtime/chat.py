@@ -19,7 +19,8 @@ from woodstar.kv.conversation import Conversation
 from woodstar.kv.keys import token_of
 from woodstar.kv.resume import Transfer
 from woodstar.kv.state import State
-from woodstar.runtime.audio.frames import Frame, audio_parts, with_audio
+from woodstar.runtime.audio.frames import Frame
+from woodstar.runtime.audio.parts import audio_parts, with_audio
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.generation import Generation
 from woodstar.runtime.request import Branch, Request

@@ -143,7 +143,8 @@ class Engine:
 
     def _checked(self, token: object) -> int:
         if isinstance(token, Frame):
-            return self.architecture.audio_format().frame(token.codes)
+            checked = self.architecture.audio_format().frame(token.codes)
+            return token if token == checked else checked
         size = self.architecture.vocabulary
         if not (isinstance(token, int | np.integer) and 0 <= token < size):
             raise WoodstarError(f"token id {token!r:.40} is outside the vocabulary of {size}")

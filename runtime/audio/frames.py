@@ -1,16 +1,16 @@
-"""Audio in messages and in prompts.
+"""Audio in prompts.
 
 Invariant: every frame of audio has the same token id, so its key is a hash of its codes, which are
 all that the model sees of it. The key carries those codes, so neither is ever without the other.
-A message holds the codes too, as JSON data: a saved transcript needs no sound file.
 """
 
-from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from base64 import b64decode
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from woodstar.kv.keys import content_key
+from woodstar.runtime.audio.parts import audio_parts
 from woodstar.traces.errors import WoodstarError
 
 
@@ -18,29 +18,6 @@ class Frame(int):
     """The key of one position of audio. It stands in a prompt where a token id would."""
 
     codes: bytes
-
-
-def audio_part(codes: bytes) -> dict[str, str]:
-    return {"type": "audio", "codes": b64encode(codes).decode()}
-
-
-def audio_parts(messages: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
-    for message in messages:
-        if isinstance(content := message.get("content"), list | tuple):
-            yield from (p for p in content if isinstance(p, Mapping) and p.get("type") == "audio")
-
-
-def with_audio(parts: Iterable[Mapping[str, Any]], text: str) -> str | list[dict[str, Any]]:
-    """A message's content: the clips, then any text."""
-    clips = [dict(part) for part in parts]
-    return clips + [{"type": "text", "text": text}] * bool(text) if clips else text
-
-
-def text_of(message: Mapping[str, Any], clip: str = "[audio] ") -> str:
-    """A message's content, for reading, with `clip` in place of each audio part."""
-    if not isinstance(content := message.get("content", ""), list):
-        return str(content)
-    return "".join(str(p.get("text", clip) if isinstance(p, dict) else p) for p in content)
 
 
 @dataclass(frozen=True)

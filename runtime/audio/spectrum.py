@@ -7,7 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from woodstar.runtime.audio.decode import RATE, Sound, samples
-from woodstar.runtime.audio.frames import AudioFormat, audio_part
+from woodstar.runtime.audio.frames import AudioFormat
+from woodstar.runtime.audio.parts import audio_part
 from woodstar.runtime.backends.base import Floats
 
 HOP = RATE // 20  # a frame is 50 ms

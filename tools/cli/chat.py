@@ -8,6 +8,7 @@ from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING
 
+from woodstar.runtime.audio.parts import text_of
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
 from woodstar.tools.cli.console import notify, show
@@ -111,7 +112,7 @@ class _Dialogue:
         for notice in self.chat.notices:
             notify(notice)
         for message in self.chat.messages[-2:] if self.chat.turns else ():
-            notify(f"  {message['role']}: {shorten(message['content'], 160, placeholder=' ...')}")
+            notify(f"  {message['role']}: {shorten(text_of(message), 160, placeholder=' ...')}")
         if self.keyboard.interactive:
             notify("/help lists commands. Alt-Enter adds a line. Ctrl-C stops an answer.\n")
 
@@ -127,7 +128,7 @@ class _Dialogue:
             case "/edit", _:
                 if not self.chat.turns:
                     raise WoodstarError("there is no message to edit")
-                last = self.chat.messages[-2]["content"]
+                last = text_of(self.chat.messages[-2], clip="")
                 if new := (text or await self.keyboard.read("edit> ", last) or "").strip():
                     await self._answer(lambda: self.chat.retry(self.sampling, text=new), new, 1)
             case "/drop", _ if re.fullmatch(r"\d{0,9}", text):

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from woodstar.runtime.audio.parts import text_of
 from woodstar.runtime.options import format_size, parse_size
 from woodstar.tools.cli.console import notify, show, table
 from woodstar.tools.cli.options import Json
@@ -66,7 +67,7 @@ def inspect(name: Name, cache_dir: Folder = None, as_json: Json = False) -> None
         return
     show(table([(field, value) for field, value in facts.items() if value != []], labels=2))
     for turn in saved.turns:
-        show(f"\n[{turn.start}] {turn.message.get('role')}: {turn.message.get('content')}")
+        show(f"\n[{turn.start}] {turn.message.get('role')}: {text_of(turn.message)}")
 
 
 @app.command()

@@ -3,11 +3,13 @@
 import json
 import sys
 from collections import deque
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -53,6 +55,9 @@ def run(
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="A batch, as JSON Lines: one prompt a line.")
     ] = None,
+    audio: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A sound, before the text; may be repeated.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Use no chat template.")] = False,
     n: Annotated[int, count("Samples, forked from one prefill.", "-n", "--samples")] = 1,
     best: Annotated[bool, Option("--best", help="Rank the samples by mean logprob.")] = False,
@@ -64,7 +69,9 @@ def run(
     sources = {"-p": prompt, "--prompt-file": prompt_file, "--ids": ids, "--prompts": prompts}
     if len(given := [flag for flag, value in sources.items() if value is not None]) > 1:
         raise WoodstarError(f"{' and '.join(given)} each give the prompt: choose one")
-    if not given and (sys.stdin is None or sys.stdin.isatty()):
+    if audio and (prompts or raw or ids is not None):
+        raise WoodstarError("--audio is part of one message: it takes no --prompts, --raw or --ids")
+    if not given and not audio and (sys.stdin is None or sys.stdin.isatty()):
         raise WoodstarError('there is no prompt: give -p "TEXT", --prompt-file, --ids or --prompts')
     if kv and (prompts or best):
         raise WoodstarError("--kv keeps one answer, the first: it takes no --prompts or --best")
@@ -83,11 +90,22 @@ def run(
         run_async(job.answer, Record("--ids", ids=whole_numbers(ids, "--ids")), kv, rebuild)
     else:
         if prompt is None:
-            prompt = read_text(prompt_file or STDIN)
+            prompt = read_text(prompt_file or STDIN) if prompt_file or not audio else ""
             prompt = prompt if raw else prompt.lstrip("\n").rstrip()
-        if not prompt:
+        if not prompt and not audio:
             raise WoodstarError("the prompt is empty")
-        run_async(job.answer, Record("-p", [{"role": "user", "content": prompt}]), kv, rebuild)
+        record = Record("-p", [{"role": "user", "content": prompt}])
+        run_async(job.answer, record, kv, rebuild, _read_clips(model, audio) if audio else [])
+
+
+def _read_clips(model: str, paths: list[Path]) -> list[dict[str, str]]:
+    """From the model's headers alone, so that a refusal comes before any download or load."""
+    from woodstar.runtime.audio.spectrum import read_audio
+    from woodstar.runtime.checkpoint import open_checkpoint
+    from woodstar.runtime.models import describe
+
+    format = describe(open_checkpoint(model, weights=False)).audio_format()
+    return [read_audio(path, format) for path in paths]
 
 
 @dataclass(frozen=True)
@@ -100,7 +118,10 @@ class _Job:
     best: bool
     as_json: bool
 
-    async def answer(self, record: Record, kv: Path | None, rebuild: bool) -> None:
+    async def answer(
+        self, record: Record, kv: Path | None, rebuild: bool, clips: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        from woodstar.runtime.audio.parts import with_audio
         from woodstar.runtime.chat import Chat
 
         async with AsyncExitStack() as stack:
@@ -110,12 +131,14 @@ class _Job:
                 chat = await stack.enter_async_context(opening)
                 for notice in chat.notices:
                     notify(notice)
-                send = chat.send_raw if self.raw else chat.send
+                send = chat.send_raw if self.raw else partial(chat.send, audio=clips)
                 if record.ids:
                     generation = chat.send_raw(record.ids, self.sampling)
                 else:
                     generation = send(record.messages[0]["content"], self.sampling)
             else:
+                for message in record.messages:
+                    message["content"] = with_audio(clips, message["content"])
                 generation = engine.generate(self._encode(engine, record), self.sampling)
             stream = self.sampling.n == 1 and not self.as_json
             result = await answers.follow(generation, stream=stream)

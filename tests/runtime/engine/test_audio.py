@@ -13,7 +13,8 @@ from tests.support.families.inkling import AUDIO_TOKEN, CHAT_TEMPLATE
 from tests.support.sounds import sound
 from woodstar.kv.keys import token_of
 from woodstar.runtime import Chat
-from woodstar.runtime.audio.frames import Frame, text_of
+from woodstar.runtime.audio.frames import Frame
+from woodstar.runtime.audio.parts import text_of
 from woodstar.traces.errors import WoodstarError
 
 pytestmark = pytest.mark.anyio
