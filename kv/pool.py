@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from threading import RLock
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.kv.layout import PAGE, StateLayout
@@ -25,6 +26,8 @@ class PagePool:
         self.layout = layout
         self.max_pages = max_pages
         self.pages = Slab(max_pages, PAGE * layout.position_elements, layout.dtype)
+        # Raised before each write, by `State.reserve`, for those who keep a copy of a page.
+        self.versions = np.zeros(max_pages, np.int64)
         slots = max_pages // layout.carried_pages if layout.carried else 0
         self.slots = Slab(slots, layout.carried_elements, "float32")
         self._lock = RLock()

@@ -79,6 +79,8 @@ class State:
             pool.array[self.pages[index]] = pool.array[shared]
             pool.release([shared])
         self.pages += pages
+        for page in self.pages[len(self) // PAGE : pages_for(len(self) + count)]:
+            pool.versions[page] += 1
         if new_slot:
             pool.slots.array[slots[0]] = 0 if self.slot is None else pool.slots.array[self.slot]
             self._replace_slot(slots[0])

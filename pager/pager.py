@@ -7,7 +7,7 @@ timing, and a replay finds the same misses.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -131,31 +131,35 @@ class Pager:
         self._verify()
 
     def fetch(
-        self, layer: int, routes: Ints, rows: Ints | None = None
+        self, layer: int, routes: Ints, rows: Ints | None = None, above: Collection[int] = ()
     ) -> Iterator[Sequence[Resident]]:
         """Start the reads for `routes` [rows, top_k]. The result yields each expert once.
 
         A wave is valid until the next one is asked for, or the next fetch. If `routes` covers
-        only some of the step's rows, `rows` lists them in ascending order.
+        only some of the step's rows, `rows` lists them in ascending order. Experts that a tier
+        `above` holds are left out, and count as hits.
         """
         if self._wave or self._coming or self._waiting:
             self._abandon_layer()
         cache, steps, ready = self._cache, self._steps, self._ready[layer]
         chosen: list[int] = routes.ravel().tolist()
         needed = dict.fromkeys(chosen)
+        for expert in above:
+            del needed[expert]
         all_here = needed.keys() <= ready.keys()
         if not all_here:
             self._collect(layer, [expert for expert in needed if expert not in ready])
         cache.observe(layer, routes)
         if all_here and len(steps.spans) == 1 and not self._guessed:  # the hot path of decode
             hits = list(needed)
-            self.hooks.emit(Route(*steps.origin(), layer, routes.shape[1], chosen, hits, ()))
+            found = [*above, *hits]
+            self.hooks.emit(Route(*steps.origin(), layer, routes.shape[1], chosen, found, ()))
             if not cache.fits:
                 self._judge_guesses(layer, needed)
                 self._lookahead.note_misses(0)
                 self._hold(layer, hits)
             return iter(([ready[expert] for expert in hits],) if hits else ())
-        self._owners = steps.routed(layer, routes.shape[1], chosen, rows, ready)
+        self._owners = steps.routed(layer, routes.shape[1], chosen, rows, self._near(layer, above))
         return self._waves(self._start_layer(layer, needed))
 
     def wants_lookahead(self, layer: int) -> bool:
@@ -167,12 +171,12 @@ class Pager:
             and self._lookahead.wanted(self._steps.number, self._cache.rows)
         )
 
-    def lookahead(self, layer: int, predicted: Ints) -> None:
+    def lookahead(self, layer: int, predicted: Ints, above: Collection[int] = ()) -> None:
         """Read `layer`'s likely experts in idle disk time. Call right after the fetch before it."""
         self._judge_guesses(None, {})
         if self._prefetch:
             first, self._predicted = layer * self._cache.experts, layer
-            likely = self._lookahead.choose(predicted, self._ready[layer])
+            likely = self._lookahead.choose(predicted, self._near(layer, above))
             keys = (first + expert for expert in likely if 0 <= expert < self._cache.experts)
             self._guesses_waiting.extend(key for key in keys if key not in self._loads)
             self._admit()
@@ -216,6 +220,10 @@ class Pager:
         self._ready.clear()
         self._slots.close()
         self.ring.close()
+
+    def _near(self, layer: int, above: Collection[int]) -> Collection[int]:
+        """The experts that need no read."""
+        return self._ready[layer].keys() | above if above else self._ready[layer]
 
     def _collect(self, layer: int, absent: list[int]) -> None:
         """Settle the earlier loads of these experts that are over, whole or not."""

@@ -20,6 +20,7 @@ from woodstar.runtime.backends.base import Backend
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
 from woodstar.runtime.memory import Memory
+from woodstar.runtime.models.step import ExpertSource
 from woodstar.runtime.options import Options, format_size, parse_size
 from woodstar.runtime.plan import Plan, later_bytes, make_plan
 from woodstar.runtime.reuse import Reuse
@@ -94,18 +95,16 @@ def load(
     chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
     chat_format.audio = architecture.audio
     system.trim_heap()
-    backend = backends.open_backend(
-        options.backend, options.precision, plan.threads, architecture.formats, progress
-    )
+    pool = PagePool(architecture.state_layout(options.precision), plan.kv_pages)
+    backend, experts = _open_backend(architecture, options, plan, pager, pool, progress)
     stack.callback(backend.close)
-    model = architecture.load(backend, pager, progress, pager.ring)
+    model = architecture.load(backend, experts, progress, pager.ring)
 
     store = None
     if options.persists:
         folder = Path(options.cache_dir or default_folder()).expanduser()
         identity, size = identity_of(checkpoint, backend), parse_size(options.cache_size)
         store = Store(folder, model.layout, identity, size, hooks)
-    pool = PagePool(model.layout, plan.kv_pages)
     reuse = Reuse(pool, store, options.reuse, plan.idle_kv_pages)
     stack.callback(reuse.close)
 
@@ -117,6 +116,22 @@ def load(
     return Parts(
         checkpoint, architecture, plan, chat_format, backend, pager, model, reuse, scheduler
     )
+
+
+def _open_backend(
+    architecture: models.Architecture,
+    options: Options,
+    plan: Plan,
+    pager: Pager,
+    pool: PagePool,
+    progress: Progress,
+) -> tuple[Backend, ExpertSource]:
+    if plan.device:
+        from woodstar.runtime.backends.torch.opening import open_device
+
+        return open_device(plan.device, options, plan.threads, pager, pool)
+    name, formats = options.backend, architecture.formats
+    return backends.open_backend(name, options.precision, plan.threads, formats, progress), pager
 
 
 def _warn_if_overcommitted(plan: Plan) -> None:

@@ -33,6 +33,8 @@ class Memory:
         """The longest step, up to `limit`, for which the expert cache can make room."""
         spare = self._shared() - self._plan.least_expert_cache
         most = (spare + self._pool.resident_bytes) * SCRATCH_SHARE
+        if device := self._plan.device:
+            most = min(most, device.step_bytes)
         room = max(min(spare, most), self._least_scratch)
         return bisect_right(range(1, limit + 1), room, key=lambda n: self._needs(n, scoring))
 

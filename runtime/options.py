@@ -1,4 +1,4 @@
-"""How an engine is set up. Only `backend` and `precision` can change an answer."""
+"""How an engine is set up. Only `backend`, `device` and `precision` can change an answer."""
 
 import re
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MIB = 1 << 20
 
 _LEAST = {"set_aside": 0, "threads": 1, "context": 2, "chunk": 1, "io_threads": 1}
+_SIZES = ("ram", "vram", "read_limit", "expert_cache", "kv_cache", "dense_cache", "cache_size")
 _SIZE = re.compile(r"(\d{1,20}\.?\d*|\.\d+)\s*(?:([kmgt])(ib?|b)?|b)?(?:/s)?")
 
 
@@ -40,6 +41,8 @@ class Options:
     set_aside: int = 0  # bytes of `ram` for what the host program allocates after opening
     threads: int | None = None
     backend: Literal["cpu", "torch"] = "cpu"
+    device: Literal["cpu", "cuda", "mps"] = "cpu"  # where the torch backend computes
+    vram: int | str | None = None  # bounds what it holds there
     precision: Literal["fast", "f32"] = "fast"
     context: int | None = None  # the most positions in one sequence
     chunk: int | None = None  # the most rows in one step
@@ -68,6 +71,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, allowed in (
             ("backend", ("cpu", "torch")),
+            ("device", ("cpu", "cuda", "mps")),
             ("precision", ("fast", "f32")),
             ("reader", ("auto", "mmap", "direct")),
         ):
@@ -77,9 +81,14 @@ class Options:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < least):
                 raise WoodstarError(f"{name} must be a whole number from {least} up, not {value!r}")
-        for name in ("ram", "read_limit", "expert_cache", "kv_cache", "dense_cache", "cache_size"):
+        for name in _SIZES:
             if (value := getattr(self, name)) is not None and parse_size(value) == 0:
                 raise WoodstarError(f"{name} must be more than 0 bytes")
+        if self.device != "cpu" or self.vram is not None:
+            if self.backend != "torch":
+                raise WoodstarError("--device and --vram need --backend torch")
+            if self.dense_cache is not None:
+                raise WoodstarError("dense weights stay on the device, so omit --dense-cache")
 
     @property
     def persists(self) -> bool:

@@ -9,6 +9,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 from woodstar.kv.layout import PAGE, StateLayout, pages_for
@@ -20,11 +21,12 @@ from woodstar.runtime import backends
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import Architecture, describe
 from woodstar.runtime.options import DEFAULT_MODEL, MIB, Options, format_size, parse_size
+from woodstar.runtime.vram import DevicePlan, plan_device
 from woodstar.traces.errors import WoodstarError
 
 # Allowances, each above what was measured, so that the plan is the same from run to run.
 PROCESS_BYTES = 104 * MIB  # Python and the libraries of any of our commands
-LIBRARY_BYTES = {"cpu": ("numba", 144 * MIB), "torch": ("torch", 384 * MIB)}
+NUMBA_BYTES = 144 * MIB  # torch's size depends on its build, so it is imported and measured
 TOKENIZER_BYTES = 900  # for each token of the vocabulary, at the peak of loading
 SLACK_BYTES = 16 * MIB  # requests, threads, and code that is first run later
 
@@ -74,6 +76,7 @@ class Plan:
     token_bytes: int  # expert weights that one token uses
     touched_bytes: int  # those and all dense weights
     token_read_bytes: int  # all expected reads for a decoded token, if routing were uniform
+    device: DevicePlan | None  # the torch backend's tier above RAM
 
     def tokens_per_second(self, disk_rate: float) -> float:
         """The decode speed to expect from a disk that reads `disk_rate` bytes a second."""
@@ -104,6 +107,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         raise WoodstarError(
             f"a context of {options.context} is longer than {name} allows: {architecture.context}"
         )
+    device = _device(name, architecture, options)
     threads = options.threads or system.usable_cores()
     layout = architecture.state_layout(options.precision)
     geometry = geometry_of(architecture.expert_extents)
@@ -125,16 +129,19 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     token_bytes = sum(architecture.top_k * sum(layer) // len(layer) for layer in sizes)
     by_dense_bytes = {
         architecture.resident_bytes - paging.saved_bytes: paging
-        for paging in pagings(architecture.dense_extents)
+        for paging in pagings({} if device else architecture.dense_extents)
     }
 
     resident = system.resident_bytes()
     beside_process = _opening_bytes(architecture, options) + later_bytes(layout, options, threads)
+    beside_process += device.ram_bytes if device else 0
     runtime = max(PROCESS_BYTES, resident) + beside_process
     # A host program above the allowance differs a little each run: name a budget that allows it.
     next_time = max(PROCESS_BYTES, system.round_up(resident + 8 * MIB, 8 * MIB)) + beside_process
     smallest = system.round_up(next_time + min(by_dense_bytes) + least_shared, MIB)
     budget = default_budget() if options.ram is None else parse_size(options.ram)
+    if device and device.name == "mps" and options.ram is None:
+        budget -= device.budget  # they are one memory
     if budget < runtime + min(by_dense_bytes) + least_shared:
         given = "the free memory allows" if options.ram is None else "not"
         raise WoodstarError(
@@ -164,7 +171,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     most_chunk = min(options.chunk or MOST_CHUNK[regime], context)
     fitting = bisect_right(
         range(1, most_chunk + 1),
-        (shared - least_cache) * SCRATCH_SHARE,
+        min((shared - least_cache) * SCRATCH_SHARE, device.step_bytes if device else inf),
         key=lambda rows: scratch_bytes(architecture, rows, batch),
     )
     return Plan(
@@ -196,19 +203,29 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         token_bytes=token_bytes,
         touched_bytes=token_bytes + architecture.resident_bytes,
         token_read_bytes=round(token_bytes * (1 - share)) + by_dense_bytes[dense].read_bytes,
+        device=device,
     )
 
 
 def later_bytes(layout: StateLayout, options: Options, threads: int) -> int:
     """What a process that has just opened an engine has yet to touch, experts and state apart."""
     load_and_save = 2 * buffer_bytes(layout)
-    backend = backends.scratch_bytes(options.backend, threads)
+    backend = backends.scratch_bytes(options.backend, threads, options.device)
     return backend + load_and_save + options.set_aside + SLACK_BYTES
 
 
+def _device(name: str, architecture: Architecture, options: Options) -> DevicePlan | None:
+    if options.backend != "torch":
+        return None
+    backends.import_torch()
+    rows = LEAST_CHUNK, options.chunk or MOST_CHUNK["paged"]
+    least, most = (scratch_bytes(architecture, count, MOST_BATCH) for count in rows)
+    return plan_device(name, architecture, options, (least, most))
+
+
 def _opening_bytes(architecture: Architecture, options: Options) -> int:
-    module, library = LIBRARY_BYTES[options.backend]
-    return (0 if module in sys.modules else library) + TOKENIZER_BYTES * architecture.vocabulary
+    needs_numba = options.backend == "cpu" and "numba" not in sys.modules
+    return NUMBA_BYTES * needs_numba + TOKENIZER_BYTES * architecture.vocabulary
 
 
 def _room_for_chunks(architecture: Architecture, options: Options, token_bytes: int) -> int:

@@ -4,17 +4,18 @@ import numpy as np
 
 from woodstar.kv.layout import Plane
 from woodstar.pager.dense import Ring
-from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Backend, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch, check_ids
 from woodstar.runtime.models.decoder import Decoder
-from woodstar.runtime.models.step import Step, Tile
+from woodstar.runtime.models.step import ExpertSource, Step, Tile
 
 
 class Model:
     """It holds no sequence's state: that is all in the batch."""
 
-    def __init__(self, decoder: Decoder, backend: Backend, pager: Pager, ring: Ring | None) -> None:
+    def __init__(
+        self, decoder: Decoder, backend: Backend, pager: ExpertSource, ring: Ring | None
+    ) -> None:
         self._decoder = decoder
         self._backend = backend
         self._pager = pager

@@ -4,19 +4,26 @@ Only routed experts see all rows at once, so that each is read once a step. Ever
 over tiles, which bounds its activations however long the chunk is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from woodstar.kv.layout import StateLayout
-from woodstar.pager.pager import Pager
 from woodstar.runtime.backends.base import Array, Backend, Cache, Ints, Placement
 from woodstar.runtime.models.batch import Batch, Parts
 from woodstar.runtime.models.layers.rope import Rope
 
 TILE = 256
+
+
+class ExpertSource(Protocol):
+    """The pager, or a backend's tier above it, whose experts only that backend reads."""
+
+    def fetch(self, layer: int, routes: Ints, rows: Ints | None) -> Iterator[Sequence[Any]]: ...
+    def wants_lookahead(self, layer: int) -> bool: ...
+    def lookahead(self, layer: int, predicted: Ints) -> None: ...
 
 
 @dataclass(slots=True)
@@ -51,7 +58,7 @@ class Tile:
 
 class Step:
     def __init__(
-        self, backend: Backend, pager: Pager, layout: StateLayout, batch: Batch, x: Array
+        self, backend: Backend, pager: ExpertSource, layout: StateLayout, batch: Batch, x: Array
     ) -> None:
         self.backend = backend
         self.pager = pager

@@ -6,20 +6,22 @@ the kernels, it does not promise the same bits at every batch size.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
-from math import inf, prod
+from itertools import chain
+from math import inf
 from typing import Any
+from weakref import finalize
 
-import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from woodstar.kv.layout import PAGE, Plane, StateLayout
-from woodstar.pager.tensors import SCALES
+from woodstar.kv.layout import Plane, StateLayout
+from woodstar.runtime.backends import WORKING_FLOATS
 from woodstar.runtime.backends.base import (
     SWIGLU,
     ExpertShape,
@@ -34,9 +36,11 @@ from woodstar.runtime.backends.base import (
     Routes,
     Stored,
 )
-from woodstar.runtime.backends.scaled import dequantise_scaled
+from woodstar.runtime.backends.torch.device import on_host
+from woodstar.runtime.backends.torch.formats import Packed
+from woodstar.runtime.backends.torch.pages import Cache, Mirror
 
-_WORKING_FLOATS = 2**20  # the most weights or attention scores that are held at once
+_ATTENDING_ROWS = 64  # at a time, so that little is computed above the causal diagonal
 _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(dim=-1),
     "sigmoid": torch.sigmoid,
@@ -46,40 +50,8 @@ _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Matrix:
-    parts: tuple[Stored, ...]
+    parts: tuple[Packed, ...]
     bias: Tensor | None
-
-
-@dataclass(frozen=True)
-class Cache:
-    layout: StateLayout
-    pages: Tensor
-    positions: Tensor
-    sequences: Tensor
-    page_tables: Tensor
-
-    def plane(self, plane: Plane) -> Tensor:
-        """A view [pages, PAGE, heads, width]."""
-        start = self.layout.offsets[plane]
-        columns = self.pages[:, start : start + plane.heads * PAGE * plane.width]
-        return columns.view(-1, plane.heads, PAGE, plane.width).transpose(1, 2)
-
-    def history(self, plane: Plane, rows: Tensor, indices: Tensor) -> Tensor:
-        """Some of the stored rows of one sequence: [indices, heads, width]."""
-        positions = (indices + 1) * plane.every - 1
-        pages = self.page_tables[self.sequences[rows[0]], positions // PAGE]
-        return self.plane(plane)[pages, positions % PAGE].float()
-
-    def runs(self, plane: Plane, heads: int, window: int = 0) -> Iterator[tuple[Tensor, ...]]:
-        """A few rows of one sequence, the stored rows in their reach, and the distances back."""
-        latest = (self.positions + 1) // plane.every - 1
-        for sequence in set(self.sequences.tolist()):
-            own = (self.sequences == sequence).nonzero()[:, 0]
-            scores_a_row = heads * (int(latest[own[-1]]) + 2)
-            for rows in torch.split(own, max(_WORKING_FLOATS // scores_a_row, 1)):
-                start = max(int(latest[rows[0]]) + 1 - window, 0) if window else 0
-                indices = torch.arange(start, int(latest[rows[-1]]) + 1)
-                yield rows, indices, latest[rows, None] - indices
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -87,13 +59,9 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
-def _some_rows(stored: Stored, start: int, stop: int) -> Stored:
-    rows, scales = prod(stored.shape[:-1]), stored.scales
-    if scales is not None:
-        block = SCALES[stored.format][1]
-        scales = scales.reshape(-(-rows // block), -1)[start // block : -(-stop // block)].ravel()
-    data = stored.data.reshape(rows, -1)[start:stop].ravel()
-    return Stored(stored.format, (stop - start, stored.shape[-1]), data, scales)
+def _packed(stored: Stored, place: Callable[[NDArray[np.uint8]], Tensor]) -> Packed:
+    scales = None if stored.scales is None else place(stored.scales)
+    return Packed(stored.format, stored.shape, place(stored.data), scales)
 
 
 def _soften(x: Tensor, limit: float) -> Tensor:
@@ -101,45 +69,55 @@ def _soften(x: Tensor, limit: float) -> Tensor:
 
 
 class TorchBackend:
-    def __init__(self, precision: Precision) -> None:
-        self.precision = precision
+    def __init__(self, precision: Precision, device: str | None = None) -> None:
+        """With no `device` it computes on the CPU, from weights where they lie."""
+        self.precision, self.device = precision, device or "cpu"
+        self.mirror: Mirror | None = None
+        self.resources = ExitStack()
+        self._place = self._upload if device else on_host
+        self._uploaded: dict[int, Tensor] = {}
+        self._working = WORKING_FLOATS[self.device]
 
     @property
     def arithmetic(self) -> str:
-        return f"torch {torch.__version__} cpu {self.precision}"
+        return f"torch {torch.__version__} {self.device} {self.precision}"
 
     def close(self) -> None:
-        """It holds nothing to release."""
+        self.mirror = None
+        self.resources.close()
 
     def extension(self, name: str) -> Any:
         return import_module(f"{__package__}.extensions.{name}").Operations(self)
 
-    def array(self, values: Floats) -> Tensor:
-        return torch.tensor(values)
+    def array(self, values: NDArray[Any]) -> Tensor:
+        return torch.tensor(values, device=self.device)
 
     def numpy(self, x: Tensor) -> Floats:
-        return x.numpy()
+        return x.cpu().numpy()
 
     def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape)
+        return torch.empty(shape, device=self.device)
 
     def dequantise(self, stored: Stored) -> Floats:
-        if stored.scales is not None:
-            return dequantise_scaled(stored)
-        rows = stored.data.reshape(prod(stored.shape[:-1]), -1)
-        values = gguf.dequantize(rows, gguf.GGMLQuantizationType[stored.format])
-        return np.array(values, np.float32).reshape(stored.shape)
+        values = np.empty(stored.shape, np.float32)
+        for rows, piece in _packed(stored, on_host).pieces(WORKING_FLOATS["cpu"]):
+            values.reshape(-1, stored.shape[-1])[rows] = piece.numpy()
+        return values
 
     def matrix(self, *parts: Stored, bias: Tensor | None = None, exact: bool = False) -> Matrix:
-        return Matrix(parts, bias)
+        return Matrix(tuple(_packed(part, self._place) for part in parts), bias)
 
-    def _multiply(self, x: Tensor, stored: Stored) -> Tensor:
-        outputs, inputs = stored.shape
-        step = max(_WORKING_FLOATS // inputs // 128, 1) * 128  # whole blocks of scales
-        product = torch.empty(len(x), outputs)
-        for start in range(0, outputs, step):
-            weights = self.dequantise(_some_rows(stored, start, min(start + step, outputs)))
-            product[:, start : start + step] = x @ torch.from_numpy(weights).T
+    def _upload(self, data: NDArray[np.uint8]) -> Tensor:
+        """Once, however many matrices stack it. The host's copy is not kept alive."""
+        if id(data) not in self._uploaded:
+            self._uploaded[id(data)] = on_host(data).to(self.device, copy=True)
+            finalize(data, self._uploaded.pop, id(data))
+        return self._uploaded[id(data)]
+
+    def _multiply(self, x: Tensor, weights: Packed) -> Tensor:
+        product = self.empty(len(x), weights.shape[0])
+        for outputs, values in weights.pieces(self._working):
+            product[:, outputs] = x @ values.T
         return product
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
@@ -168,10 +146,10 @@ class TorchBackend:
         return y if add_to is None else add_to.add_(y)
 
     def linear_heads(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        (stored,) = matrix.parts
-        heads, outputs, _ = stored.shape
+        (weights,) = matrix.parts
+        heads, outputs, _ = weights.shape
         for head in range(heads):
-            own = _some_rows(stored, head * outputs, (head + 1) * outputs)
+            own = weights.rows(head * outputs, (head + 1) * outputs)
             out[:, head] = self._multiply(x[:, head], own)
 
     def swiglu(self, gate_up: Tensor, gate: Gate = SWIGLU) -> Tensor:
@@ -187,12 +165,13 @@ class TorchBackend:
         (x if out is None else out).copy_(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1))
 
     def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> Cache:
-        indices = (placement.positions, placement.sequences, placement.page_tables)
-        return Cache(layout, torch.from_numpy(pages), *(torch.tensor(i).long() for i in indices))
+        mirror = self.mirror if self.mirror and pages is self.mirror.pool.array else None
+        if mirror:
+            mirror.refresh(placement)
+        return Cache(layout, torch.from_numpy(pages), placement, self.device, mirror)
 
     def store(self, cache: Cache, plane: Plane, x: Tensor) -> None:
-        pages = cache.page_tables[cache.sequences, cache.positions // PAGE]
-        cache.plane(plane)[pages, cache.positions % PAGE] = x.to(cache.pages.dtype)
+        cache.store(plane, x)
 
     def attend(
         self,
@@ -211,21 +190,22 @@ class TorchBackend:
         add_to: Tensor | None = None,
     ) -> Tensor:
         count, heads, _ = queries.shape
-        mixed = torch.zeros(count, heads, value_width) if add_to is None else add_to
-        totals = torch.empty(count, heads) if log_totals is None else log_totals
+        mixed = queries.new_zeros(count, heads, value_width) if add_to is None else add_to
+        totals = self.empty(count, heads) if log_totals is None else log_totals
         if add_to is None:
             totals[:] = -inf if sinks is None else sinks
-        for rows, indices, distances in cache.runs(keys, heads, window):
-            if not len(indices):
-                continue
+        # The softmax goes on from block to block, so memory does not grow with the context.
+        runs = cache.runs(keys, _ATTENDING_ROWS, window)
+        for rows, indices in self._in_blocks(runs, heads, keys):
+            distances = cache.distances(keys, rows, indices)
             visible = (distances >= 0) & (distances < (window or inf))
-            if selected is not None:  # the padding, -1, marks a spare last column
-                chosen = torch.zeros(len(rows), len(indices) + 1, dtype=torch.bool)
-                chosen[torch.arange(len(rows))[:, None], selected[rows]] = True
-                visible &= chosen[:, :-1]
+            if selected is not None:  # the padding, and other blocks' rows, mark spare end columns
+                marks = (selected[rows].long() - indices.start + 1).clamp(0, len(indices) + 1)
+                chosen = visible.new_zeros(len(visible), len(indices) + 2).scatter_(1, marks, True)
+                visible &= chosen[:, 1:-1]
             grouped = torch.unflatten(queries[rows], 1, (keys.heads, -1))
-            scores = torch.einsum("rghw,pgw->rghp", grouped, cache.history(keys, rows, indices))
-            scores = scores.flatten(1, 2) * scale
+            stored = cache.history(keys, rows, indices)
+            scores = torch.einsum("rghw,pgw->rghp", grouped, stored).flatten(1, 2) * scale
             if distance_bias is not None:
                 reach = distances.clamp(0, distance_bias.shape[2])[:, None].expand_as(scores)
                 scores += functional.pad(distance_bias[rows], (0, 1)).gather(2, reach)
@@ -234,18 +214,32 @@ class TorchBackend:
             )
             totals[rows], shares = scores.logsumexp(dim=-1), scores.softmax(dim=-1).nan_to_num()
             grouped = torch.unflatten(shares[..., 1:], 1, (keys.heads, -1))
-            stored = cache.history(values, rows, indices)[..., :value_width]
-            added = torch.einsum("rghp,pgw->rghw", grouped, stored).flatten(1, 2)
-            mixed[rows] = mixed[rows] * shares[..., :1] + added
+            stored = stored if values == keys else cache.history(values, rows, indices)
+            added = torch.einsum("rghp,pgw->rghw", grouped, stored[..., :value_width])
+            mixed[rows] = mixed[rows] * shares[..., :1] + added.flatten(1, 2)
         return mixed
+
+    def _in_blocks(
+        self, runs: Iterable[tuple[slice, range]], heads: int, keys: Plane
+    ) -> Iterator[tuple[slice, range]]:
+        """Cut each run's reach, so that neither its scores nor its keys pass the working size."""
+        for rows, indices in runs:
+            floats = max((rows.stop - rows.start) * heads, keys.heads * keys.width)
+            size = max(self._working // floats, 1)
+            for start in range(0, len(indices), size):
+                yield rows, indices[start : start + size]
 
     def select(
         self, cache: Cache, queries: Tensor, weights: Tensor, keys: Plane, top_k: int
     ) -> Tensor:
-        selected = torch.full((len(queries), top_k), -1, dtype=torch.int32)
-        for rows, indices, distances in cache.runs(keys, queries.shape[1]):
-            matches = torch.relu(queries[rows] @ cache.history(keys, rows, indices)[:, 0].T)
-            scores, visible = torch.einsum("rh,rhp->rp", weights[rows], matches), distances >= 0
+        selected = queries.new_full((len(queries), top_k), -1, dtype=torch.int32)
+        most = max(self._working // (int(cache.placement.positions.max()) + 1), 1)
+        for rows, indices in cache.runs(keys, min(most, _ATTENDING_ROWS)):
+            visible = cache.distances(keys, rows, indices) >= 0
+            scores = self.empty(*visible.shape)
+            for _, block in self._in_blocks([(rows, indices)], queries.shape[1], keys):
+                matches = torch.relu(queries[rows] @ cache.history(keys, rows, block)[:, 0].T)
+                scores[:, block.start : block.stop] = (weights[rows, None] @ matches)[:, 0]
             best = _best(scores.where(visible, -inf), top_k).sort().values
             selected[rows, : best.shape[1]] = best.where(visible.gather(1, best), -1).int()
         return selected
@@ -259,11 +253,11 @@ class TorchBackend:
         barred.scatter_(1, _best(group_merit, router.top_groups), False)
         experts = _best(grouped.masked_fill(barred[..., None], -inf).flatten(1), router.top_k)
         if given is not None:
-            experts = torch.tensor(given).long()
+            experts = self.array(given).long()
         weights = scores.gather(1, experts)
         if router.normalise:
             weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
-        return Routes(experts.int().contiguous().numpy(), weights * router.scale)
+        return Routes(experts.int().contiguous().cpu().numpy(), weights * router.scale)
 
     def experts(
         self,
@@ -276,23 +270,24 @@ class TorchBackend:
         scale: float = 1.0,
     ) -> None:
         shapes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
-        chosen = torch.from_numpy(routes.experts)
-        # Added in float64, so that the order in which experts arrive all but never shows.
-        total = torch.zeros(x.shape, dtype=torch.float64)
-        for wave in waves:
-            for resident in wave:
-                buffers, scales = resident.buffers, resident.buffers[3:] or [None] * 3
-                gate, up, down = map(Stored, shape.formats, shapes, buffers, scales)
-                biases = shape.gate_up_bias, shape.down_bias
-                first_bias, last_bias = (b if b is None else b[resident.expert] for b in biases)
-                routed = (chosen == resident.expert).nonzero()
-                for some in torch.split(routed, max(_WORKING_FLOATS // max(shapes[0]), 1)):
-                    rows, ranks = some.T
-                    both = self.linear(x[rows], self.matrix(gate, up, bias=first_bias))
-                    if shape.interleaved:
-                        both = torch.cat([both[:, 0::2], both[:, 1::2]], dim=1)
-                    y = self.linear(
-                        self.swiglu(both, shape.gate), self.matrix(down, bias=last_bias)
-                    )
-                    total.index_add_(0, rows, (y * routes.weights[rows, ranks, None]).double())
+        # Sorted by expert and sent once, so that no expert makes the host wait for the device.
+        chosen, top_k = routes.experts.ravel(), routes.experts.shape[1]
+        order = chosen.argsort(kind="stable")
+        chosen, places = chosen[order], self.array(order)
+        most = max(self._working // max(shapes[0]), 1)
+        # In float64, which MPS lacks, the order in which experts arrive all but never shows.
+        total = torch.zeros_like(x, dtype=torch.float32 if self.device == "mps" else torch.float64)
+        for resident in chain.from_iterable(waves):
+            buffers = [b if isinstance(b, Tensor) else on_host(b) for b in resident.buffers]
+            gate, up, down = map(Packed, shape.formats, shapes, buffers, buffers[3:] or [None] * 3)
+            biases = shape.gate_up_bias, shape.down_bias
+            first_bias, last_bias = (b if b is None else b[resident.expert] for b in biases)
+            start, stop = chosen.searchsorted([resident.expert, resident.expert + 1]).tolist()
+            for some in torch.split(places[start:stop], most):
+                rows, ranks = some // top_k, some % top_k
+                both = self.linear(x[rows], Matrix((gate, up), first_bias))
+                if shape.interleaved:
+                    both = torch.cat([both[:, 0::2], both[:, 1::2]], dim=1)
+                y = self.linear(self.swiglu(both, shape.gate), Matrix((down,), last_bias))
+                total.index_add_(0, rows, (y * routes.weights[rows, ranks, None]).to(total.dtype))
         add_to += total.mul_(scale)

@@ -12,6 +12,8 @@ from woodstar.runtime import Engine, Sampling
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import describe
 
+DEFAULTS = {"threads": 1}  # `test_device` replaces this and `assert_same`, and runs the same tests
+
 
 def sampling(max_tokens=6, **settings):
     return Sampling(max_tokens=max_tokens, **{"seed": 0, "ignore_eos": True} | settings)
@@ -27,11 +29,16 @@ def kv_cache(pages, model=None, precision="fast"):
     return (pages + 4 * layout.carried_pages) * layout.page_bytes
 
 
+def assert_same(logits, expected, precision):
+    assert logits.tobytes() == expected.tobytes()
+
+
 @asynccontextmanager
 async def opened(model=None, **settings):
     """An engine that must hold no page when it has closed."""
-    async with Engine.open(model or tiny.safetensors(), **{"threads": 1} | settings) as engine:
-        engine.path = model or tiny.safetensors()
+    model = model or tiny.safetensors()
+    async with Engine.open(model, **DEFAULTS | settings) as engine:
+        engine.path = model
         yield engine
     assert pool(engine).used_pages == 0
 
@@ -107,7 +114,7 @@ async def checked(engine, generation, ids, embeddings=None):
                 cold_logits, engine.path, fed, engine.options.precision, embeddings
             )
             expected = (await between_steps(engine, cold))[len(ids) - 1 :]
-            assert np.stack(sample.logits).tobytes() == expected.tobytes()
+            assert_same(np.stack(sample.logits), expected, engine.options.precision)
     return result
 
 

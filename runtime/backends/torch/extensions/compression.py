@@ -23,7 +23,8 @@ class Operations:
             rows = np.flatnonzero(placement.sequences == sequence)
             first, stop = placement.positions[rows[[0, -1]]] + (0, 1)
             done, finished = int(first // block), int(stop // block - first // block)
-            state = torch.from_numpy(states[sequence]).view(series, RUNNING, width)
+            kept = torch.from_numpy(states[sequence]).view(series, RUNNING, width)
+            state = kept.to(x.device)
 
             # The terms of each block's row: those of each series, and last its running sums.
             values = x.new_zeros(finished + series, series * block + 1, width)
@@ -39,8 +40,9 @@ class Operations:
             shares = (scores - top[:, None]).exp().nan_to_num()  # a row may have no term yet
             total, pooled = (shares * weights).sum(1), (shares * values).sum(1)
             out[rows[places == block - 1], 0] = (pooled / total)[:finished]
-            slots = (done + finished + torch.arange(series)) % series
+            slots = (done + finished + np.arange(series)) % series
             state[slots] = torch.stack((top, total, pooled), 1)[finished:]
+            kept.copy_(state)
         return out
 
     def unrotate(self, x: Tensor, turns: Tensor) -> None:

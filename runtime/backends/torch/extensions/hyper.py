@@ -13,7 +13,8 @@ class Operations:
     def gather(self, streams: Tensor, projected: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
         count, eps = streams.shape[1], gating.eps
         size = (streams.square().mean((1, 2)) + gating.norm_eps).sqrt()
-        scale = gating.scale[(torch.arange(len(gating.bias)) // count).clamp(max=2)]
+        order = torch.arange(len(gating.bias), device=streams.device)
+        scale = gating.scale[(order // count).clamp(max=2)]
         logits = projected.sum(1)[:, : len(scale)] / size[:, None] * scale + gating.bias
         gates = read = logits[:, :count].sigmoid() + eps
         if len(scale) > count:
