@@ -149,6 +149,7 @@ class Int8(Arithmetic):
         super().__init__(block)
         self.format, self.unit = block, block.weights
         self.groups = block.weights // block.group
+        self._order = block.group_order or range(self.groups)
 
     @property
     def encoding(self) -> str:
@@ -190,7 +191,7 @@ class Int8(Arithmetic):
         assert isinstance(block, Quantised)
         v, words = block.v, block.group // 4
         flip = 128 * EACH_BYTE if v.wants_signed(block.top) else 0
-        for group in range(self.groups):
+        for group in self._order:
             if self.groups > 1:
                 yield v.multiplier(block.scale(group))
             yield from (block.codes(words * group + word) ^ flip for word in range(words))
@@ -233,7 +234,7 @@ class Int8(Arithmetic):
         top, words = self.format.top, self.format.group // 4
         zeros = [v.constant(v.ints)] * (len(panels) * len(records))
         totals = runs = zeros
-        for group in range(self.groups):
+        for group in self._order:
             one = v.multiplier(zeros[0].like(1))
             scales = [next(panel) if self.groups > 1 else one for panel in panels] * len(records)
             for word in range(words):

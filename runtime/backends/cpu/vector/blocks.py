@@ -15,7 +15,7 @@ class Words:
 
     def __init__(self, block: "Block", start: int, count: int) -> None:
         self._block, self._start = block, start
-        self._window = 4 if count % 8 else 8
+        self._window = 4 if count % 8 or block.v.lanes < 16 else 8
         self._windows: dict[int, list[Value]] = {}
 
     def __getitem__(self, index: int) -> Value:
@@ -105,6 +105,7 @@ class Quantised(Block):
     top = 15  # the largest code
     bias = 0
     has_floor = False
+    group_order: tuple[int, ...] = ()  # in products, if not ascending: to be done with words sooner
 
     def codes(self, word: int) -> Value:
         """The unsigned codes of weights 4 * word to 4 * word + 3, a byte each."""

@@ -53,6 +53,9 @@ class _Nibbles(_StepFirst):
 
     nibbles = Field(2, 4)
 
+    def step(self) -> Value:
+        return self.v.widen(self.v.collect(self.rows, emitter.I16))
+
     def codes(self, word: int) -> Value:
         return self.nibbles.packed(word // 8 * 4 + word % 4, word & 4, 4)
 
@@ -94,9 +97,9 @@ def looked_up(block: Quantised, format: str, nibbles: Value) -> Value:
     """Codes from the signed table that the gguf package holds for a format."""
     from gguf import quants  # slow to import, and needed only while compiling
 
-    return block.v.lookup(
-        [value + block.bias for value in getattr(quants, format).kvalues], nibbles
-    )
+    flip = 128 * block.v.wants_signed(block.top)  # cancels the product's own, at no cost
+    table = [value + block.bias ^ flip for value in getattr(quants, format).kvalues]
+    return block.v.lookup(table, nibbles) ^ flip * EACH_BYTE
 
 
 class IQ4_NL(_Nibbles):
@@ -128,6 +131,7 @@ class _TwoBits(Quantised):
     """Each 32 bytes hold the low two bits of 128 codes."""
 
     group = 16
+    group_order = (0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15)
     low = Field(16, 16)
 
     def codes(self, word: int) -> Value:
@@ -198,6 +202,7 @@ class Q5_K(Q4_K):
 
 class Q6_K(Quantised):
     group, top, bias = 16, 63, 32
+    group_order = (0, 4, 2, 6, 1, 5, 3, 7, 8, 12, 10, 14, 9, 13, 11, 15)
     low, high, scales, tail = Field(0, 32), Field(128, 16), Field(192, 4), Field(194, 4)
 
     def codes(self, word: int) -> Value:

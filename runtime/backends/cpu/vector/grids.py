@@ -212,6 +212,12 @@ class IQ3_XXS(_SevenSigns):
     def _extras(self, group: int) -> Value:
         return self.extras[group]
 
+    def _places(self, word: int) -> Value:
+        if not self.v.gathers_by_lane:
+            return super()._places(word)
+        # An index is one whole byte, which is quicker to read where it lies than to transpose.
+        return self.v.by_lane(_grid("IQ3_XXS")[1], [row + (2 + word) for row in self.rows], I8)
+
 
 class IQ3_S(_EightSigns):
     width, unit, top, bias = 4, 1.0, 30, 15

@@ -32,6 +32,7 @@ class Portable(Emitter):
     float_tiles: tuple[int, ...] = (4, 2, 1)
     mix_tiles: tuple[tuple[int, tuple[int, ...]], ...] = ((4, (3, 2, 1)),)  # vectors, queries
     has_bfloat16 = False
+    gathers_by_lane = True
     register_class = ""  # in inline assembly
 
     def __init__(self, function: ir.Function) -> None:
@@ -57,13 +58,11 @@ class Portable(Emitter):
         return Value(self.builder, column)
 
     def transpose(self, rows: Sequence[Value], words: int) -> list[Value]:
-        """Vector i holds 32-bit word i of each row, for 4 or 8 words at the rows' addresses.
+        """Vector i holds 32-bit word i of each row, for 4 words (or 8, with 16 lanes) of each.
 
         Whole 128-bit quads are placed first, mostly by the loads; the rest stays inside quads.
         """
         quads = self.lanes // 4
-        if words > 4 and quads < 4:
-            return self.transpose(rows, 4) + self.transpose([row + 16 for row in rows], 4)
         stacks = []
         for first in range(4):
             parts = [self.load(row, ir.VectorType(I32, words)) for row in rows[first::4]]
@@ -100,17 +99,22 @@ class Portable(Emitter):
 
         Entries use at most half of their bits, and the same ones in each byte.
         """
-        entries, start = self._constants(I32, table), self._spill(indices)
+        start = self._spill(indices)
         # Hidden from LLVM, which would extract each index from its register: a load costs less.
         hide = ir.FunctionType(I64, [I64])
         start = start.new(self.builder.asm(hide, "", "=r,0,~{memory}", [start.raw], True))
 
         def found(result: int) -> Value:
             first = 4 * self.lanes * (result // 2) + 2 * (result % 2)
-            column = (self.load(start + (first + 4 * lane), I16) for lane in range(self.lanes))
-            return self.collect([entries + index.cast("zext", I64) * 4 for index in column], I32)
+            return self.by_lane(table, [start + (first + 4 * i) for i in range(self.lanes)], I16)
 
         return found
+
+    def by_lane(self, table: Sequence[int], addresses: Sequence[Value], one: ir.Type) -> Value:
+        """For each lane, the 32-bit entry whose index lies at its address."""
+        entries = self._constants(I32, table)
+        places = [entries + self.load(address, one).cast("zext", I64) * 4 for address in addresses]
+        return self.collect(places, F32).view(I32)  # x86 inserts floats at less cost
 
     def _spill(self, vectors: Sequence[Value]) -> Value:
         with self.builder.goto_entry_block():
@@ -178,7 +182,7 @@ class Portable(Emitter):
 
     def multiplier(self, scale: Value) -> Value:
         """A group's scale as `fold` takes it."""
-        return scale & 0xFFFF | scale << 16
+        return scale.view(I16).pick(i & ~1 for i in range(2 * self.lanes)).view(I32)
 
     def fold(self, total: Value, run: Value, multiplier: Value) -> Value:
         return self.dot16(total, run, multiplier)
@@ -281,6 +285,7 @@ class Avx512Vnni(AvxVnni):
         *("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"),
     )
     lanes = 16
+    gathers_by_lane = False
     float_tiles = (8, 4, 2, 1)
     mix_tiles = ((4, (6, 4, 2, 1)), (2, (4, 1)))
     _shuffle_bytes = "llvm.x86.avx512.pshuf.b.512"

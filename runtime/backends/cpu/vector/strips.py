@@ -72,32 +72,44 @@ def multiply(
     block = arithmetic.block
     vector_bytes = 4 * v.lanes
     operands_in_block = block.weights // arithmetic.inputs_per_operand
+    spans, blocks_in_span = (inputs + (SPAN - 1)) // SPAN, SPAN // block.weights
     lines_in_panel = v.lanes * block.size / LINE
 
-    def unpack(first_row: Value, at: Value) -> Panel:
-        start = weights + first_row * row_bytes + at // block.weights * block.size
+    def unpack(first_row: Value, number: Value) -> Panel:
+        start = weights + first_row * row_bytes + number * block.size
         rows, own_scales = [start + row_bytes * r for r in range(v.lanes)], []
         if block.__name__ in SCALES:
             format, _, columns = SCALES[block.__name__]
-            start = scales + first_row * scale_step + at // columns * stored_bytes(format, 1)
+            column = number * block.weights // columns
+            start = scales + first_row * scale_step + column * stored_bytes(format, 1)
             own_scales = [start + scale_step * r for r in range(v.lanes)]
         return arithmetic.operands(block(v, rows, own_scales))
 
-    def ahead_of(first_row: Value, rows: int, at: Value) -> Value:
-        return ahead + first_row * row_bytes + at // block.weights * (rows * block.size)
+    def ahead_of(first_row: Value, rows: int, number: Value) -> Value:
+        return ahead + first_row * row_bytes + number * (rows * block.size)
 
-    def add(panels: list[Panel], first_row: Value, at: Value, token: Value, size: int) -> None:
-        first = x + at // SPAN * span_step + token * arithmetic.record_bytes
+    def add(
+        panels: list[Panel], first_row: Value, span: Value, unit: Value, token: Value, size: int
+    ) -> None:
+        first = x + span * span_step + token * arithmetic.record_bytes
         records = [first + t * arithmetic.record_bytes for t in range(size)]
         outputs = [out + (token + t) * out_step + first_row * 4 for t in range(size)]
-        unit = at % SPAN // arithmetic.unit if arithmetic.unit < SPAN else at.like(0)
         arithmetic.accumulate(v, panels, records, unit, outputs)
 
+    def pieces(span: Value, size: int) -> int | Value:
+        """How many pieces of this size a span holds. The last span may be short."""
+        return 1 if size == SPAN else (inputs - span * SPAN).at_most(SPAN) // size
+
     def from_registers(size: int) -> None:
-        with v.loop(STRIP, v.lanes) as first_row, v.loop(inputs, block.weights) as at:
-            fetch = _Prefetcher(v, ahead_of(first_row, v.lanes, at), LINE)
-            panel = fetch.during(unpack(first_row, at), operands_in_block, lines_in_panel)
-            add([panel], first_row, at, at.like(0), size)
+        with (
+            v.loop(STRIP, v.lanes) as first_row,
+            v.loop(spans) as span,
+            v.loop(pieces(span, block.weights)) as index,
+        ):
+            number = span * blocks_in_span + index
+            fetch = _Prefetcher(v, ahead_of(first_row, v.lanes, number), LINE)
+            panel = fetch.during(unpack(first_row, number), operands_in_block, lines_in_panel)
+            add([panel], first_row, span, index, span.like(0), size)
 
     def through_scratch() -> None:
         sizes, rows = arithmetic.tiles(v), v.panels * v.lanes
@@ -109,13 +121,12 @@ def multiply(
         def reload(address: Value) -> Iterator[Value]:
             return (v.load(address + slot * slot_bytes, v.ints) for slot in count())
 
-        with v.loop(STRIP, rows) as first_row, v.loop(inputs, SPAN) as start:
-            length = (inputs - start).at_most(SPAN)
-            fetch = _Prefetcher(v, ahead_of(first_row, rows, start), step)
+        with v.loop(STRIP, rows) as first_row, v.loop(spans) as span:
+            fetch = _Prefetcher(v, ahead_of(first_row, rows, span * blocks_in_span), step)
             with v.loop(v.panels) as p:
                 cursor = Variable(scratch + p * vector_bytes)
-                with v.loop(length, block.weights) as at:
-                    panel, slots = unpack(first_row + p * v.lanes, start + at), 0
+                with v.loop(pieces(span, block.weights)) as index:
+                    panel, slots = unpack(first_row + p * v.lanes, span * blocks_in_span + index), 0
                     for operand in fetch.during(panel, operands_in_block, lines_in_panel / 2):
                         v.store(cursor.value + slots * slot_bytes, operand)
                         slots += 1
@@ -125,12 +136,12 @@ def multiply(
             token = Variable(v.constant(I64))
             for size in sizes:
                 with v.repeat(lambda: tokens - token.value > size - 1):  # noqa: B023
-                    with v.loop(length, arithmetic.unit) as at:
-                        unpacked = scratch + at // arithmetic.unit * (slots // units * slot_bytes)
+                    with v.loop(pieces(span, arithmetic.unit)) as unit:
+                        unpacked = scratch + unit * (slots // units * slot_bytes)
                         panels = [reload(unpacked + p * vector_bytes) for p in range(v.panels)]
                         lines = v.panels * lines_in_panel / units / 2
                         panels[0] = fetch.during(panels[0], operands_in_block // units, lines)
-                        add(panels, first_row, start + at, token.value, size)
+                        add(panels, first_row, span, unit, token.value, size)
                     token.value += size
 
     if block.__name__ in SCALES:
