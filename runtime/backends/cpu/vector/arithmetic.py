@@ -149,7 +149,6 @@ class Int8(Arithmetic):
         super().__init__(block)
         self.format, self.unit = block, block.weights
         self.groups = block.weights // block.group
-        self._order = block.group_order or range(self.groups)
 
     @property
     def encoding(self) -> str:
@@ -181,6 +180,14 @@ class Int8(Arithmetic):
                 v.store(record + offset + 2 * i, one.cast("trunc", I16))
             sums = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)]
 
+    def _order(self, v: Portable) -> Sequence[int]:
+        """With 16 lanes there are registers to spare, and ascending order measured faster."""
+        return (
+            self.format.group_order
+            if self.format.group_order and v.lanes < 16
+            else range(self.groups)
+        )
+
     def _bias(self, v: Portable) -> int:
         return self.format.bias - (128 if v.wants_signed(self.format.top) else 0)
 
@@ -191,7 +198,7 @@ class Int8(Arithmetic):
         assert isinstance(block, Quantised)
         v, words = block.v, block.group // 4
         flip = 128 * EACH_BYTE if v.wants_signed(block.top) else 0
-        for group in self._order:
+        for group in self._order(v):
             if self.groups > 1:
                 yield v.multiplier(block.scale(group))
             yield from (block.codes(words * group + word) ^ flip for word in range(words))
@@ -234,7 +241,7 @@ class Int8(Arithmetic):
         top, words = self.format.top, self.format.group // 4
         zeros = [v.constant(v.ints)] * (len(panels) * len(records))
         totals = runs = zeros
-        for group in self._order:
+        for group in self._order(v):
             one = v.multiplier(zeros[0].like(1))
             scales = [next(panel) if self.groups > 1 else one for panel in panels] * len(records)
             for word in range(words):
