@@ -107,8 +107,12 @@ def multiply(
             v.loop(pieces(span, block.weights)) as index,
         ):
             number = span * blocks_in_span + index
-            fetch = _Prefetcher(v, ahead_of(first_row, v.lanes, number), LINE)
-            panel = fetch.during(unpack(first_row, number), operands_in_block, lines_in_panel)
+            panel, following = unpack(first_row, number), first_row + v.lanes
+            next_panel = (following < STRIP).choose(weights + following * row_bytes, ahead)
+            near = next_panel + number * (v.lanes * block.size)
+            # The core drops prefetches while memory is saturated, so each line is asked for twice.
+            for start in ahead_of(first_row, v.lanes, number), near:
+                panel = _Prefetcher(v, start, LINE).during(panel, operands_in_block, lines_in_panel)
             add([panel], first_row, span, index, span.like(0), size)
 
     def through_scratch() -> None:
