@@ -25,7 +25,7 @@ from woodstar.traces.errors import WoodstarError
 SAMPLES, SAMPLE_BYTES = 10_000, 4096
 
 # Sampling defaults under transformers' names, with GGUF's name for each.
-_SAMPLING_KEYS = {
+SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
     "top_p": "general.sampling.top_p",
@@ -124,7 +124,7 @@ def from_sources(
     headers: list[gguf.Header] = list(each(gguf.read_header, sources))
     _check_split(headers)
     config, tensors = headers[0].metadata, _join(header.tensors for header in headers)
-    generation = {ours: config[key] for ours, key in _SAMPLING_KEYS.items() if key in config}
+    generation = {ours: config[key] for ours, key in SAMPLING_KEYS.items() if key in config}
     return Checkpoint(name, "gguf", config, tensors, files, generation, local, headers[0])
 
 

@@ -5,7 +5,6 @@ from functools import partial
 
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.dense import Ring
-from woodstar.pager.pager import Pager
 from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
@@ -14,6 +13,7 @@ from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.model import Model
 from woodstar.runtime.models.scaled import check_quantisation, join_scales
+from woodstar.runtime.models.step import ExpertSource
 from woodstar.runtime.models.weights import Weights
 from woodstar.traces.errors import WoodstarError
 
@@ -63,7 +63,7 @@ class Architecture:
     def load(
         self,
         backend: Backend,
-        pager: Pager,
+        pager: ExpertSource,
         progress: Callable[[str, int, int], None] | None = None,
         ring: Ring | None = None,
     ) -> Model:
@@ -84,6 +84,10 @@ class Architecture:
 
 def describe(checkpoint: Checkpoint) -> Architecture:
     """Check the config and every tensor's name, shape and format, without reading a weight."""
+    return Architecture(checkpoint, *recognise(checkpoint))
+
+
+def recognise(checkpoint: Checkpoint) -> tuple[Family, Config]:
     gguf, values = checkpoint.kind == "gguf", checkpoint.config
     families = GGUF_ARCHITECTURES if gguf else MODEL_TYPES
     name = str(values.get("general.architecture" if gguf else "model_type"))
@@ -101,4 +105,4 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         merged = {**family.defaults, **values, **inner}
         own_keys = {shared: key for shared, key in family.json_keys.items() if key in merged}
         config = Config(checkpoint.name, merged, False, own_keys)
-    return Architecture(checkpoint, family, config)
+    return family, config

@@ -99,11 +99,7 @@ class Catalogue:
 
         `shared` more, fused likewise in tensors of their own, are numbered after them.
         """
-        shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-        if "ffn_gate_up_exps.weight" in self:
-            columns = self._fused_experts("exps", count, hidden, inner)
-        else:
-            columns = [self._each_expert(role, count, shape) for role, shape in shapes.items()]
+        columns = self.routed(count, hidden, inner)
         if shared:
             columns = list(map(add, columns, self._fused_experts("shexp", shared, hidden, inner)))
         for column in columns:
@@ -117,6 +113,13 @@ class Catalogue:
         ]
         gate, up, down = triples[0]
         return ExpertShape(hidden, inner, (gate.format, up.format, down.format))
+
+    def routed(self, count: int, hidden: int, inner: int) -> list[list[Tensor]]:
+        """Each routed expert's gate matrix, then likewise their up and down matrices."""
+        if "ffn_gate_up_exps.weight" in self:
+            return self._fused_experts("exps", count, hidden, inner)
+        shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        return [self._each_expert(role, count, shape) for role, shape in shapes.items()]
 
     def _fused_experts(self, kind: str, count: int, hidden: int, inner: int) -> list[list[Tensor]]:
         fused = self.tensor(f"ffn_gate_up_{kind}.weight", count, 2 * inner, hidden)

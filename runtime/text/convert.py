@@ -46,7 +46,7 @@ def from_gguf(checkpoint: Checkpoint) -> Spec:
     else:
         split = SPLITS[str(pre)]
         merges = array("merges") or _merges_by_rank(vocab, range(len(tokens)))
-        spec = _byte_level(vocab, merges, split)
+        spec = byte_level(vocab, merges, split)
         adds_bos = split.adds_bos
     spec["added_tokens"] = [
         added_token(id, token, special=types[id] != _USER_DEFINED)
@@ -66,7 +66,7 @@ def from_tiktoken(path: Path) -> Spec:
         for token, id in zip(fields[::2], fields[1::2], strict=True)
     }
     split = Split(SPLITS["kimi-k2"].patterns, whole_words=True)
-    return _byte_level(vocab, _merges_by_rank(vocab, range(len(vocab))), split)
+    return byte_level(vocab, _merges_by_rank(vocab, range(len(vocab))), split)
 
 
 def added_token(id: int, content: str, *, special: bool) -> Spec:
@@ -74,7 +74,7 @@ def added_token(id: int, content: str, *, special: bool) -> Spec:
     return {"id": id, "content": content, "special": special, **flags}
 
 
-def _byte_level(vocab: Mapping[str, int], merges: list[str], split: Split) -> Spec:
+def byte_level(vocab: Mapping[str, int], merges: list[str], split: Split) -> Spec:
     cuts = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns

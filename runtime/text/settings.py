@@ -7,7 +7,7 @@ from typing import Any
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.files import read_json, read_text
 
-_GGUF_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+GGUF_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ def read_settings(checkpoint: Checkpoint) -> TextSettings:
     if checkpoint.kind == "gguf":
         named: dict[str, str | int] = {
             f"{role}_token": id
-            for role, name in _GGUF_NAMES.items()
+            for role, name in GGUF_NAMES.items()
             for id in _ids(config.get(f"tokenizer.ggml.{name}_token_id"))
         }
         stops = _ids([config.get(f"tokenizer.ggml.{n}_token_id") for n in ("eos", "eot", "eom")])

@@ -33,7 +33,7 @@ class Vocabulary:
 
 
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
-    if not (origins := _origins(checkpoint)):
+    if not (origins := find_origins(checkpoint)):
         return None
     try:
         return _assemble(remember("tokenizer-1", origins, lambda: _build(checkpoint, origins[0])))
@@ -43,7 +43,7 @@ def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
         raise WoodstarError(f"{origins[0]} holds a damaged tokenizer: {error!r}") from None
 
 
-def _origins(checkpoint: Checkpoint) -> list[Path]:
+def find_origins(checkpoint: Checkpoint) -> list[Path]:
     if checkpoint.kind == "gguf":
         absent = checkpoint.config.get("tokenizer.ggml.model") in (None, "none", "no_vocab")
         return [] if absent else [checkpoint.files[0]]
@@ -53,7 +53,8 @@ def _origins(checkpoint: Checkpoint) -> list[Path]:
     return []
 
 
-def _build(checkpoint: Checkpoint, origin: Path) -> dict[str, bytes]:
+def read_spec(checkpoint: Checkpoint, origin: Path) -> Spec:
+    """In tokenizer.json's form, with every token in the vocabulary, and the key `adds_bos`."""
     if checkpoint.kind == "gguf":
         spec = convert.from_gguf(checkpoint)
     else:
@@ -65,11 +66,18 @@ def _build(checkpoint: Checkpoint, origin: Path) -> dict[str, bytes]:
         raise WoodstarError(f"{origin} has the unsupported tokenizer model {model['type']!r}")
     for token in added:  # outside the vocabulary they would be numbered in order, not as they ask
         model["vocab"].setdefault(token["content"], token["id"])
+    spec["adds_bos"] = spec.get("adds_bos") or _starts_with_token(spec.get("post_processor"))
+    return spec
+
+
+def _build(checkpoint: Checkpoint, origin: Path) -> dict[str, bytes]:
+    spec = read_spec(checkpoint, origin)
+    model, added = spec["model"], spec["added_tokens"]
     _admit_shield(spec)
     facts = {
         "size": max(model["vocab"].values()) + 1,
         "byte_level": '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")]),
-        "adds_bos": spec.pop("adds_bos", False) or _starts_with_token(spec.get("post_processor")),
+        "adds_bos": spec.pop("adds_bos"),
     }
     files = _take_out_words(model)
     spec.update(added_tokens=[], truncation=None, padding=None, post_processor=None)

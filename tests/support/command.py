@@ -10,6 +10,14 @@ import pytest
 from woodstar.tools.cli import main
 
 PROGRAM = [sys.executable, "-m", "woodstar.tools.cli"]
+# For `python -c`: runs a command, then prints the peak resident size.
+MEASURED = """
+import sys
+from woodstar.pager.system import peak_resident_bytes
+from woodstar.tools.cli import main
+assert main(sys.argv[1:]) == 0
+print(peak_resident_bytes())
+"""
 
 
 @dataclass

@@ -5,6 +5,8 @@ LLAMA_CPP names a folder with the source in `src` and the programs in `build/bin
 
 import ctypes
 import os
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +27,25 @@ def program(name):
 def source(path):
     """A file or folder of the source tree, such as "convert_hf_to_gguf.py"."""
     return _find(f"src/{path}")
+
+
+def granite(kind):
+    """Granite as llama.cpp's own tools make it, such as "Q4_K_M". It is kept in models/."""
+    path = _find("src").with_name("models") / f"granite-{kind}.gguf"
+    if not path.exists():
+        from woodstar.runtime.checkpoint import open_checkpoint
+        from woodstar.runtime.options import DEFAULT_MODEL
+
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_suffix(".part")
+        if kind == "BF16":
+            command = [sys.executable, source("convert_hf_to_gguf.py"), "--outtype", "bf16"]
+            command += ["--outfile", partial, open_checkpoint(DEFAULT_MODEL).folder]
+        else:
+            command = [program("llama-quantize"), granite("BF16"), partial, kind]
+        subprocess.run(command, check=True, capture_output=True)
+        partial.rename(path)
+    return path
 
 
 def template(name):
@@ -77,21 +98,29 @@ def _library():
     return library
 
 
-def logits(path, ids):
-    """llama.cpp's logits [ids, vocabulary] for a GGUF, with its cache in float32."""
+def logits(path, ids, *, exact=True):
+    """llama.cpp's logits [ids, vocabulary] for a GGUF, with its cache in float32.
+
+    Without `exact`, it runs as it does by default, on one batch of up to 512 ids.
+    """
     library, rows = _library(), []
     defaults, params = library.llama_model_default_params(), library.llama_context_default_params()
     model = ctypes.c_void_p(library.llama_model_load_from_file(os.fsencode(path), defaults))
     assert model, f"llama.cpp cannot load {path}"
-    params.threads[:], params.cache_types[:], params.flash_attention = (1, 1), (0, 0), 0
+    params.threads[:] = 1, 1
+    if exact:
+        params.cache_types[:], params.flash_attention = (0, 0), 0
     context = ctypes.c_void_p(library.llama_init_from_model(model, params))
     assert context, f"llama.cpp cannot run {path}"
     size = library.llama_vocab_n_tokens(ctypes.c_void_p(library.llama_model_get_vocab(model)))
-    for token in map(ctypes.c_int32, ids):
-        assert not library.llama_decode(
-            context, library.llama_batch_get_one(ctypes.byref(token), 1)
-        )
-        rows.append(library.llama_get_logits_ith(context, -1)[:size])
+    for piece in np.split(np.array(ids, np.int32), len(ids) if exact else 1):
+        batch = library.llama_batch_get_one(ctypes.c_void_p(piece.ctypes.data), len(piece))
+        wanted = np.ones(len(piece), np.int8)
+        batch.fields[6] = wanted.ctypes.data
+        assert not library.llama_decode(context, batch)
+        for row in range(len(piece)):
+            found = library.llama_get_logits_ith(context, row)
+            rows.append(np.ctypeslib.as_array(found, (size,)).copy())
     library.llama_free(context)
     library.llama_model_free(model)
     return np.array(rows, np.float32)

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from woodstar.tools.cli import bench, chat, kv, plan, run, serve, synth, trace
+from woodstar.tools.cli import bench, chat, convert, eval, kv, plan, run, serve, synth, trace
 from woodstar.tools.cli.console import NoticeHandler, notify
 from woodstar.traces.errors import WoodstarError
 
@@ -20,6 +20,8 @@ app.command()(run.run)
 app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(plan.plan)
+app.command()(convert.convert)
+app.command("eval")(eval.evaluate)
 app.command()(synth.synth)
 app.add_typer(bench.app, name="bench")
 app.add_typer(kv.app, name="kv")

@@ -73,11 +73,15 @@ def whole_numbers(text: str, name: str) -> list[int]:
     return [int(item) for item in items]
 
 
+Ram: TypeAlias = Annotated[
+    str | None, _size("The most memory for the whole process, as 6GiB. Default: what is free.")
+]
+Threads: TypeAlias = Annotated[int | None, count("Compute threads. Default: one a core.")]
+
+
 def model_options(
-    ram: Annotated[
-        str | None, _size("The most memory for the whole process, as 6GiB. Default: what is free.")
-    ] = None,
-    threads: Annotated[int | None, count("Compute threads. Default: one a core.")] = None,
+    ram: Ram = None,
+    threads: Threads = None,
     context: Annotated[
         int | None, count("The most tokens in a sequence. Default: what fits.", least=2)
     ] = None,
@@ -85,6 +89,10 @@ def model_options(
         Literal["fast", "f32"], Option(help="f32 keeps activations and KV in float32.")
     ] = "fast",
     backend: Annotated[Literal["cpu", "torch"], Option(help="What computes.")] = "cpu",
+    device: Annotated[
+        Literal["cpu", "cuda", "mps"], Option(help="Where the torch backend computes.")
+    ] = "cpu",
+    vram: Annotated[str | None, _size("The most memory on that device.")] = None,
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="A Jinja template, in place of the model's.")
     ] = None,
@@ -94,7 +102,7 @@ def model_options(
     cache_size: Annotated[str, _size("The most disk for that store.")] = "20GiB",
     no_persist: Annotated[bool, Option("--no-persist", help="Keep no automatic store.")] = False,
     reader: Annotated[
-        Literal["auto", "mmap", "direct"], Option(help="auto is mmap if the model fits.")
+        Literal["auto", "mmap", "direct"], Option(help="How experts are read; auto is direct.")
     ] = "auto",
     policy: Annotated[
         str | None, Option(metavar="NAME", help="Eviction policy: a name, or file.py:Class.")
@@ -121,6 +129,8 @@ def model_options(
         context=context,
         precision=precision,
         backend=backend,
+        device=device,
+        vram=vram,
         chat_template=chat_template,
         cache_dir=cache_dir,
         cache_size=cache_size,

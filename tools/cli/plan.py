@@ -1,18 +1,21 @@
 """`woodstar plan`: how a budget would be divided, from a model's headers alone."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_size
 from woodstar.tools.cli.console import show, table
 from woodstar.tools.cli.options import Json, Model, model_options, shared
 from woodstar.tools.synth.label import weights_label
+from woodstar.traces.errors import WoodstarError
 
 if TYPE_CHECKING:
+    from woodstar.runtime.checkpoint import Checkpoint
     from woodstar.runtime.plan import Plan
 
 TYPICAL_DISKS = {"a SATA SSD": 0.5e9, "an NVMe SSD": 3e9}
+WORTH_CONVERTING = 1.2  # the least gain in decode speed
 
 
 @shared(options=model_options)
@@ -32,16 +35,55 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
         disks = {"this disk": disk_rate(describe(checkpoint).expert_extents)}
     else:
         disks = TYPICAL_DISKS
+    converted = _if_converted(checkpoint, planned, options, min(disks.values()))
     if as_json:
-        speeds = [
-            {"disk": disk, "rate": rate, "tokens_per_second": planned.tokens_per_second(rate)}
-            for disk, rate in disks.items()
-            if planned.token_read_bytes
-        ]
-        show(json.dumps({**asdict(planned), "synthetic": label, "expected": speeds}))
+        speeds = _speeds(planned, disks) if planned.token_read_bytes else []
+        after = converted and {**asdict(converted), "expected": _speeds(converted, disks)}
+        extra = {"synthetic": label, "expected": speeds, "converted": after}
+        show(json.dumps(asdict(planned) | extra))
     else:
         show(f"{planned.model} ({planned.family})" + (f"\n{label}" if label else ""))
-        show(table(_rows(planned, disks), labels=3))
+        advice = _advice(planned, converted, disks) if converted else []
+        show(table(_rows(planned, disks) + advice, labels=3))
+
+
+def _speeds(plan: "Plan", disks: dict[str, float]) -> list[dict[str, object]]:
+    return [
+        {"disk": disk, "rate": rate, "tokens_per_second": plan.tokens_per_second(rate)}
+        for disk, rate in disks.items()
+    ]
+
+
+def _if_converted(
+    checkpoint: "Checkpoint", plan: "Plan", options: Options, rate: float
+) -> "Plan | None":
+    """The plan for what `convert` writes by default, if the disk is the limit and that helps."""
+    from woodstar.runtime.plan import make_plan
+    from woodstar.tools.convert.conversion import Conversion
+
+    if not plan.token_read_bytes:
+        return None
+    try:
+        architecture = Conversion(checkpoint, "Q4_0", "Q8_0").describe()
+        after = make_plan(plan.model, architecture, replace(options, ram=plan.budget))
+    except WoodstarError:  # it cannot be converted
+        return None
+    gain = after.tokens_per_second(rate) / plan.tokens_per_second(rate)
+    return after if gain >= WORTH_CONVERTING else None
+
+
+def _advice(before: "Plan", after: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
+    reads = format_size(after.token_read_bytes)
+    rows = [
+        ("woodstar convert", "would help", "with Q4_0 experts; `woodstar eval` shows the cost"),
+        ("  all experts", format_size(after.expert_bytes), f"{after.cache_share:.0%} cached"),
+        ("  reads a token", reads, f"in place of {format_size(before.token_read_bytes)}"),
+    ]
+    for disk, rate in disks.items():
+        speed = after.tokens_per_second(rate)
+        gain = f"{speed / before.tokens_per_second(rate):.1f} times as fast with {disk}"
+        rows.append(("  decode", f"{speed:.1f} tokens/s", gain))
+    return rows
 
 
 def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
@@ -68,6 +110,16 @@ def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
     if paged:
         all_dense = size(plan.touched_bytes - plan.token_bytes)
         rows.append(("dense a token", all_dense, f"{size(plan.dense_read_bytes)} from disk"))
+    if device := plan.device:
+        least = f"the smallest that works is {device.smallest_budget >> 20}MiB"
+        return [
+            *rows,
+            (f"{device.name} device", size(device.budget), least),
+            ("  runtime", size(device.runtime_bytes + device.scratch_bytes), "driver and scratch"),
+            ("  dense weights", size(device.dense_bytes), ""),
+            ("  KV", size(device.kv_bytes), "the rest is fetched from RAM"),
+            ("  experts", size(device.expert_bytes), f"{device.cache_share:.0%} of them"),
+        ]
     if not plan.token_read_bytes:
         return [*rows, ("decode", "in memory", "the disk does not limit it")]
     for disk, rate in disks.items():

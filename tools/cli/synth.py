@@ -39,7 +39,8 @@ def synth(
 ) -> None:
     """Write random weights in a real model's geometry, or widen a trained model."""
     from woodstar.runtime.checkpoint import open_checkpoint
-    from woodstar.tools.synth import invent, writing
+    from woodstar.tools import writing
+    from woodstar.tools.synth import invent
     from woodstar.tools.synth import widen as widening
 
     unwind_on_sigterm()

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager.tensors import BLOCKS, stored_bytes
-
-Bytes = NDArray[np.uint8]
+from woodstar.tools.writing import Bytes
 
 POOL_WEIGHTS = 1 << 22
 PIECE_BYTES = 16 << 20

@@ -9,11 +9,11 @@ import numpy as np
 
 from woodstar.pager.tensors import BLOCKS
 from woodstar.runtime.events import Progress
-from woodstar.tools.synth.blocks import Bytes, random_blocks
+from woodstar.tools.synth.blocks import random_blocks
 from woodstar.tools.synth.geometry import Geometry
 from woodstar.tools.synth.label import RANDOM_KEY
 from woodstar.tools.synth.vocabulary import add_tokenizer
-from woodstar.tools.synth.writing import Planned, write_model
+from woodstar.tools.writing import Bytes, Planned, add_settings, write_model
 
 SPREAD = 0.02
 # A token's own embedding outweighs what the layers add, or all tokens would share a few experts.
@@ -26,11 +26,7 @@ def invent(path: Path, name: str, g: Geometry, format: str, seed: int, progress:
     writer = gguf.GGUFWriter(None, g.architecture)
     writer.add_name(f"{name} with random weights")
     writer.add_bool(RANDOM_KEY, True)
-    for key, value in g.settings().items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
-        writer.add_key_value(f"{g.architecture}.{key}", value, kind)
+    add_settings(writer, {f"{g.architecture}.{key}": value for key, value in g.settings().items()})
     add_tokenizer(writer, g.vocab_size)
     write_model(path, writer, list(tensors(g, format, seed)), progress)
 

@@ -18,9 +18,9 @@ from woodstar.pager.tensors import Tensor, stored_bytes
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.events import Progress
 from woodstar.runtime.models import describe
-from woodstar.tools.synth.blocks import PIECE_BYTES, Bytes, muted
+from woodstar.tools.synth.blocks import PIECE_BYTES, muted
 from woodstar.tools.synth.label import WIDENED_KEY
-from woodstar.tools.synth.writing import Planned, write_model
+from woodstar.tools.writing import Bytes, Planned, write_model
 from woodstar.traces.errors import WoodstarError
 
 # Shared experts are widened too, since one setting gives the width of both kinds.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from woodstar.runtime.backends.base import Floats, Ints
 from woodstar.runtime.models.config import Config
 
-_GGUF_KEYS = {
+GGUF_KEYS = {
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
@@ -24,7 +24,7 @@ _GGUF_KEYS = {
     "truncate": "rope.scaling.yarn_truncate",
     "rope_theta": "rope.freq_base",
 }
-_KNOWN = {*_GGUF_KEYS, "type", "mscale", "partial_rotary_factor"}
+_KNOWN = {*GGUF_KEYS, "type", "mscale", "partial_rotary_factor"}
 _KNOWN |= {"mrope_section", "mrope_interleaved"}  # for text, all of its axes have one position
 
 
@@ -53,7 +53,7 @@ def read_rope(
     if width % 2 or width > 4096:
         raise config.refuse(key, "even and at most 4096")
     if config.gguf:
-        rope = replace(config, aliases=_GGUF_KEYS)
+        rope = replace(config, aliases=GGUF_KEYS)
         config.choice("attention.temperature_scale", (None,))
         config.choice("rope.scaling.attn_factor", (1.0,))
     else:

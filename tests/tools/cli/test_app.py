@@ -92,7 +92,8 @@ def test_plan_expects_less_of_a_slower_disk(woodstar):
 def test_the_manual_names_every_option_of_these_commands_and_no_other():
     commands = typer.main.get_command(app).commands
     benches = [commands["bench"].commands[name] for name in ("conversation", "fork", "speed")]
-    documented = [*(commands[name] for name in ("run", "chat", "plan", "synth")), *benches]
+    names = ("run", "chat", "plan", "convert", "eval", "synth")
+    documented = [*(commands[name] for name in names), *benches]
     flags = {flag for each in documented for option in each.params for flag in option.opts}
     manual = set(re.findall(r"(?<=[` ])--[a-z-]+", (REPO / "docs/cli.md").read_text()))
     assert manual - {"--help"} == {flag for flag in flags if flag.startswith("--")}

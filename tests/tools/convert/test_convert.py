@@ -1,0 +1,210 @@
+"""A converted model is the same model, and no way of stopping or repeating a run loses anything."""
+
+import fcntl
+import filecmp
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.support import tiny
+from tests.support.bare import Bare, prompt
+from tests.support.command import MEASURED, PROGRAM
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.options import MIB, Options
+from woodstar.tools.convert import tensors
+from woodstar.tools.convert.conversion import convert
+from woodstar.tools.convert.settings import LAYOUTS
+from woodstar.traces.errors import WoodstarError
+
+# Of the settings that the families are tested with, these have no form in GGUF.
+REFUSED = {
+    "deepseek_v2": {"mscale"},
+    "deepseek_v3": {"rope_interleave", "truncate"},
+    "glm4_moe_lite": {"rope_interleave"},
+    "mixtral": {"sliding_window"},
+    "olmoe": {"norm_topk_prob"},
+    "qwen3_moe": {"norm_topk_prob", "sliding_window"},
+}
+CASES = [(family, each) for family in LAYOUTS for each in ({}, *tiny.SPECS[family].options)]
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 160}
+WIDE |= {"v_head_dim": 32}
+CASES += [("deepseek_v3", {"quantise": style, **WIDE}) for style in ("fp8", "fp8-e8m0", "int4")]
+CASES += [("olmoe", {"attention_bias": True}), ("glm4_moe_lite", {"rope_theta": 700})]
+# Runs a command, and sends itself SIGKILL at the progress report that its first argument numbers.
+KILLED = """
+import itertools, os, signal, sys
+from woodstar.tools.cli import console, main
+reports, last = itertools.count(1), int(sys.argv[1])
+console.Meter.__call__ = lambda *_: next(reports) == last and os.kill(os.getpid(), signal.SIGKILL)
+main(sys.argv[2:])
+"""
+
+
+def exact(source, out):
+    convert(source, out, "F32", "F32", Options(threads=1), lambda *_: None)
+    return out
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+@pytest.mark.parametrize(("family", "options"), CASES, ids=[family for family, _ in CASES])
+def test_a_model_keeps_its_logits_or_is_refused_by_the_setting(family, options, out, monkeypatch):
+    monkeypatch.setattr(tensors, "PIECE_WEIGHTS", 5000)
+    source, ids = tiny.safetensors(family, **options), prompt(70)
+    try:
+        exact(source, out)
+    except WoodstarError as error:
+        key = re.search(r"no way to say that (?:\w+\.)?(\w+) is", str(error))[1]
+        assert key in REFUSED[family] and key in json.dumps(options)
+        assert not list(out.parent.iterdir())
+    else:
+        np.testing.assert_allclose(Bare(out).logits(ids), Bare(source).logits(ids), atol=1e-4)
+
+
+def test_dense_layers_that_do_not_lead_are_refused(out):
+    source = tiny.safetensors("glm4_moe_lite", mlp_layer_types=["sparse", "dense", "sparse"])
+    with pytest.raises(WoodstarError, match="mlp_layer_types"):
+        exact(source, out)
+
+
+@pytest.mark.parametrize(
+    ("experts", "dense"), [("q4_0", "q8_0"), ("mxfp4", "bf16"), ("Q8_0", "q8_0")]
+)
+def test_each_tensor_is_what_the_gguf_package_makes_of_it_whole(
+    woodstar, tmp_path, out, monkeypatch, experts, dense
+):
+    source = tiny.safetensors("deepseek_v3", format="BF16", qk_nope_head_dim=24)
+    whole = {t.name: t.data for t in gguf.GGUFReader(exact(source, tmp_path / "f.gguf")).tensors}
+    monkeypatch.setattr(tensors, "PIECE_WEIGHTS", 700)
+    monkeypatch.setattr(tensors, "_RUN_WEIGHTS", 96)
+    ran = woodstar("convert", source, out, "--experts", experts, "--dense", dense, "--threads", 3)
+    assert ran.status == 0 and str(out) in ran.out
+    written = gguf.GGUFReader(out).tensors
+    assert [tensor.name for tensor in written] == list(whole)
+    for tensor in written:
+        values, expected = whole[tensor.name], experts if "_exps" in tensor.name else dense
+        if values.ndim == 1 or "gate_inp" in tensor.name:
+            expected = "F32"
+        elif "attn_k_b" in tensor.name:  # its rows are not whole blocks
+            expected = "BF16"
+        assert tensor.tensor_type.name == expected.upper()
+        assert tensor.data.tobytes() == gguf.quantize(values, tensor.tensor_type).tobytes()
+
+
+@pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - {*LAYOUTS, "kimi_k2", "kimi_k25"}))
+def test_an_unchecked_family_is_refused_by_name(woodstar, out, family):
+    assert re.search(
+        r"the family \w+ cannot be converted; these can: deepseek_v2",
+        woodstar("convert", tiny.safetensors(family), out).error,
+    )
+
+
+def test_a_gguf_is_refused(woodstar, out):
+    assert "is a GGUF already" in woodstar("convert", tiny.gguf(), out).error
+
+
+def test_a_tensor_with_no_place_is_named_and_nothing_is_written(woodstar, tmp_path, out):
+    c = tiny.config("granitemoe")
+    weights = tiny.weights(c) | {"model.layers.1.adapter.weight": np.ones((32, 32), np.float32)}
+    source = tiny.write_safetensors(tmp_path / "source", c, weights)
+    assert "model.layers.1.adapter.weight has no place" in woodstar("convert", source, out).error
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_weight_that_is_not_finite_is_named(woodstar, tmp_path, out):
+    c = tiny.config("granitemoe")
+    weights = tiny.weights(c)
+    weights["model.layers.1.self_attn.v_proj.weight"][3, 4] = np.nan
+    source = tiny.write_safetensors(tmp_path / "source", c, weights)
+    assert "layers.1.self_attn.v_proj.weight holds NaN" in woodstar("convert", source, out).error
+    assert not out.exists()
+
+
+def test_a_finished_file_is_never_overwritten(woodstar, out):
+    assert woodstar("convert", tiny.safetensors(), out).status == 0
+    finished = out.read_bytes()
+    assert "exists already" in woodstar("convert", tiny.safetensors(seed=1), out).error
+    assert out.read_bytes() == finished and list(out.parent.iterdir()) == [out]
+
+
+def test_space_is_checked_before_any_weight_is_read(woodstar, tmp_path, out, monkeypatch):
+    c = tiny.config("granitemoe", **tiny.SPECS["granitemoe"].full_size)
+    source = tiny.write_sparse(tmp_path / "source", c)
+    usage = shutil.disk_usage(tmp_path)._replace(free=1 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(tensors, "_read_rows", None)
+    assert "needs 2.1 GiB, and only 1.0 GiB is free" in woodstar("convert", source, out).error
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_killed_run_is_finished_to_the_same_bytes(woodstar, tmp_path, out, monkeypatch):
+    source, made, make = tiny.safetensors("qwen3_moe"), [], tensors.Recipe.make
+    monkeypatch.setattr(tensors.Recipe, "make", lambda *all: made.append(1) or make(*all))
+    assert woodstar("convert", source, tmp_path / "whole.gguf").status == 0
+    pieces = len(made)
+    command = [sys.executable, "-c", KILLED, str(pieces * 3 // 4), "convert", source, out]
+    assert subprocess.run(command).returncode == -signal.SIGKILL and not out.exists()
+    assert woodstar("convert", source, out, "--threads", 1).status == 0
+    assert pieces // 4 <= len(made) - pieces < pieces // 2
+    assert filecmp.cmp(out, tmp_path / "whole.gguf", shallow=False)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.gguf", "whole.gguf"]
+
+
+def test_a_partial_file_cut_anywhere_and_with_a_torn_end_is_finished(out):
+    source, partial = tiny.safetensors(), out.with_suffix(".gguf.part")
+    whole = exact(source, out).read_bytes()
+    extents = [tensor.extent for tensor in open_checkpoint(out).tensors.values()]
+    first, middle = extents[0].offset, extents[9]
+    cuts = [0, 5, first - 1, first, first + 1, middle.offset, len(whole) - 1, len(whole)]
+    for left in [*(whole[:cut] for cut in cuts), whole[: middle.offset] + bytes(middle.length)]:
+        out.unlink()
+        partial.write_bytes(left)
+        assert exact(source, out).read_bytes() == whole
+
+
+def test_a_partial_file_that_is_not_this_runs_is_left_alone(woodstar, out):
+    source, partial = tiny.safetensors(), out.with_suffix(".gguf.part")
+    assert woodstar("convert", source, out).status == 0
+    begun = out.rename(partial).read_bytes()
+    for other in ([tiny.safetensors(seed=1), out], [source, out, "--experts", "q8_0"]):
+        assert "another source or with other options" in woodstar("convert", *other).error
+    with partial.open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another process is writing" in woodstar("convert", source, out).error
+    assert partial.read_bytes() == begun and not out.exists()
+
+
+def test_tensors_larger_than_the_smallest_budget_are_converted_inside_it(tmp_path, out):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
+    source = tiny.write_sparse(tmp_path / "source", tiny.config("granitemoe", **sizes))
+    arguments = ["convert", source, out, "--threads", "8", "--ram"]
+    refused = subprocess.run([*PROGRAM, *arguments, "50MiB"], capture_output=True, text=True)
+    least = int(re.search(r"at least (\d+)MiB", refused.stderr)[1])
+    assert least * MIB < 4 * 12 * 2 * 2048 * 1024  # gate and up, as float32
+    command = [sys.executable, "-c", MEASURED, *arguments, f"{least}MiB"]
+    assert int(subprocess.check_output(command).split()[-1]) <= least * MIB
+
+
+def test_plan_foretells_the_converted_files_plan_when_the_disk_is_the_limit(
+    woodstar, tmp_path, out
+):
+    source = tiny.safetensors(format="BF16", intermediate_size=256)
+    flags = ("--ram", "8GiB", "--read-limit", "100MB/s", "--expert-cache", "800KiB")
+    before = woodstar("plan", source, *flags, "--json").json
+    assert re.search(r"would help.*times as fast", woodstar("plan", source, *flags).out, re.S)
+    assert woodstar("convert", source, out).status == 0
+    after = woodstar("plan", out, *flags, "--json").json
+    for key in ("expert_bytes", "dense_bytes", "token_read_bytes", "expected"):
+        assert before["converted"][key] == after[key] != before[key]
+    assert after["converted"] is None
+    assert woodstar("plan", source, "--ram", "8GiB", "--json").json["converted"] is None

@@ -1,0 +1,114 @@
+"""One conversion: planned and checked from headers alone, then written inside a memory budget.
+
+Invariant: the header names the weights and the code that made the file, and the rest follows from
+it. So a partial file with the same header can be finished, to the same bytes, by any later run.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import gguf
+
+from woodstar.pager import system
+from woodstar.pager.tensors import Extent, Tensor
+from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
+from woodstar.runtime.events import Progress
+from woodstar.runtime.models.architecture import Architecture, describe, recognise
+from woodstar.runtime.options import MIB, Options, format_size, parse_size
+from woodstar.runtime.plan import PROCESS_BYTES, SLACK_BYTES, TOKENIZER_BYTES, default_budget
+from woodstar.tools.convert.settings import LAYOUTS, gguf_settings
+from woodstar.tools.convert.survey import survey
+from woodstar.tools.convert.tensors import Recipe, recipes
+from woodstar.tools.convert.text import text_settings
+from woodstar.tools.writing import (
+    Bytes,
+    Planned,
+    add_settings,
+    check_target,
+    partial_of,
+    write_model,
+)
+from woodstar.traces.errors import WoodstarError
+
+_FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
+
+
+class Conversion:
+    def __init__(self, source: Checkpoint, experts: str, dense: str) -> None:
+        if source.kind != "safetensors":
+            raise WoodstarError(
+                f"{source.name} is a GGUF already: convert the safetensors that it was made from"
+            )
+        if (family := recognise(source)[0].name) not in LAYOUTS:
+            raise WoodstarError(
+                f"{source.name}: the family {family} cannot be converted; "
+                f"these can: {', '.join(LAYOUTS)}"
+            )
+        found, layout = survey(source), LAYOUTS[family]
+        self.source, self.architecture = source, layout.architecture
+        self.vocabulary: int = found.settings["vocab_size"]
+        self.settings = gguf_settings(found, layout)
+        self.recipes = list(recipes(found, layout, experts, dense))
+        self.size = sum(recipe.size for recipe in self.recipes)
+
+    def describe(self) -> Architecture:
+        """What the engine will make of the GGUF, before it exists."""
+        path, tensors, offset = Path(f"{self.source.name}.gguf"), {}, 0
+        for each in self.recipes:
+            extent = Extent(path, offset, each.size)
+            tensors[each.name] = Tensor(each.name, each.format, each.shape, extent)
+            offset += each.size
+        config = {"general.architecture": self.architecture, **self.settings}
+        return describe(Checkpoint(self.source.name, "gguf", config, tensors, (path,), {}, {}))
+
+    def threads_within(self, options: Options) -> int:
+        """Each thread makes one piece at a time. The tokenizer is parsed before they start."""
+        resident = system.round_up(system.resident_bytes() + 8 * MIB, 8 * MIB)
+        fixed = max(PROCESS_BYTES, resident) + 2 * TOKENIZER_BYTES * self.vocabulary + SLACK_BYTES
+        each = max(recipe.piece_bytes for recipe in self.recipes)
+        budget = default_budget() if options.ram is None else parse_size(options.ram)
+        if budget < fixed + each:
+            raise WoodstarError(
+                f"converting {self.source.name} needs a budget of at least "
+                f"{-(-(fixed + each) // MIB)}MiB, not {format_size(budget)}: raise --ram"
+            )
+        return min(options.threads or system.usable_cores(), (budget - fixed) // each)
+
+
+def convert(
+    model: str | Path, out: Path, experts: str, dense: str, options: Options, progress: Progress
+) -> Conversion:
+    """Whatever can be refused is refused before a weight is downloaded or read."""
+    check_target(out, 0)
+    conversion = Conversion(open_checkpoint(model, weights=False), experts, dense)
+    conversion.describe()
+    threads, partial = conversion.threads_within(options), partial_of(out)
+    check_target(out, conversion.size - (partial.stat().st_size if partial.exists() else 0))
+    writer = gguf.GGUFWriter(None, conversion.architecture)
+    add_settings(writer, conversion.settings)
+    add_settings(writer, text_settings(conversion.source, conversion.vocabulary))
+    if not conversion.source.downloaded:
+        conversion = Conversion(open_checkpoint(model, progress=progress), experts, dense)
+    source = conversion.source
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(experts, f"MOSTLY_{experts}")])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_string("woodstar.converted.from", source.identity())
+    makers = (f"{name} {version(name)}" for name in ("woodstar", "gguf"))
+    writer.add_string("woodstar.converted.by", ", ".join(makers))
+
+    def pieces(recipe: Recipe) -> Iterator[Bytes]:
+        coming: deque[Future[Bytes]] = deque()
+        for piece in recipe.pieces():
+            coming.append(pool.submit(recipe.make, source, *piece))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        yield from (future.result() for future in coming)
+
+    system.tune_heap()
+    with ThreadPoolExecutor(threads) as pool:
+        tensors = [Planned(r.name, r.format, r.shape, pieces(r)) for r in conversion.recipes]
+        write_model(out, writer, tensors, progress, resumable=True)
+    return conversion

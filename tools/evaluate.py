@@ -1,0 +1,193 @@
+"""How well a model predicts a text, and how far its predictions are from another model's.
+
+The method is llama-perplexity's: the text is cut into windows that are run apart, and only the
+second half of each is scored, so that every scored token has context.
+
+Invariant: one model is open at a time, with the whole budget. The two take turns, and between them
+the reference's logits wait in a file of bounded size.
+"""
+
+import math
+import shutil
+import tempfile
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass, field, replace
+from gc import collect
+from typing import IO, TypeAlias
+
+import numpy as np
+import platformdirs
+from numpy.typing import NDArray
+
+from woodstar.pager import system
+from woodstar.runtime.backends.base import Floats, Ints
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.engine import Engine
+from woodstar.runtime.events import Progress
+from woodstar.runtime.models import describe
+from woodstar.runtime.options import MIB, Options
+from woodstar.runtime.plan import plan_model
+from woodstar.runtime.text import Tokenizer
+from woodstar.traces.errors import WoodstarError
+
+WINDOW = 512
+MOST_SPILLED_BYTES = 4096 * MIB
+_ENCODING_COST = 48  # bytes for each byte of text, were each a token in a Python list
+_SCORING_COST = 64  # bytes for each token of the vocabulary: a few rows in float64
+
+Opener: TypeAlias = Callable[[str, Options], AbstractAsyncContextManager[Engine]]
+
+
+@dataclass
+class Mean:
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.total += float(value)
+        self.squares += float(value) ** 2
+
+    @property
+    def value(self) -> float:
+        return self.total / self.count
+
+    @property
+    def error(self) -> float:
+        """The standard error, were the tokens independent."""
+        variance = max(self.squares / self.count - self.value**2, 0)
+        return math.sqrt(variance / max(self.count - 1, 1))
+
+
+@dataclass
+class Scores:
+    """Means over the scored tokens. Losses and the divergence are in nats."""
+
+    loss: Mean = field(default_factory=Mean)
+    reference_loss: Mean = field(default_factory=Mean)
+    divergence: Mean = field(default_factory=Mean)  # KL(reference || model)
+    agreement: Mean = field(default_factory=Mean)
+
+    def add(self, token: int, logits: Floats, reference: Floats | None = None) -> None:
+        ours = _log_softmax(logits)
+        self.loss.add(-ours[token])
+        if reference is not None:
+            theirs = _log_softmax(reference)
+            self.reference_loss.add(-theirs[token])
+            self.divergence.add(np.sum(np.exp(theirs) * (theirs - ours)))
+            self.agreement.add(ours.argmax() == theirs.argmax())
+
+
+def _log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+async def evaluate(
+    model: str,
+    text: str,
+    options: Options,
+    *,
+    against: str | None = None,
+    windows: int | None = None,
+    opener: Opener = Engine.open,
+    progress: Progress = lambda *_: None,
+) -> Scores:
+    """`options.context` is the length of a window, and `windows` the most that are scored."""
+    models = [model] if against is None else [against, model]
+    options, vocabulary = _checked(models, options, len(text.encode()))
+    cut = _windows(models, text, options.context or WINDOW, progress)[:windows]
+    scores, scored = Scores(), (cut.shape[1] - 1) // 2
+
+    async def turn(name: str, first: int, count: int, take: Callable[[int, Floats], None]) -> None:
+        collect()  # the last engine's weights are held by cycles
+        system.trim_heap()
+        async with opener(name, options) as engine:
+            for number, window in enumerate(cut[first : first + count], first):
+                progress("reference" if take is spill_row else "score", number, len(cut))
+                async with aclosing(_predictions(engine, window)) as predictions:
+                    async for token, logits in predictions:
+                        take(token, logits)
+
+    def spill_row(_: int, logits: Floats) -> None:
+        spill.write(logits.tobytes())
+
+    def compare(token: int, logits: Floats) -> None:
+        scores.add(token, logits, np.frombuffer(spill.read(logits.nbytes), np.float32))
+
+    if against is None:
+        await turn(model, 0, len(cut), scores.add)
+        return scores
+    spill, at_once = _spill_file(4 * vocabulary * scored)
+    with spill:
+        for first in range(0, len(cut), at_once):
+            for name, take in ((against, spill_row), (model, compare)):
+                spill.seek(0)
+                await turn(name, first, at_once, take)
+    return scores
+
+
+def _checked(models: list[str], options: Options, text_bytes: int) -> tuple[Options, int]:
+    """Options that suit all the models, and the size of their vocabulary. No weight is read."""
+    if options.trace and len(models) > 1:
+        raise WoodstarError("--trace records one model, so it cannot go with --against")
+    if options.context and options.context < 3:
+        raise WoodstarError("a window needs a --context of at least 3")
+    outlines = [describe(open_checkpoint(name, weights=False)) for name in models]
+    if len(sizes := {outline.vocabulary for outline in outlines}) > 1:
+        raise WoodstarError(
+            f"{' and '.join(models)} cannot be compared: "
+            f"their vocabularies have {outlines[0].vocabulary} and {outlines[1].vocabulary} tokens"
+        )
+    context = options.context or min(WINDOW, *(outline.context for outline in outlines))
+    set_aside = options.set_aside + _SCORING_COST * max(sizes) + 4 * text_bytes
+    options = replace(options, context=context, reuse=False, set_aside=set_aside)
+    for name in models:
+        plan = plan_model(name, options)
+        if (needed := plan.runtime_bytes + _ENCODING_COST * text_bytes) > plan.budget:
+            raise WoodstarError(
+                f"this text needs a budget of at least {needed // MIB + 1}MiB: "
+                "raise --ram or shorten it"
+            )
+    return options, max(sizes)
+
+
+def _windows(models: list[str], text: str, length: int, progress: Progress) -> Ints:
+    """[windows, length], by the first model's tokenizer. What is left over is dropped."""
+    tokenizer = Tokenizer.load(open_checkpoint(models[0], progress=progress))
+    start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    ids = np.concatenate([start, tokenizer.encode(text, special=False)]).astype(np.int32)
+    if len(ids) < length:
+        raise WoodstarError(
+            f"the text has {len(ids)} tokens, and a window takes {length}: "
+            "give a longer one, or lower --context"
+        )
+    spelled = {id: tokenizer.token_bytes(id) for id in np.unique(ids).tolist()}
+    for name in models[1:]:
+        del tokenizer
+        tokenizer = Tokenizer.load(open_checkpoint(name, progress=progress))
+        if any(tokenizer.token_bytes(id) != spelling for id, spelling in spelled.items()):
+            raise WoodstarError(f"{' and '.join(models)} cannot be compared: their tokens differ")
+    cut = ids[: len(ids) // length * length].reshape(-1, length)
+    cut[:, : len(start)] = start
+    return cut
+
+
+async def _predictions(engine: Engine, window: Ints) -> AsyncGenerator[tuple[int, Floats], None]:
+    """Each scored token, with the logits that predicted it."""
+    position = 0
+    async for block in engine.logits(window[:-1].tolist()):
+        for row in range(max(len(window) // 2 - position, 0), len(block)):
+            if not np.isfinite(block[row]).all():
+                raise WoodstarError(f"{engine.name} gave logits that are not finite")
+            yield window[position + row + 1], block[row].copy()
+        position += len(block)
+
+
+def _spill_file(window_bytes: int) -> tuple[IO[bytes], int]:
+    """A file with no name, and how many windows it may hold. /tmp is often memory, so not there."""
+    folder = platformdirs.user_cache_path("woodstar", ensure_exists=True)
+    room = min(MOST_SPILLED_BYTES, shutil.disk_usage(folder).free // 2)
+    return tempfile.TemporaryFile(dir=folder), max(1, room // window_bytes)
