@@ -7,6 +7,7 @@ and among equals the later position goes first, so a prefix outlives what depend
 import errno
 import os
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _SPACE = re.compile("[0-9a-f]{32}")
 _BLOCK = 4096
 _LOW_WATER = 0.9  # eviction frees a tenth at once, so that one scan pays for many saves
 _LOCK_SECONDS = 30
+_LEFT_FREE = 1 << 30  # of the disk, or a hundredth of a smaller one: a cache must not fill it
 
 
 def default_folder() -> Path:
@@ -80,10 +82,16 @@ class Shelf:
     def admit(self, size: int, capacity: int, keep: Collection[Path]) -> None:
         """Count a file before it is written, so that a kill can only make the count too high."""
         used, size = self._counted(), on_disk(size)
-        if used is None or used + size > capacity:
-            used = self.shrink(capacity - size, int(capacity * _LOW_WATER) - size, keep=keep)
-        if used + size > capacity:
-            raise OSError(errno.EFBIG, "the conversation is larger than --cache-size")
+        if used is None:
+            used = self.shrink(capacity, capacity, keep=keep)
+        disk = shutil.disk_usage(self.folder)
+        room = used + disk.free - min(_LEFT_FREE, disk.total // 100) if disk.total else capacity
+        limit = min(capacity, room)
+        if used + size > limit:
+            used = self.shrink(limit - size, int(limit * _LOW_WATER) - size, keep=keep)
+        if used + size > limit:
+            reason = "the conversation is larger than --cache-size"
+            raise OSError(errno.ENOSPC, "the disk is nearly full" if room < capacity else reason)
         self._count(used + size)
 
     def shrink(

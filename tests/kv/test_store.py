@@ -1,8 +1,10 @@
 import os
+import shutil
 import stat
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -118,6 +120,22 @@ def test_a_conversation_larger_than_the_store_keeps_its_start(tmp_path):
     assert "larger than --cache-size" in store.save(computed(GQA, ids(2000))).problem
     assert 200 < len(restored(store, GQA, ids(2000))) < 600
     assert saved_bytes(tmp_path) <= 40_000
+
+
+def test_the_store_makes_way_before_it_fills_the_disk(tmp_path, monkeypatch):
+    disk, others = 100_000_000, 98_800_000
+
+    def usage(_):
+        return SimpleNamespace(total=disk, free=disk - others - saved_bytes(tmp_path))
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    store = store_in(tmp_path)
+    for seed in range(12):
+        assert store.save(computed(GQA, ids(600, seed))).problem is None
+        assert usage(tmp_path).free >= disk // 100
+    assert [store.lookup([*ids(600, seed), 0]) for seed in (0, 11)] == [0, 600]
+    others = disk - saved_bytes(tmp_path)
+    assert "disk is nearly full" in store.save(computed(GQA, ids(600, 12))).problem
 
 
 def test_a_pool_without_room_is_reported_and_leaves_the_state_alone(tmp_path):
