@@ -141,11 +141,6 @@ class Conversation:
             )
         return self._commit(keys, list(turns), state, request)
 
-    def rewind(self, length: int) -> Transfer:
-        """Forget everything from `length` on."""
-        turns = [turn for turn in self.turns if turn.start < length]
-        return self._commit(self.keys[:length], turns, None, NO_REQUEST)
-
     @property
     def _saved(self) -> Companion:
         return self._file.found.companion or Companion(self._header)
@@ -154,28 +149,22 @@ class Conversation:
         checksum = self._saved.snapshots.get(length)
         return None if checksum is None else self._file.snapshot(checksum)
 
-    def _commit(
-        self, keys: list[int], turns: list[Turn], state: State | None, request: int
-    ) -> Transfer:
+    def _commit(self, keys: list[int], turns: list[Turn], state: State, request: int) -> Transfer:
         began, saved = perf_counter(), self._saved
         kept = common_prefix(saved.keys[: self.rows], keys)
         header, identity = (
             (saved.header, saved.identity) if kept else (self._header, self._identity)
         )
-        end, carried = kept, {}
-        if state is not None:
-            state.snapshot()
-            end = common_prefix(state.keys, keys)
-            slots = state.pool.slots.array
-            carried = {at: slots[slot] for at, slot in state.snapshots.items() if at <= end}
-            if (end > kept or carried) and not (state.exact and identity == self._identity):
-                identity = replace(self._identity, arithmetic=UNKNOWN)
+        state.snapshot()
+        end, slots = common_prefix(state.keys, keys), state.pool.slots.array
+        carried = {at: slots[slot] for at, slot in state.snapshots.items() if at <= end}
+        if (end > kept or carried) and not (state.exact and identity == self._identity):
+            identity = replace(self._identity, arithmetic=UNKNOWN)
         snapshots = {at: checksum for at, checksum in saved.snapshots.items() if at <= kept}
         new = Companion(header, identity, keys, turns, saved.checksums[:kept], snapshots)
         self.keys, self.turns = keys.copy(), turns.copy()
         try:
-            batches = () if state is None else gather(state, kept, end, header)
-            written = self._file.commit(new, batches, carried)
+            written = self._file.commit(new, gather(state, kept, end, header), carried)
             done = Transfer(self.rows - kept, written)
         except OSError as error:
             done = Transfer(problem=f"{self.path} could not be saved: {cause(error)}")

@@ -4,7 +4,7 @@ Earlier turns are never rendered again, so a template that would write them diff
 (a new date, reasoning dropped) costs no prefill.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import pairwise
@@ -138,12 +138,16 @@ class Chat:
         said = with_audio(audio_parts([asked.message]), text)
         return self._answer(*self._ask(self.ids[: asked.start], self._turns[:-2], said), sampling)
 
+    def prefill(self) -> Generation:
+        """Compute and save whatever rows the conversation lacks, as after `rebuild`."""
+        self._check_idle()
+        return self._submit(self.ids, Sampling(max_tokens=0), lambda _: self._turns)
+
     async def undo(self) -> None:
         """Forget the last turn."""
         start = self._last_exchange()[0].start
         self.ids, self._turns = self.ids[:start], self._turns[:-2] if start else []
-        if self._file:
-            _require_saved(await run_sync(self._file.rewind, start))
+        await self._save_edit()
 
     async def drop_oldest(self, turns: int) -> None:
         """Forget the first turns, keeping the system prompt. The rest is prefilled again."""
@@ -162,11 +166,15 @@ class Chat:
             )
 
     async def _rewrite(self, first: int) -> None:
-        """Retell the conversation. A file keeps the rows that still apply."""
         self.ids, self._turns = await run_sync(self._retell, first)
+        await self._save_edit()
+
+    async def _save_edit(self) -> None:
+        """A file keeps the rows that still apply."""
         if self._file:
             save = partial(self._file.save, self._engine.empty_state(), edit=True)
-            _require_saved(await run_sync(save, self._turns, self.ids))
+            if problem := (await run_sync(save, self._turns, self.ids)).problem:
+                raise WoodstarError(problem)
 
     def _ask(self, ids: list[int], turns: list[Turn], said: object) -> tuple[list[int], list[Turn]]:
         """The prompt and the turns once the user has added a message with that content."""
@@ -181,12 +189,19 @@ class Chat:
         return prompt, [*turns, Turn(asked, len(ids))]
 
     def _answer(self, ids: list[int], turns: list[Turn], sampling: Sampling | None) -> Generation:
+        def transcript(answer: str) -> list[Turn]:
+            return [*turns, Turn({"role": "assistant", "content": answer}, len(ids))]
+
+        return self._submit(ids, sampling, transcript)
+
+    def _submit(
+        self, ids: list[int], sampling: Sampling | None, transcript: Callable[[str], list[Turn]]
+    ) -> Generation:
         def commit(request: Request, state: State) -> Transfer:
             choice = request.samples[0].choice
             if choice is None or not request.prefilled_at:
                 return Transfer()
-            answered = Turn({"role": "assistant", "content": choice.text}, len(ids))
-            self.ids, self._turns = ids + choice.token_ids, [*turns, answered]
+            self.ids, self._turns = ids + choice.token_ids, transcript(choice.text)
             if self._file is None:
                 return Transfer()
             return self._file.save(state, self._turns, self.ids, edit=True, request=request.id)
@@ -232,8 +247,3 @@ class Chat:
     def _check_idle(self) -> None:
         if self._latest and not self._latest.settled:
             raise WoodstarError("the last answer is still running: await its result, or close it")
-
-
-def _require_saved(done: Transfer) -> None:
-    if done.problem:
-        raise WoodstarError(done.problem)

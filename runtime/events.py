@@ -82,7 +82,7 @@ class IO:
     expert_hits: int = 0
     expert_misses: int = 0
     kv_bytes_read: int = 0
-    kv_bytes_written: int = 0  # a named file's; the automatic store writes after the Result
+    kv_bytes_written: int = 0  # the store writes after the Result: see `Generation.saved`
 
 
 @dataclass(frozen=True, slots=True)

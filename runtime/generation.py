@@ -86,6 +86,13 @@ class Generation:
             await anext(self)
         return self._result
 
+    async def saved(self) -> Result:
+        """The result once the store has the request's state, so that it tells of that save too."""
+        await self.result()
+        for save in self._request.saves:
+            await finished(save)
+        return self._summarise()
+
     def fork(self, index: int = 0) -> Prefix:
         """The prompt, and the tokens of one sample that have been taken so far."""
         request, sample = self._request, self._request.samples[index]
@@ -121,7 +128,8 @@ class Generation:
         request, started = self._request, self._request.started
         choices = [sample.choice for sample in request.samples if sample.choice]
         counts = self._engine.hooks.totals.request(request.id)
-        problem = request.committed and request.committed.result().problem
+        writes = filter(None, (*request.saves, request.committed))
+        problems = [write.result().problem for write in writes if write.done()]
         began = request.started_at or request.ended_at
         prefilled = request.prefilled_at or request.ended_at
         return Result(
@@ -139,5 +147,5 @@ class Generation:
                 decode_s=request.ended_at - prefilled,
             ),
             started.divergence if started else None,
-            (*request.warnings, *([problem] if problem else [])),
+            tuple(dict.fromkeys(filter(None, (*request.warnings, *problems)))),
         )

@@ -50,6 +50,7 @@ class Request:
     error: Exception | None = None
     started: Started | None = None
     committed: Future[Transfer] | None = None
+    saves: list[Future[Transfer]] = field(default_factory=list)  # to the store
     chunk: int = 0  # the most of its prompt in one step
     scored: int = 0  # positions whose logits have gone to `logits`
     warnings: list[str] = field(default_factory=list)

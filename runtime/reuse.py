@@ -74,7 +74,8 @@ class Reuse:
             self.cache.insert(state)
         save |= len(state.snapshots) > _KEPT_SNAPSHOTS
         if save and self._store and state and not request.conversation:
-            self._watch(self._writer.submit(self._save, self._store, state.fork(), request.id))
+            write = self._writer.submit(self._save, self._store, state.fork(), request.id)
+            request.saves.append(self._watch(write))
         state.drop_snapshots(_KEPT_SNAPSHOTS)
         if state.snapshots:  # or a long prompt's would take the experts' memory
             self._trim(self._spare(state))

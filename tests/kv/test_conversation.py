@@ -14,6 +14,7 @@ from tests.kv.support import (
     assert_valid,
     computed,
     contents,
+    empty,
     feed,
     first_rows,
     ids,
@@ -92,7 +93,8 @@ def test_an_edit_syncs_the_lower_count_then_the_data_then_the_new_count(path, mo
 def test_undo_is_saved_at_once(path, layout):
     write_conversation(path, layout, KEYS, [30, 64, 80])
     with open_conversation(path, layout) as conversation:
-        assert conversation.rewind(conversation.turns[-1].start).problem is None
+        done = conversation.save(empty(layout), conversation.turns[:-1], KEYS[:64], edit=True)
+        assert done.problem is None
     with open_conversation(path, layout) as conversation:
         assert conversation.turns == turns_at(0, 30)
         assert loaded(conversation, layout).keys == conversation.keys == KEYS[:64]

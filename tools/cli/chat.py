@@ -78,7 +78,7 @@ async def _converse(
         open_engine(model, options) as engine,
         Chat.open(engine, kv, rebuild=rebuild, **framing) as conversation,
     ):
-        await _Dialogue(engine, conversation, keyboard, sampling).run(kv)
+        await _Dialogue(engine, conversation, keyboard, sampling).run(kv, rebuild)
 
 
 @dataclass
@@ -89,9 +89,13 @@ class _Dialogue:
     sampling: "Sampling"
     last_speed: str = "no answer yet"
 
-    async def run(self, kv: Path | None) -> None:
+    async def run(self, kv: Path | None, rebuild: bool) -> None:
         """After an error a person may go on. A script ends, as its later lines rest on it."""
         self._greet(kv)
+        if rebuild and 0 < len(self.chat.ids) <= self.engine.plan.context:  # else /drop comes first
+            result = await answers.follow(self.chat.prefill(), stream=False)
+            if answers.was_stopped(result):
+                raise KeyboardInterrupt
         while (line := await self.keyboard.read("> ")) is not None:
             try:
                 if (line := line.strip()) in ("/exit", "/quit"):

@@ -71,7 +71,8 @@ def run(
         raise WoodstarError(f"{' and '.join(given)} each give the prompt: choose one")
     if audio and (prompts or raw or ids is not None):
         raise WoodstarError("--audio is part of one message: it takes no --prompts, --raw or --ids")
-    if not given and not audio and (sys.stdin is None or sys.stdin.isatty()):
+    piped = sys.stdin is not None and not sys.stdin.isatty()
+    if not (given or audio or rebuild or piped):
         raise WoodstarError('there is no prompt: give -p "TEXT", --prompt-file, --ids or --prompts')
     if kv and (prompts or best):
         raise WoodstarError("--kv keeps one answer, the first: it takes no --prompts or --best")
@@ -90,9 +91,9 @@ def run(
         run_async(job.answer, Record("--ids", ids=whole_numbers(ids, "--ids")), kv, rebuild)
     else:
         if prompt is None:
-            prompt = read_text(prompt_file or STDIN) if prompt_file or not audio else ""
+            prompt = read_text(prompt_file or STDIN) if prompt_file or (piped and not audio) else ""
             prompt = prompt if raw else prompt.lstrip("\n").rstrip()
-        if not prompt and not audio:
+        if not prompt and not audio and (given or not rebuild):
             raise WoodstarError("the prompt is empty")
         record = Record("-p", [{"role": "user", "content": prompt}])
         run_async(job.answer, record, kv, rebuild, _read_clips(model, audio) if audio else [])
@@ -106,6 +107,10 @@ def _read_clips(model: str, paths: list[Path]) -> list[dict[str, str]]:
 
     format = describe(open_checkpoint(model, weights=False)).audio_format()
     return [read_audio(path, format) for path in paths]
+
+
+def _cut(engine: "Engine") -> str:
+    return f"the answer was cut: the context of {engine.plan.context} tokens is full"
 
 
 @dataclass(frozen=True)
@@ -134,18 +139,21 @@ class _Job:
                 send = chat.send_raw if self.raw else partial(chat.send, audio=clips)
                 if record.ids:
                     generation = chat.send_raw(record.ids, self.sampling)
+                elif (text := record.messages[0]["content"]) or clips:
+                    generation = send(text, self.sampling)
                 else:
-                    generation = send(record.messages[0]["content"], self.sampling)
+                    generation = chat.prefill()
             else:
                 for message in record.messages:
                     message["content"] = with_audio(clips, message["content"])
                 generation = engine.generate(self._encode(engine, record), self.sampling)
             stream = self.sampling.n == 1 and not self.as_json
-            result = await answers.follow(generation, stream=stream)
+            await answers.follow(generation, stream=stream)
+            result = await generation.saved()
             if not stream:
                 self._show(engine, result)
             if answers.filled_context(engine, result):
-                notify(f"the answer was cut: the context of {engine.plan.context} tokens is full")
+                notify(_cut(engine))
             notify(answers.speed(result))
             notify(answers.cost(engine))
         if answers.was_stopped(result):
@@ -160,7 +168,7 @@ class _Job:
         async with open_engine(self.model, self.options) as engine:
             for record in records:  # a bad line is found before any long work
                 try:
-                    await engine.generate(self._encode(engine, record), self.sampling).aclose()
+                    engine.request(self._encode(engine, record), self.sampling)
                 except WoodstarError as error:
                     raise WoodstarError(f"{record.place}: {error}") from None
             waiting, ready = deque(enumerate(records, 1)), dict[int, Result]()
@@ -170,8 +178,12 @@ class _Job:
                 nonlocal shown, tokens
                 while waiting:
                     number, record = waiting.popleft()
-                    ids = self._encode(engine, record)
-                    ready[number] = await engine.generate(ids, self.sampling).result()
+                    generation = engine.generate(self._encode(engine, record), self.sampling)
+                    ready[number] = answer = await generation.saved()
+                    cut = [_cut(engine)] * answers.filled_context(engine, answer)
+                    for notice in (*answer.warnings, *cut):
+                        meter.clear()
+                        notify(f"{record.place}: {notice}")
                     while result := ready.pop(shown + 1, None):
                         shown, tokens = shown + 1, tokens + result.usage.completion_tokens
                         if sys.stdout.isatty():

@@ -92,6 +92,26 @@ async def test_undo_retry_and_edit_pay_only_for_what_changed(path):
         assert said(chat) == ["be brief", "anew"]
 
 
+async def test_an_undo_spares_an_earlier_turn_that_had_no_answer(path):
+    async with opened() as engine, Chat.open(engine, path) as chat:
+        await chat.send("a document", sampling(0)).result()
+        await chat.send("a question", sampling()).result()
+        await chat.undo()
+    resumed, _ = await talk(path)
+    assert (resumed.turns, resumed.messages, resumed.ids) == (1, chat.messages, chat.ids)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+async def test_a_rebuild_needs_no_new_turn(path, family):
+    first, _ = await talk(path, "one", model=tiny.safetensors(family))
+    tuned = tiny.safetensors(family, seed=1)
+    async with opened(tuned) as engine, Chat.open(engine, path, rebuild=True) as chat:
+        await chat.prefill().result()
+    assert (chat.ids, chat.messages) == (first.ids, first.messages)
+    _, (result,) = await talk(path, "two", model=tuned)
+    assert result.usage.cached_tokens == len(first.ids)
+
+
 async def test_a_cancelled_answer_is_kept_and_a_cancelled_question_is_not(path):
     async with opened() as engine, Chat.open(engine, path) as chat:
         async with chat.send("one", sampling(None)) as answer:

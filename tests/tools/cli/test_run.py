@@ -118,6 +118,34 @@ def test_the_store_is_kept_only_when_asked_for(woodstar, model, tmp_path):
     assert cached(*store) > 64
 
 
+@pytest.mark.parametrize("source", ["--prompt-file", "--prompts"])
+def test_json_tells_what_the_store_took_or_why_it_took_nothing(woodstar, model, tmp_path, source):
+    file = tmp_path / "prompt"
+    file.write_text('"hello"')
+    arguments = ("run", model, source, file, *SHORT, "--json", "--cache-dir")
+    written = woodstar(*arguments, tmp_path / "store").json["io"]["kv_bytes_written"]
+    assert written == sum(run.stat().st_size for run in tmp_path.glob("store/*/*.run")) > 0
+    (warning,) = woodstar(*arguments, file / "store").json["warnings"]
+    assert "could not save" in warning
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_rebuild_with_nothing_to_say_is_still_done(woodstar, model, tmp_path, command):
+    named, tuned = ("--kv", tmp_path / "a.coli_kv", *SHORT), tiny.safetensors("deepseek_v3", seed=1)
+    first = woodstar("run", model, "-p", "one", *named, "--json").json["usage"]
+    ran = finish(start(command, tuned, *named, "--rebuild"), b"")
+    assert (ran.status, ran.out) == (0, ""), ran.err
+    ran = woodstar("run", tuned, "-p", "two", *named, "--json")
+    assert "1 turn" in ran.err and ran.json["usage"]["cached_tokens"] == first["prompt_tokens"] + 6
+
+
+def test_a_batch_says_which_answers_the_context_cut(woodstar, model, tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text(f"[1]\n{[1] * 30}\n")
+    err = woodstar("run", model, "--prompts", file, *SHORT, "--context", 32).err
+    assert "line 2: the answer was cut" in err and "line 1" not in err
+
+
 def test_an_answer_cut_by_the_context_says_so(woodstar, model):
     assert "is full" in woodstar("run", model, "-p", "hi", *GREEDY, "--context", 32).err
     assert "context of 32" in woodstar("run", model, "-p", "x" * 40, "--context", 32).error
