@@ -107,6 +107,7 @@ class Chat:
     ) -> Generation:
         """`audio` holds parts from `Engine.read_audio`, which come before the text."""
         self._check_idle()
+        self._engine.check_length(text)
         return self._answer(*self._ask(self.ids, self._turns, with_audio(audio, text)), sampling)
 
     def send_raw(self, prompt: str | Sequence[int], sampling: Sampling | None = None) -> Generation:
@@ -117,7 +118,8 @@ class Chat:
             added = self._engine.encode(prompt)
         elif isinstance(prompt, str):
             so_far = tokenizer.decode(map(token_of, known[known[0] == tokenizer.bos_id :]))
-            added = tokenizer.encode(prompt.removeprefix(so_far), special=True)
+            self._engine.check_length(rest := prompt.removeprefix(so_far))
+            added = tokenizer.encode(rest, special=True)
         else:
             added = self._engine.encode(prompt)
             # The last token was sampled but never fed, so a caller may well leave it out.
@@ -135,6 +137,7 @@ class Chat:
         asked, answered = self._last_exchange()
         if text is None:
             return self._answer(self.ids[: answered.start], self._turns[:-1], sampling)
+        self._engine.check_length(text)
         said = with_audio(audio_parts([asked.message]), text)
         return self._answer(*self._ask(self.ids[: asked.start], self._turns[:-2], said), sampling)
 

@@ -46,6 +46,8 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 # A step takes the GIL back after each kernel, and waits this long for a thread busy in Python.
 SWITCH_INTERVAL_S = 0.0002
 
+_COUNTED_CHARACTERS = 1 << 16  # at a time, of a text that may be far too long
+
 _request_numbers = count()  # across engines, which may share hooks
 
 
@@ -132,14 +134,36 @@ class Engine:
         return self._parts.reuse.pool.resident_bytes
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Checked ids. For tools or thinking, use `chat_format.encode`. Safe in any thread."""
+        """Checked ids. For tools or thinking, use `encode_messages`. Safe in any thread."""
         if isinstance(prompt, str):
+            self.check_length(prompt)
             ids = self.tokenizer.encode_prompt(prompt)
         elif isinstance(next(iter(prompt), None), Mapping):
-            ids = self.chat_format.encode(cast(Sequence[Mapping[str, Any]], prompt))
+            ids = self.encode_messages(cast(Sequence[Mapping[str, Any]], prompt))
         else:
             ids = list(cast(Sequence[int], prompt))
         return list(map(self._checked, ids))
+
+    def encode_messages(self, messages: Sequence[Mapping[str, Any]], **framing: Any) -> list[int]:
+        """`chat_format.encode`, after `check_length`. A template may cut what a model said."""
+        for message in messages:
+            asked = isinstance(message, Mapping) and message.get("role") in ("system", "user")
+            if asked and isinstance(text := message.get("content"), str):
+                self.check_length(text)
+        return self.chat_format.encode(messages, **framing)
+
+    def check_length(self, text: str) -> None:
+        """Refuse text that is far longer than the context, before its ids can pass the budget."""
+        context, tokens = self.plan.context, 0
+        if len(text) <= max(2 * context, _COUNTED_CHARACTERS):
+            return
+        for start in range(0, len(text), _COUNTED_CHARACTERS):
+            piece = text[start : start + _COUNTED_CHARACTERS]
+            if (tokens := tokens + len(self.tokenizer.encode(piece, special=True))) > 2 * context:
+                about = tokens * len(text) // (start + len(piece))
+                raise ContextFull(
+                    f"the prompt has about {about} tokens, and the context is {context}"
+                )
 
     def _checked(self, token: object) -> int:
         if isinstance(token, Frame):
@@ -232,6 +256,7 @@ class Engine:
     ) -> Request:
         """A checked request, not yet submitted."""
         if after is not None and isinstance(prompt, str):  # no second beginning-of-text token
+            self.check_length(prompt)
             prompt = self.tokenizer.encode(prompt, special=True)
         keys, vectors = self.encode(prompt), {}
         hidden, context = self.architecture.hidden, self.plan.context

@@ -178,7 +178,7 @@ class _Dialogue:
     def _fits_alone(self, text: str) -> bool:
         """Whether dropping turns can help at all."""
         system = [message for message in self.chat.messages[:1] if message["role"] == "system"]
-        alone = self.engine.chat_format.encode([*system, {"role": "user", "content": text}])
+        alone = self.engine.encode_messages([*system, {"role": "user", "content": text}])
         return len(alone) < self.engine.plan.context
 
     async def _offer_to_drop(self, full: WoodstarError, turns: int) -> bool:

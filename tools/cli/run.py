@@ -214,7 +214,7 @@ class _Job:
             return engine.encode(text)
         if system is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        return engine.chat_format.encode(
+        return engine.encode_messages(
             messages, think=self.framing["think"], template_kwargs=self.framing["template_kwargs"]
         )
 

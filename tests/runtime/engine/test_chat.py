@@ -1,5 +1,6 @@
 import json
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -137,6 +138,28 @@ async def test_a_full_context_changes_nothing_until_old_turns_are_dropped(path):
     resumed, _ = await talk(path)
     assert (said(resumed), resumed.messages[2]) == (["sys", "2" * 5, "3" * 15], kept)
     assert resumed.ids == chat.ids
+
+
+async def test_text_far_past_the_context_is_refused_before_its_ids_take_memory():
+    text = "many words " * 200_000
+    async with opened(context=256) as engine, Chat.open(engine) as chat:
+        await chat.send("one", sampling()).result()
+        prefix = await engine.prefill("one")
+        for ask in (
+            lambda: engine.generate(text),
+            lambda: engine.generate(text, after=prefix),
+            lambda: engine.generate([{"role": "user", "content": text}]),
+            lambda: chat.send(text),
+            lambda: chat.send_raw(text),
+            lambda: chat.retry(text=text),
+        ):
+            tracemalloc.start()
+            try:
+                with pytest.raises(ContextFull, match=r"about \d{7} tokens, .* context is 256"):
+                    ask()
+                assert tracemalloc.get_traced_memory()[1] < 2 * len(text)
+            finally:
+                tracemalloc.stop()
 
 
 async def test_other_weights_leave_the_file_untouched_until_it_is_rebuilt(path):
