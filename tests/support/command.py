@@ -1,6 +1,7 @@
 """The `woodstar` command, in this process or in one of its own."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from woodstar.tools.cli import main
 
 PROGRAM = [sys.executable, "-m", "woodstar.tools.cli"]
 # For `python -c`: runs a command, then prints the peak resident size.
-MEASURED = """
+_MEASURED = """
 import sys
 from woodstar.pager.system import peak_resident_bytes
 from woodstar.tools.cli import main
@@ -57,3 +58,11 @@ def start(*arguments, **settings):
 def finish(process, stdin=None):
     out, err = process.communicate(stdin, timeout=300)
     return Ran(process.returncode, out.decode(), err.decode())
+
+
+def at_the_smallest_budget(*arguments):
+    """The budget that a refusal names, and the peak resident size of a run with it, in bytes."""
+    refusal = finish(start(*arguments, "--ram", "50MiB")).error
+    least = int(re.search(r"at least (\d+)MiB", refusal)[1]) << 20
+    command = [sys.executable, "-c", _MEASURED, *map(str, (*arguments, "--ram", least))]
+    return least, int(subprocess.check_output(command).split()[-1])

@@ -3,16 +3,13 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from tests.support import tiny
 from tests.support.bare import reference_logits
-from tests.support.command import MEASURED, finish, start
+from tests.support.command import at_the_smallest_budget
 from woodstar.runtime.checkpoint import open_checkpoint
-from woodstar.runtime.options import MIB
 from woodstar.runtime.text import Tokenizer
 from woodstar.tools import evaluate
 
@@ -99,7 +96,5 @@ def test_two_models_that_each_fill_the_budget_stay_inside_it(text, tmp_path):
     sizes = {"hidden_size": 1024, "vocab_size": 60_000, "intermediate_size": 1024}
     model = tiny.write_sparse(tmp_path / "model", tiny.config("granitemoe", **sizes))
     flags = ["--text", text, "--context", "160", "--threads", "1"]
-    arguments = ["eval", model, "--against", model, *flags, "--ram"]
-    least = int(re.search(r"at least (\d+)MiB", finish(start(*arguments, "50MiB")).error)[1])
-    command = [sys.executable, "-c", MEASURED, *arguments, f"{least}MiB"]
-    assert int(subprocess.check_output(command).split()[-1]) <= least * MIB
+    least, peak = at_the_smallest_budget("eval", model, "--against", model, *flags)
+    assert peak <= least

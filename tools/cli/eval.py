@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,7 @@ from woodstar.tools.cli.running import open_engine, run_async
 from woodstar.tools.inputs import read_text
 
 if TYPE_CHECKING:
+    from woodstar.runtime.engine import Engine
     from woodstar.tools.evaluate import Scores
 
 _LABELS = {
@@ -39,9 +41,13 @@ def evaluate(
     """Measure perplexity on a text, and the divergence from a second model."""
     from woodstar.tools import evaluate as scoring
 
+    def opener(name: str, options: Options) -> AbstractAsyncContextManager["Engine"]:
+        meter.clear()  # opening has a bar of its own
+        return open_engine(name, options)
+
     with Meter() as meter:
         work = partial(
-            scoring.evaluate, against=against, windows=windows, opener=open_engine, progress=meter
+            scoring.evaluate, against=against, windows=windows, opener=opener, progress=meter
         )
         scores = run_async(work, model, read_text(text), options)
     figures, tokens = _figures(scores), scores.loss.count

@@ -13,11 +13,12 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.runtime.checkpoint.test_hub import hub  # noqa: F401
 from tests.support import tiny
 from tests.support.bare import Bare, prompt
-from tests.support.command import MEASURED, PROGRAM
+from tests.support.command import at_the_smallest_budget
 from woodstar.runtime.checkpoint import open_checkpoint
-from woodstar.runtime.options import MIB, Options
+from woodstar.runtime.options import Options
 from woodstar.tools.convert import tensors
 from woodstar.tools.convert.conversion import convert
 from woodstar.tools.convert.settings import LAYOUTS
@@ -109,6 +110,14 @@ def test_an_unchecked_family_is_refused_by_name(woodstar, out, family):
     )
 
 
+def test_a_hub_id_gives_the_file_that_its_folder_does(woodstar, hub, tmp_path, out):  # noqa: F811
+    folder = shutil.copytree(tiny.safetensors(), hub.root / "team/tiny")
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    assert woodstar("convert", "team/tiny", out).status == 0
+    assert woodstar("convert", folder, tmp_path / "local.gguf").status == 0
+    assert filecmp.cmp(out, tmp_path / "local.gguf", shallow=False)
+
+
 def test_a_gguf_is_refused(woodstar, out):
     assert "is a GGUF already" in woodstar("convert", tiny.gguf(), out).error
 
@@ -187,12 +196,20 @@ def test_a_partial_file_that_is_not_this_runs_is_left_alone(woodstar, out):
 def test_tensors_larger_than_the_smallest_budget_are_converted_inside_it(tmp_path, out):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
     source = tiny.write_sparse(tmp_path / "source", tiny.config("granitemoe", **sizes))
-    arguments = ["convert", source, out, "--threads", "8", "--ram"]
-    refused = subprocess.run([*PROGRAM, *arguments, "50MiB"], capture_output=True, text=True)
-    least = int(re.search(r"at least (\d+)MiB", refused.stderr)[1])
-    assert least * MIB < 4 * 12 * 2 * 2048 * 1024  # gate and up, as float32
-    command = [sys.executable, "-c", MEASURED, *arguments, f"{least}MiB"]
-    assert int(subprocess.check_output(command).split()[-1]) <= least * MIB
+    least, peak = at_the_smallest_budget("convert", source, out, "--threads", 8)
+    assert peak <= least < 4 * 12 * 2 * 2048 * 1024  # gate and up, as float32
+
+
+def test_the_largest_tokenizers_are_converted_inside_the_smallest_budget(tmp_path, out):
+    source = tiny.write_sparse(tmp_path / "source", tiny.config("granitemoe", vocab_size=160_000))
+    spec = json.loads((source / "tokenizer.json").read_text())
+    words = [f"\u0120w{number:06}" for number in range(159_000)]
+    spec["model"]["vocab"] |= {word: id for id, word in enumerate(words, 1000)}
+    spec["model"]["merges"] = [[word[:cut], word[cut:]] for word in words for cut in (3, 5)]
+    spec["added_tokens"][-1]["content"] = "\U0001f999"  # so that Python holds 4 bytes a character
+    (source / "tokenizer.json").write_text(json.dumps(spec, indent=2, ensure_ascii=False), "utf-8")
+    least, peak = at_the_smallest_budget("convert", source, out)
+    assert peak <= least
 
 
 def test_plan_foretells_the_converted_files_plan_when_the_disk_is_the_limit(
