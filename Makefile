@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := kv pager runtime tools traces
+DEVICE ?= cuda
+BENCH ?= --vram 3GiB --ram 4GiB
 
-.PHONY: demo test test-real lint
+.PHONY: demo test test-real test-gpu lint
 
 demo: .venv/.installed
 	$(BIN)/woodstar run --ram 1GiB --temperature 0 --max-tokens 200 \
@@ -13,6 +15,11 @@ test: .venv/.installed-dev
 
 test-real: .venv/.installed-dev
 	$(BIN)/pytest -m real --timeout 3600
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest --device $(DEVICE) tests/runtime/backends/test_torch.py \
+		tests/runtime/engine/test_device.py
+	$(BIN)/woodstar bench device --backend torch --device $(DEVICE) $(BENCH)
 
 lint: .venv/.installed-dev .links
 	$(BIN)/ruff check .

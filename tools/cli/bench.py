@@ -1,8 +1,9 @@
-"""`woodstar bench`: conversation, fork, speed and serve."""
+"""`woodstar bench`: conversation, fork, speed, serve and device."""
 
 import json
 from dataclasses import asdict, replace
 from datetime import datetime
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Literal, TypeAlias
@@ -251,3 +252,34 @@ def serve(
         summary = f"llama.cpp {peer.version()}\n{bench.conversation_summary(talks)}"
     document = {**subject.settings, **results}
     show(json.dumps(document, default=str) if as_json else f"{subject.title}\n\n{summary}")
+
+
+@app.command()
+@shared(options=model_options)
+def device(
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    prompt_tokens: Annotated[int, count("Tokens to prefill.", least=16)] = 512,
+    decode_tokens: Annotated[int, count("Tokens to decode.", least=4)] = 128,
+    text: Text = None,
+    repeat: Repeat = 3,
+    as_json: Json = False,
+) -> None:
+    """Time the torch backend beside the cpu backend and transformers, in the same memory."""
+    from woodstar.runtime.checkpoint import open_checkpoint
+    from woodstar.tools.bench import device as bench
+    from woodstar.tools.bench.subject import survey
+    from woodstar.tools.bench.trial import Trial, context_for
+
+    if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
+        raise WoodstarError('this needs transformers and accelerate: run pip install ".[dev]"')
+    if options.backend != "torch" or open_checkpoint(model, weights=False).kind == "gguf":
+        raise WoodstarError("this needs --backend torch, and a checkpoint in safetensors")
+    context = context_for(0, prompt_tokens, decode_tokens)
+    options = replace(options, context=options.context or context)
+    subject = survey(model, options, prose(text, context))
+    subject.needs(context, "a run")
+    trial = Trial(subject.passage(prompt_tokens), 0, decode_tokens, warm=True)
+    rows = [bench.as_json(*side) for side in bench.measure(subject, trial, repeat).items()]
+    document = json.dumps({**subject.settings, "rows": rows}, default=str)
+    show(document if as_json else f"{subject.title}\n\n{bench.summary(rows)}")

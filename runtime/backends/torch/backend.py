@@ -279,7 +279,8 @@ class TorchBackend:
         total = torch.zeros_like(x, dtype=torch.float32 if self.device == "mps" else torch.float64)
         for resident in chain.from_iterable(waves):
             buffers = [b if isinstance(b, Tensor) else on_host(b) for b in resident.buffers]
-            gate, up, down = map(Packed, shape.formats, shapes, buffers, buffers[3:] or [None] * 3)
+            scales: Sequence[Tensor | None] = buffers[3:] or (None,) * 3
+            gate, up, down = map(Packed, shape.formats, shapes, buffers, scales)
             biases = shape.gate_up_bias, shape.down_bias
             first_bias, last_bias = (b if b is None else b[resident.expert] for b in biases)
             start, stop = chosen.searchsorted([resident.expert, resident.expert + 1]).tolist()

@@ -21,9 +21,10 @@ def words(data: Tensor, size: int) -> Tensor:
 
 
 def fields(data: Tensor, bits: int, run: int = 1, count: int = 0) -> Tensor:
-    """Each `run` of items gives its lowest fields of `bits`, then its next: `count`, or a byte's."""
+    """Each `run` of items gives its lowest fields, then its next: `count`, or all in a byte."""
     shifts = torch.arange(count or 8 // bits, dtype=data.dtype, device=data.device) * bits
-    return (data.reshape(len(data), -1, 1, run) >> shifts[:, None] & 2**bits - 1).flatten(1)
+    shifted = data.reshape(len(data), -1, 1, run) >> shifts[:, None]
+    return shifted.flatten(1) & (1 << bits) - 1
 
 
 def scaled(scales: Tensor, values: Tensor) -> Tensor:

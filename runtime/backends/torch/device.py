@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from woodstar.runtime.backends import STAGING_BUFFERS, STAGING_BYTES
 from woodstar.traces.errors import WoodstarError
@@ -15,7 +16,7 @@ from woodstar.traces.errors import WoodstarError
 
 def on_host(values: NDArray[Any]) -> Tensor:
     """The same memory. Unlike `from_numpy`, it takes the read-only mapping of a checkpoint."""
-    return torch.from_dlpack(values)
+    return from_dlpack(values)
 
 
 def free_bytes(device: str) -> int:
@@ -72,7 +73,7 @@ class Uploader:
         with self._streams.stream(self._side):
             self._side.wait_event(after)
             for source, target in pairs:
-                pieces = on_host(source).split(STAGING_BYTES), target.split(STAGING_BYTES)
+                pieces = (torch.split(each, STAGING_BYTES) for each in (on_host(source), target))
                 for piece, place in zip(*pieces, strict=True):
                     buffer, drained = self._buffers[0]
                     drained.synchronize()

@@ -35,7 +35,7 @@ def _step(blocks: Tensor) -> Tensor:
 
 
 def _with_minimums(steps: Tensor, scales: Tensor, minimums: Tensor, codes: Tensor) -> Tensor:
-    scale_step, minimum_step = floats(steps).split(1, 1)
+    scale_step, minimum_step = floats(steps).chunk(2, 1)
     return scaled(scale_step * scales, codes).sub_((minimum_step * minimums)[..., None])
 
 

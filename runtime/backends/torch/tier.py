@@ -80,7 +80,7 @@ class ExpertTier:
     def _upload(self, layer: int, resident: Resident) -> OnDevice:
         cache, pool = self._cache, self._cache.pool_of[layer]
         key = layer * cache.experts + resident.expert
-        # The last upload is still held, as its slot would make this one wait, unless it is the only.
+        # The last upload's slot is still being read, so it is taken only if there is no other.
         previous = list(cache.held)
         admitted = cache.admit(deque([key]))
         cache.release(previous)

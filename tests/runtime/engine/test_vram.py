@@ -1,0 +1,119 @@
+"""The torch backend's budgets, and whether each tensor is on the side that it should be."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+
+from tests.runtime.engine.support import opened, sampling
+from tests.runtime.engine.test_memory import linux, run_outside
+from tests.support import tiny
+from tests.support.bare import Bare, prompt
+from tests.support.device import NAME, PretendDevice
+from woodstar.runtime import Options, backends, engine, plan_model
+from woodstar.runtime.backends.torch import device, opening
+from woodstar.runtime.options import MIB
+from woodstar.traces.errors import WoodstarError
+
+pytestmark = pytest.mark.anyio
+
+ON_IT = {"backend": "torch", "device": NAME}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Engines compute on a pretend GPU of 8 GiB, whose working size is small enough to matter."""
+    mode, load = PretendDevice(), engine.load
+
+    def load_on_it(*arguments):
+        arguments[-1].enter_context(mode)
+        return load(*arguments)
+
+    monkeypatch.setattr(engine, "load", load_on_it)
+    monkeypatch.setattr(device, "free_bytes", lambda name: 8 << 30)
+    monkeypatch.setattr(opening, "limited_allocator", lambda *_: nullcontext())
+    monkeypatch.setitem(backends.WORKING_FLOATS, NAME, 2**16)
+    return mode
+
+
+def wide_model():
+    return tiny.safetensors(format="BF16", hidden_size=512, intermediate_size=512)
+
+
+async def answer(model, ids, **settings):
+    async with opened(model, precision="f32", **settings) as own:
+        generation = own.generate(ids, sampling(2, temperature=0))
+        await generation.result()
+    return np.stack(generation._request.samples[0].logits)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+async def test_no_family_mixes_host_and_device_tensors(family, pretend):
+    model = tiny.safetensors(family)
+    expected = Bare(model).logits(prompt(40))[-1]
+    logits = await answer(model, prompt(40), vram="1GiB", **ON_IT)
+    np.testing.assert_allclose(logits[0], expected, atol=1e-4 * np.abs(expected).max(), rtol=0)
+    assert pretend.peak
+
+
+def test_the_pretend_device_refuses_what_a_real_one_would():
+    with PretendDevice():
+        there, here = torch.ones(2, device=NAME), torch.ones(2)
+        for mistake in (lambda: there + here, there.numpy, lambda: here[there.long()]):
+            with pytest.raises(AssertionError):
+                mistake()
+        assert (there * 2).cpu().numpy().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("extra", [0, 16])
+async def test_the_devices_peak_is_within_its_budget_from_the_smallest_up(extra, pretend):
+    model = wide_model()
+    with pytest.raises(WoodstarError, match="raise --vram") as refusal:
+        plan_model(model, Options(vram=1, precision="f32", **ON_IT))
+    smallest = int(re.search(r"at least (\d+)MiB", str(refusal.value))[1]) * MIB
+    with pytest.raises(WoodstarError, match="at least"):
+        plan_model(model, Options(vram=smallest - 1, precision="f32", **ON_IT))
+    await answer(model, prompt(200), vram=smallest + extra * MIB, **ON_IT)
+    assert 0.4 < pretend.peak / (smallest + extra * MIB) <= 1
+
+
+def test_the_parts_never_pass_the_budget(pretend):
+    smallest = plan_model(tiny.safetensors(), Options(**ON_IT)).device.smallest_budget
+    for budget in np.geomspace(smallest, 8 << 30, 12).round().astype(int).tolist():
+        own = plan_model(tiny.safetensors(), Options(vram=budget, ram="8GiB", **ON_IT)).device
+        parts = [size for name, size in vars(own).items() if name.endswith("_bytes")]
+        assert len(parts) == 5 and min(parts) > 0 and sum(parts) <= budget
+    with pytest.raises(WoodstarError, match=r"only 8\.0 GiB free"):
+        plan_model(tiny.safetensors(), Options(vram="9GiB", **ON_IT))
+
+
+@linux
+def test_the_process_with_a_tier_in_its_own_memory_is_within_the_ram_budget():
+    settings = {"backend": "torch", "vram": "112MiB", "threads": 1}
+    refusal, _ = run_outside(wide_model(), ram="100MiB", **settings)
+    ram = int(re.search(r"a budget of at least (\d+)MiB", refusal)[1]) * MIB
+    line, peak = run_outside(wide_model(), ram=ram, **settings)
+    print("PEAK", peak / MIB, ram / MIB)
+    assert len(json.loads(line)) == 8 and ram * 0.6 < peak <= ram
+
+
+def test_settings_that_cannot_work_are_refused(monkeypatch):
+    for settings in ({"device": "cuda"}, {"vram": "1GiB"}):
+        with pytest.raises(WoodstarError, match="need --backend torch"):
+            Options(**settings)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(WoodstarError, match="finds no cuda device"):
+        plan_model(tiny.safetensors(), Options(backend="torch", device="cuda"))
+
+
+def test_without_torch_the_message_says_how_to_install_it():
+    hidden = "import sys; sys.modules['torch'] = None; from woodstar.tools.cli import main; main()"
+    command = [sys.executable, "-P", "-c", hidden, "plan", tiny.safetensors(), "--backend", "torch"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode and 'pip install ".[torch]"' in done.stderr
+    assert "Traceback" not in done.stderr
