@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 
 import pytest
@@ -144,6 +145,19 @@ def test_a_batch_says_which_answers_the_context_cut(woodstar, model, tmp_path):
     file.write_text(f"[1]\n{[1] * 30}\n")
     err = woodstar("run", model, "--prompts", file, *SHORT, "--context", 32).err
     assert "line 2: the answer was cut" in err and "line 1" not in err
+
+
+def test_nothing_is_written_in_the_models_folder(woodstar, model, tmp_path):
+    folder, victim = shutil.copytree(model, tmp_path / "model"), tmp_path / "victim"
+    (folder / ".coli_kv").symlink_to(victim)
+
+    def listing():
+        return {path: path.lstat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+
+    before = listing()
+    for flags in ("--kv", tmp_path / "a.coli_kv"), ("--cache-dir", tmp_path / "store"):
+        assert woodstar("run", folder, "-p", "hi", *SHORT, *flags).status == 0
+    assert listing() == before and not victim.exists()
 
 
 def test_an_answer_cut_by_the_context_says_so(woodstar, model):
