@@ -21,7 +21,9 @@ pytestmark = pytest.mark.anyio
 
 # The most that a logit may differ from a cold run's, as a share of the largest. docs/gpu.md has it.
 TOLERANCE = {"f32": 1e-4, "fast": 5e-3}
-USUAL = {"granitemoe", "qwen3_5_moe_text"}  # rows alone, and rows with carried state
+# Without `--device`: rows alone and with recurrent state, then also windows, blocks and selection.
+USUAL = {"some_family": {"granitemoe", "qwen3_5_moe_text"}}
+USUAL["any_family"] = USUAL["some_family"] | {"deepseek_v4", "gpt_oss", "glm_moe_dsa"}
 IDS = prompt(70)
 
 
@@ -55,15 +57,14 @@ def _bare(path, precision):
 
 
 def pytest_generate_tests(metafunc):
-    if "some_family" in metafunc.fixturenames:
-        every = metafunc.config.getoption("--device")
-        metafunc.parametrize("some_family", [f for f in tiny.FAMILIES if every or f in USUAL])
+    every = metafunc.config.getoption("--device")
+    for name in USUAL.keys() & metafunc.fixturenames:
+        metafunc.parametrize(name, tiny.FAMILIES if every else sorted(USUAL[name]))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-async def test_reused_edited_and_forked_state(family):
+async def test_reused_edited_and_forked_state(any_family):
     await test_families.test_reused_edited_and_forked_state_is_exact_to_the_token_and_the_bit(
-        family
+        any_family
     )
 
 

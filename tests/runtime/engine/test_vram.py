@@ -98,7 +98,6 @@ def test_the_process_with_a_tier_in_its_own_memory_is_within_the_ram_budget():
     refusal, _ = run_outside(wide_model(), ram="100MiB", **settings)
     ram = int(re.search(r"a budget of at least (\d+)MiB", refusal)[1]) * MIB
     line, peak = run_outside(wide_model(), ram=ram, **settings)
-    print("PEAK", peak / MIB, ram / MIB)
     assert len(json.loads(line)) == 8 and ram * 0.6 < peak <= ram
 
 
@@ -112,7 +111,7 @@ def test_settings_that_cannot_work_are_refused(monkeypatch):
 
 
 def test_without_torch_the_message_says_how_to_install_it():
-    hidden = "import sys; sys.modules['torch'] = None; from woodstar.tools.cli import main; main()"
+    hidden = "import sys, woodstar.tools.cli as c; sys.modules['torch'] = None; sys.exit(c.main())"
     command = [sys.executable, "-P", "-c", hidden, "plan", tiny.safetensors(), "--backend", "torch"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode and 'pip install ".[torch]"' in done.stderr
