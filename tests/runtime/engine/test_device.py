@@ -4,8 +4,8 @@ The device has room for a third of the experts and five pages, so both are evict
 With `--device` every family runs every test there. Without, a few families stand for the rest.
 """
 
-import functools
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 import pytest
@@ -51,7 +51,7 @@ def _on_a_crowded_device(monkeypatch, device):
     monkeypatch.setattr(support, "_bare", _bare)
 
 
-@functools.lru_cache(4)
+@lru_cache(4)
 def _bare(path, precision):
     return Bare(path, "torch", precision, length=4096)
 
@@ -73,7 +73,10 @@ async def test_chunked_and_batched_prompts(some_family):
     await suite.test_chunked_and_batched_prompts_have_the_bits_of_whole_and_lone_ones(some_family)
 
 
-async def test_random_histories_with_restarts_and_named_files(some_family, tmp_path):
+async def test_random_histories_with_restarts_and_named_files(some_family, tmp_path, monkeypatch):
+    # Among so many routes, the noise of 16-bit rows can swap two experts that all but tie.
+    monkeypatch.setitem(support.DEFAULTS, "precision", "f32")
+    monkeypatch.setattr(test_machine, "kv_cache", partial(support.kv_cache, precision="f32"))
     await test_machine.test_no_history_changes_a_bit_or_leaks_a_page(some_family, 1, tmp_path)
 
 
