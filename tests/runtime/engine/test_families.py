@@ -82,7 +82,9 @@ asyncio.run(main())
 @pytest.fixture(scope="module")
 def saved(request, tmp_path_factory):
     """A folder for each selected family, all written by one other process."""
-    items = (item for item in request.session.items if "saved" in item.fixturenames)
+    items = (
+        i for i in request.session.items if i.path == request.path and "saved" in i.fixturenames
+    )
     folders = {
         name: tmp_path_factory.mktemp(name) for name in (i.callspec.params["family"] for i in items)
     }
