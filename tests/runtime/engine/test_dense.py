@@ -23,7 +23,7 @@ def deep_model():
 
 @pytest.fixture
 def deepseek_v3(tmp_path, monkeypatch):
-    """Its headers in FP8, with 16 GiB of dense weights and fewer experts, over a file that is one hole."""
+    """FP8 headers, with 16 GiB of dense weights and fewer experts, over a file of one hole."""
     monkeypatch.setattr(system, "resident_bytes", lambda: 48 * MIB)
     sizes = tiny.SPECS["deepseek_v3"].full_size | {"n_routed_experts": 32}
     tiny.write_sparse(tmp_path, tiny.config("deepseek_v3", **sizes))
