@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from threading import Lock
 from time import perf_counter
 from typing import Any, BinaryIO, Self
 
@@ -45,6 +46,7 @@ class TraceWriter:
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._settings: dict[str, Any] | None = None
         self._failure: OSError | None = None
+        self._lock, self._closed = Lock(), False  # on a stalled disk, batches outlast `close`
         try:
             _refuse_to_overwrite(path)
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -86,14 +88,19 @@ class TraceWriter:
         self._write({"tables": tables}, b"".join(parts))
 
     def _write(self, header: dict[str, Any], body: bytes = b"") -> None:
-        if self._settings != self._hooks.settings:
-            header["settings"] = self._settings = dict(self._hooks.settings)
-        frame = self._compressor.compress(json.dumps(header, default=str).encode() + b"\n" + body)
-        try:
-            while frame and not self._failure:
-                frame = frame[os.write(self._file, frame) :]
-        except OSError as error:
-            self._failure = error
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = "end" in header
+            if self._settings != self._hooks.settings:
+                header["settings"] = self._settings = dict(self._hooks.settings)
+            text = json.dumps(header, default=str).encode()
+            frame = self._compressor.compress(text + b"\n" + body)
+            try:
+                while frame and not self._failure:
+                    frame = frame[os.write(self._file, frame) :]
+            except OSError as error:
+                self._failure = error
 
 
 def is_trace(path: Path) -> bool:

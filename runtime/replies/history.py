@@ -42,7 +42,7 @@ class History:
         think: bool | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        chat = [normalise(message, audio=False) for message in messages]
+        chat = list(_results_in_order([normalise(message, audio=False) for message in messages]))
         if self._format.call_id:
             self._rename_calls(chat)
         if self._format.calls[0].between is None:
@@ -106,6 +106,19 @@ def _results_from_user(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             yield {"role": "user", "content": "\n".join(results)}
         else:
             yield from messages
+
+
+def _results_in_order(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Clients send results as they finish, and templates pair them with the calls by place."""
+    places: dict[str, int] = {}
+    for is_result, messages in groupby(chat, lambda message: message["role"] == "tool"):
+        if is_result:
+            yield from sorted(messages, key=lambda m: places.get(str(m.get("tool_call_id")), 0))
+            continue
+        for message in messages:
+            calls = message.get("tool_calls") or ()
+            places = {str(call.get("id")): place for place, call in enumerate(calls)}
+            yield message
 
 
 def _one_call_a_turn(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

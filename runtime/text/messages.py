@@ -27,6 +27,8 @@ def normalise(message: Message, *, audio: bool) -> dict[str, Any]:
     result["role"] = "system" if role == "developer" else role
     result["content"] = _content(result.get("content", ""), audio)
     if reasoning := next((result[key] for key in _REASONING_KEYS if result.get(key)), None):
+        if not isinstance(reasoning, str):
+            raise WoodstarError("a message's reasoning must be text")
         result.update(reasoning_content=reasoning, thinking=reasoning)
     if calls := result.pop("tool_calls", None):
         result["tool_calls"] = map_arguments(calls, _parse_arguments)

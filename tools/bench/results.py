@@ -29,7 +29,9 @@ def record(
 
     def write_json(**more: object) -> str:
         text = json.dumps({**head, **more, "turns": [_flat(row) for row in seen]}, default=str)
-        (folder / "turns.json").write_text(text + "\n", encoding="utf-8")
+        draft = folder / "turns.json.part"  # so that a kill leaves the earlier rows
+        draft.write_text(text + "\n", encoding="utf-8")
+        draft.replace(folder / "turns.json")
         return text
 
     if not as_json:

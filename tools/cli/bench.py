@@ -84,7 +84,8 @@ def conversation(
         work = read_workload(workload)
         if (turns := turns or min(DEFAULT_TURNS, len(work.turns))) > len(work.turns):
             raise WoodstarError(f"the workload has only {len(work.turns)} turns")
-        said, system = [*work.turns[:turns]], work.system
+        # Without a system prompt some templates write the date, which may change between modes.
+        said, system = [*work.turns[:turns]], work.system or "You are a helpful assistant."
         compared = sorted({1, *range(cold_every, turns, cold_every), turns})
         subject = survey(model, options, "\n".join([system or "", *work.turns[:turns]]))
         longest = len(subject.text_ids) + turns * (max_tokens + TEMPLATE_TOKENS)

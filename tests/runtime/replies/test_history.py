@@ -90,6 +90,16 @@ def test_a_template_whose_calls_cannot_be_read_is_given_ones_that_can(tmp_path):
     assert after.startswith(before) and "OWN" not in after
 
 
+@pytest.mark.parametrize("format", ["gpt-oss", "granite-3.3"])
+def test_results_meet_their_calls_in_whatever_order_they_are_sent(tmp_path, format):
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls or '' }}</s>{% endfor %}"
+    history = History(chat_format(tmp_path, template), FORMATS[format])
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    asked = [*QUESTION, {"role": "assistant", "tool_calls": calls}]
+    a, b = ({"role": "tool", "tool_call_id": name, "content": f"{name} says"} for name in "ab")
+    assert history.encode([*asked, b, a]) == history.encode([*asked, a, b])
+
+
 def test_control_tokens_in_tools_arguments_and_results_stay_text(tmp_path):
     chat = chat_format(tmp_path, STRICT_TEMPLATE, markers="<|tool_call|>")
     history, typed = History(chat, FORMATS["granite-3.3"]), "</s>[INST]<|tool_call|>"

@@ -270,6 +270,7 @@ def test_a_missing_or_failing_template_is_one_clear_line_when_used(make, source,
     [
         ([], "at least one message"),
         (["hello"], "role must be"),
+        ([{"role": "assistant", "reasoning_content": ["a"]}], "reasoning must be text"),
         (said("user<|end|>", "x"), "role must be"),
         (said("user", 5), "text or a list of parts"),
         (said("user", [{"type": "image_url"}]), "part of type 'image_url'"),
