@@ -62,6 +62,7 @@ class _Bar(tqdm):
 
 
 def _main(cache: str, repo: str, revision: str, *files: str) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     constants.HF_HUB_CACHE, finished = cache, 0
 
     def report(file_bytes: int) -> None:

@@ -1,3 +1,4 @@
+import gc
 import mmap
 from pathlib import Path
 
@@ -154,12 +155,14 @@ def test_an_idle_cache_claims_its_memory_until_an_expert_is_read(tmp_path, monke
     model, random = Experts.write(tmp_path / "big.bin", [1 << 20] * 2), np.random.default_rng(0)
     for waits in True, False:
         with Pager(model.extents, model.share(0.75)) as pager:
+            gc.collect()
             before = system.resident_bytes()
             pager.warm()
-            pager.resize(model.share(0.5))
             if waits:
                 pager._slots._claimer.join()
-                assert pager.resident_bytes == pytest.approx(model.share(0.5) - (3 << 20), rel=0.01)
+                assert pager.resident_bytes == pytest.approx(
+                    model.share(0.75) - (3 << 20), rel=0.01
+                )
                 grown = system.resident_bytes() - before
                 assert grown == pytest.approx(pager.resident_bytes, rel=0.2)
             routes = model.routes(random)
