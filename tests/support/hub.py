@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         self.requests, self.sent = [], 0  # paths asked for, and bytes of files served
         self.refusal = None  # (pattern of paths, status, the Hub's error code)
         self.serves_ranges = self.lists_sizes = True
+        self.stalls_after = None  # bytes of a reply, after which it waits for the client to leave
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -59,7 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            sent = body[: self.server.stalls_after]
+            self.wfile.write(sent)
+            if len(sent) < len(body):
+                self.rfile.read()
 
     def log_message(self, *_):
         pass

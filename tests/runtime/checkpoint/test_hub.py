@@ -137,6 +137,7 @@ def test_a_failed_download_names_the_cause_and_goes_on_from_the_finished_shards(
 
 def test_an_interrupted_download_stops_and_leaves_no_unfinished_file(hub):
     write_gguf(hub.root / "team/big/m.gguf", random_tensors(1, shape=(16384, 1024)))
+    hub.stalls_after = 32 << 20
 
     def interrupt(stage, done, total):
         if done:
