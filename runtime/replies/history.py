@@ -78,7 +78,7 @@ class History:
         written = write_calls(
             spelling, [Call(f["name"], _mapping(f["arguments"])) for f in functions]
         )
-        text = message["content"] and shield(message["content"]) + spelling.before
+        text = shield(said) + spelling.before if (said := message.get("content")) else ""
         return {**message, "content": Verbatim(text + written)}
 
     def _with_tools_described(
