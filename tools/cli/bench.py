@@ -26,6 +26,9 @@ Answer: TypeAlias = Annotated[int, count("The length of an answer.")]
 Text: TypeAlias = Annotated[
     Path | None, Option(metavar="FILE", help="Text for the prompts. Default: the built-in one.")
 ]
+PeerFlags: TypeAlias = Annotated[
+    list[str] | None, Option(metavar="FLAGS", help="Try these flags only. May be repeated.")
+]
 
 app = Typer(no_args_is_help=True, help="Measure conversations, forks, speed and the server.")
 app.callback()(unwind_on_sigterm)
@@ -141,9 +144,7 @@ def speed(
     llama_cpp: Annotated[
         Path | None, Option(metavar="DIR", help="A llama.cpp build to run beside us.")
     ] = None,
-    peer_flags: Annotated[
-        list[str] | None, Option(metavar="FLAGS", help="Try these flags only. May be repeated.")
-    ] = None,
+    peer_flags: PeerFlags = None,
     budgets: Annotated[
         str | None, Option(metavar="6GiB,3GiB", help="Page from a cold file. `all` is in RAM.")
     ] = None,
@@ -208,9 +209,7 @@ def serve(
     llama_cpp: Annotated[
         Path | None, Option(metavar="DIR", help="Time a conversation beside this llama.cpp.")
     ] = None,
-    peer_flags: Annotated[
-        list[str] | None, Option(metavar="FLAGS", help="Try these flags only. May be repeated.")
-    ] = None,
+    peer_flags: PeerFlags = None,
     workload: Annotated[
         Path | None, Option(metavar="FILE", help="OpenAI messages, ShareGPT or MT-Bench.")
     ] = None,
