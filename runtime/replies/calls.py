@@ -7,14 +7,17 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from woodstar.runtime.replies.formats import Calls, pieces
-from woodstar.runtime.replies.parts import Call, Text, Tool, as_json
+from woodstar.runtime.replies.formats import Calls, pieces, type_fields
+from woodstar.runtime.replies.parts import JSON_TYPES, Call, Text, Tool, as_json
 
 NAME = r"[\w.\-/]+"
+MOST_FALSE_STARTS = 64  # each may search the rest of the text, and a model can write them in a loop
 _FIELDS = {
     "name": re.compile(rf"\s*({NAME})"),
     "index": re.compile(r"(\d+)"),
+    "number": re.compile(r"(\d+)"),
     "key": re.compile(r'([^<>"\n]+)'),
+    "type": re.compile("([a-z]+)"),
     "string": re.compile("(true|false)"),
 }
 _SPACE = re.compile(r"\s*")
@@ -29,8 +32,8 @@ def write_calls(spelling: Calls, calls: Sequence[Call]) -> str:
         return "".join(
             spelling.argument.format(
                 key=key,
-                string=as_json(isinstance(value, str)),
                 value=value if isinstance(value, str) else as_json(value),
+                **type_fields(JSON_TYPES[type(value)]),
             )
             for key, value in call.arguments.items()
         )
@@ -39,6 +42,7 @@ def write_calls(spelling: Calls, calls: Sequence[Call]) -> str:
         spelling.call.format(
             name=call.name,
             index=index,
+            number=index + 1,
             arguments=arguments(call),
             object=as_json({"name": call.name, "arguments": call.arguments}),
         )
@@ -52,9 +56,11 @@ def read_calls(
 ) -> Iterator[Text | Call]:
     """The calls in `text`. What is not a whole call comes out as text, so nothing is lost."""
     triggers = "|".join(re.escape(spelling.trigger.strip()) for spelling in spellings)
-    taken = 0
+    taken = false_starts = 0
     for trigger in re.finditer(triggers, text):
-        for spelling in spellings if trigger.start() >= taken else ():
+        if trigger.start() < taken or false_starts == MOST_FALSE_STARTS:
+            continue
+        for spelling in spellings:
             reader = _Reader(text, trigger.start(), spelling, tools)
             if calls := reader.group():
                 if between := text[taken : trigger.start()].rstrip():
@@ -62,6 +68,8 @@ def read_calls(
                 yield from calls
                 taken = reader.at
                 break
+        else:
+            false_starts += 1
     if text[taken:].strip():
         yield Text(text[taken:])
 
@@ -127,7 +135,7 @@ class _Reader:
             value = self._text[start:end]
             if closing.startswith("\n"):  # the value stands on lines of its own
                 value = value.removeprefix("\n").removesuffix("\n")
-            arguments[fields["key"]] = _typed(value, fields.get("string"), tool, fields["key"])
+            arguments[fields["key"]] = _typed(value, fields, tool)
         return arguments
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
@@ -144,28 +152,19 @@ def _loosely(literal: str) -> re.Pattern[str]:
     return re.compile("".join(rf"\s*{re.escape(word)}" for word in words))
 
 
-def _typed(value: str, is_string: str | None, tool: Tool, key: str) -> Any:
-    """A bare value is JSON if it parses and the tool takes such a thing there, and else text."""
-    types = [schema.get("type") for schema in tool.alternatives(key)]
-    if is_string == "true" or (is_string is None and types == ["string"]):
+def _typed(value: str, fields: Mapping[str, str], tool: Tool) -> Any:
+    """A value is JSON if it parses, and its fields or else the tool say that it may be."""
+    if said := {fields[name] for name in ("type", "string") if name in fields}:
+        types = ["string"] if said & {"string", "true"} else []
+    else:
+        types = [str(schema.get("type")) for schema in tool.alternatives(fields["key"])]
+    if types == ["string"]:
         return value
     try:
         parsed = _PYTHON_CONSTANTS[value] if value in _PYTHON_CONSTANTS else json.loads(value)
         json.dumps(parsed, allow_nan=False)
     except _NOT_A_CALL:
         return value
-    if is_string is None and "string" in types and not set(map(str, types)) & _kinds(parsed):
-        return value
-    return parsed
-
-
-def _kinds(value: Any) -> set[str]:
-    kinds: dict[type, set[str]] = {
-        type(None): {"null"},
-        bool: {"boolean"},
-        int: {"integer", "number"},
-        float: {"number"},
-        list: {"array"},
-        dict: {"object"},
-    }
-    return kinds.get(type(value), set())
+    kind = JSON_TYPES[type(parsed)]
+    fits = (kind in types and kind != "string") or (type(parsed) is int and "integer" in types)
+    return parsed if fits or "string" not in types else value

@@ -24,9 +24,10 @@ class Span:
 class Calls:
     """A group of calls reads `before`, `begin`, calls joined by `between`, and `end`.
 
-    `call` holds {name} and {arguments}, or {object}, a JSON object of both; it may hold {index}.
-    Arguments are a JSON object, or with `argument` one after another: {key}, {value} and perhaps
-    {string}, which is true if the value is bare text and false if it is JSON.
+    `call` holds {name} and {arguments}, or {object}, a JSON object of both. It may hold {index},
+    which counts from 0, or {number}, from 1. Arguments are a JSON object, or with `argument` one
+    after another: {key} and {value}, which is bare if it is a string and else JSON. It may say
+    which it is with {type}, JSON's name for it, or {string}, true or false.
     """
 
     call: str
@@ -35,6 +36,7 @@ class Calls:
     end: str = ""
     before: str = ""  # padding between text and the group
     argument: str = ""
+    answer: str = ""  # what opens an answer, where calls can only follow one
 
     @property
     def trigger(self) -> str:
@@ -73,6 +75,11 @@ class ReplyFormat:
 def pieces(pattern: str) -> tuple[tuple[str, str | None], ...]:
     """Each literal of a pattern, with the field that follows it."""
     return tuple((literal, field) for literal, field, _, _ in Formatter().parse(pattern))
+
+
+def type_fields(kind: str) -> dict[str, str]:
+    """How an argument's pattern may speak of a JSON type."""
+    return {"type": kind, "string": "true" if kind == "string" else "false"}
 
 
 def _deepseek(pattern: str) -> str:
@@ -220,16 +227,25 @@ _FORMATS = (
     ReplyFormat(
         "mixtral", ("[TOOL_CALLS]",), (_listed_calls("[TOOL_CALLS]"),), call_id="{index:09}"
     ),
-    # These two have their own way to call, which is not read: they are told of the plain one.
     ReplyFormat(
         "kimi-k3",
         ("<|open|>", "<|sep|>"),
-        (_TAGGED_CALLS,),
+        (
+            Calls(
+                '<|open|>call tool="{name}" index="{number}"<|sep|>{arguments}<|close|>call<|sep|>',
+                argument='<|open|>argument key="{key}" type="{type}"<|sep|>'
+                "{value}<|close|>argument<|sep|>",
+                answer="<|open|>response<|sep|>",
+                begin="<|close|>response<|sep|><|open|>tools<|sep|>",
+                end="<|close|>tools<|sep|><|close|>message<|sep|>",
+            ),
+        ),
         Span("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
         answers=(
             Span("<|open|>response<|sep|>", "<|close|>response<|sep|><|close|>message<|sep|>"),
         ),
     ),
+    # Its own calls begin with a bare name, which no marker announces: it is told of the plain ones.
     ReplyFormat(
         "inkling",
         ("<|content_thinking|>",),

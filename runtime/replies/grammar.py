@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from woodstar.runtime.replies.formats import Calls, Opening, ReplyFormat, pieces
-from woodstar.runtime.replies.parts import Schema, Tool
+from woodstar.runtime.replies.formats import Calls, Opening, ReplyFormat, pieces, type_fields
+from woodstar.runtime.replies.parts import JSON_TYPES, Schema, Tool
 
 _ANYTHING = "/(?s:.*)/"
 # With free whitespace a model can pad for ever, and a call would be rendered again differently.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COUNT = "/[0-9]{1,6}/"
+_NOT_STRINGS = sorted({*JSON_TYPES.values()} - {"string"})
+REASONING_SHARE = 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +27,19 @@ class Rules:
     thinking_budget: int | None = None  # in tokens
 
     @property
+    def force_a_form(self) -> bool:
+        return self.must_call or self.schema is not None
+
+    @property
     def need_grammar(self) -> bool:
-        return self.must_call or self.schema is not None or any(t.strict for t in self.tools)
+        return self.force_a_form or any(tool.strict for tool in self.tools)
+
+    def within(self, room: int) -> Self:
+        """For a reply of at most `room` tokens: reasoning must leave some to a forced form."""
+        budget = self.thinking_budget
+        if not self.force_a_form or (budget is not None and budget < room):
+            return self
+        return replace(self, thinking_budget=int(REASONING_SHARE * room))
 
 
 def grammar(format: ReplyFormat, opening: Opening, rules: Rules) -> str:
@@ -40,8 +55,12 @@ class _Grammar:
 
     def text(self) -> str:
         spellings = self._format.calls if self._rules.tools else ()
-        if self._rules.must_call or self._rules.schema is not None:
-            forms = [self._group(spelling, 0) for spelling in spellings[:1]]
+        if self._rules.force_a_form:
+            opened = self._opening == "answering"
+            forms = [
+                f"{'' if opened else _quote(spelling.answer)} {self._group(spelling, 0)}"
+                for spelling in spellings[:1]
+            ]
             forms += [] if self._rules.must_call else [self._answer(self._rules.schema or {})]
             start = f"{self._reasoning()} {_either(forms)}"
         else:
@@ -98,7 +117,7 @@ class _Grammar:
         else:
             closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
             arguments = self._json({**closed, **tool.parameters, "type": "object"}, tool.strict)
-        fields = {"arguments": arguments, "index": "/[0-9]{1,6}/", None: ""}
+        fields = {"arguments": arguments, "index": _COUNT, "number": _COUNT, None: ""}
         named = pieces(pattern.replace("{name}", tool.name))
         return " ".join(f"{_quote(literal)} {fields[field]}" for literal, field in named)
 
@@ -109,13 +128,16 @@ class _Grammar:
         for schema in tool.alternatives(key):
             listed = [schema["const"]] if "const" in schema else schema.get("enum")
             if isinstance(listed, list) and listed and all(isinstance(v, str) for v in listed):
-                bare, value = True, _either([_quote(text + closing) for text in listed])
+                kinds, value = ["string"], _either([_quote(text + closing) for text in listed])
             elif schema.get("type", "string") == "string" and listed is None:
                 tag = closing.strip()
-                bare, value = True, f"{self._until(tag)} {_quote(closing.partition(tag)[2])}"
+                kinds, value = ["string"], f"{self._until(tag)} {_quote(closing.partition(tag)[2])}"
             else:
-                bare, value = False, f"{self._json(shared | schema, tool.strict)} {_quote(closing)}"
-            values.setdefault(opening.format(key=key, string=json.dumps(bare)), []).append(value)
+                kind = "number" if schema.get("type") == "integer" else schema.get("type")
+                kinds = [str(kind)] if kind in _NOT_STRINGS else _NOT_STRINGS
+                value = f"{self._json(shared | schema, tool.strict)} {_quote(closing)}"
+            for start in dict.fromkeys(opening.format(key=key, **type_fields(k)) for k in kinds):
+                values.setdefault(start, []).append(value)
         return _either([f"{_quote(start)} {_either(rest)}" for start, rest in values.items()])
 
     def _json(self, schema: Schema, strict: bool) -> str:

@@ -27,9 +27,7 @@ class _Exits:
     pattern: re.Pattern[str]
     beginnings: frozenset[str]  # every proper prefix of a marker, padded or not
     longest: int
-    targets: dict[
-        str, tuple[Place, str]
-    ]  # by marker: the next place, and the padding to drop there
+    targets: dict[str, tuple[Place, str]]  # by marker: the next place, and padding to drop there
 
 
 @cache

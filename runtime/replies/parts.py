@@ -7,6 +7,16 @@ from typing import Any, TypeAlias
 
 Schema: TypeAlias = dict[str, Any]
 
+JSON_TYPES: dict[type, str] = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Tool:

@@ -45,10 +45,11 @@ class Prompter:
         format, tools = self.format if ask.prompt is None else FORMATS["plain"], ask.rules.tools
         # Some templates cannot switch thinking off. A grammar can.
         allowed = "decided" if opening == "free" and self._thinks(ask) is False else opening
+        room = min(context - len(ids), ask.sampling.max_tokens or context)
         return Job(
             replace(ask, messages=(), prompt=None),
             ids,
-            self._constraints.compile(allowed, ask.rules),
+            self._constraints.compile(allowed, ask.rules.within(room)),
             lambda: ReplyParser(format, opening, tools),
         )
 

@@ -11,6 +11,8 @@ import pytest
 from woodstar.tools.cli import main
 
 PROGRAM = [sys.executable, "-m", "woodstar.tools.cli"]
+# So that a tiny model's endless answer lasts for minutes on any machine, and can be interrupted.
+SLOWLY = ("--expert-cache", "200KiB", "--read-limit", "5MB/s")
 # For `python -c`: runs a command, then prints the peak resident size.
 _MEASURED = """
 import sys

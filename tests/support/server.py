@@ -63,8 +63,10 @@ class Client:
 
 @contextmanager
 def running(model, options=None, **settings):
-    """The client has `service`, for looking inside."""
-    options, settings = Options(threads=1, **options or {}), Settings(port=0, **settings)
+    """The client has `service`, for looking inside. So that no answer depends on chance or on the
+    clock, a request is greedy unless it says otherwise, and is not kept alive."""
+    options = Options(threads=1, **options or {})
+    settings = Settings(port=0, keep_alive_s=3600, **settings)
 
     @asynccontextmanager
     async def opened():
@@ -72,6 +74,7 @@ def running(model, options=None, **settings):
             Engine.open(model, options) as engine,
             serving.serve(engine, settings, listener) as service,
         ):
+            engine.checkpoint.generation["do_sample"] = False
             yield service
 
     with (

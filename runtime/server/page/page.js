@@ -1,4 +1,4 @@
-// Text reaches the page through textContent only, so nothing that a model says can be markup.
+// Text reaches the page as text nodes only, so nothing that a model says can be markup.
 
 const POLL_MS = 1000;
 const HEAT_KEPT = 0.7; // of an expert's heat, at each poll in which its layer ran
@@ -171,8 +171,9 @@ async function ask(content) {
       if (!line.startsWith("data: {")) continue;
       const { error, choices, usage } = JSON.parse(line.slice(6));
       if (error) throw new Error(error.message);
-      thought.textContent += choices[0]?.delta.reasoning_content ?? "";
-      answer.textContent += choices[0]?.delta.content ?? "";
+      const delta = choices[0]?.delta ?? {};
+      if (delta.reasoning_content) thought.append(delta.reasoning_content);
+      if (delta.content) answer.append(delta.content);
       note.textContent = usage ? describe(usage) : "";
       if (following) log.scrollTop = log.scrollHeight;
     }

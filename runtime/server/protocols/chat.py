@@ -83,16 +83,14 @@ class ChatWriter(ChoiceWriter):
         self._begun = True
         yield from super().on_pieces(index, pieces)
 
-    def said(self, index: int, pieces: list[Placed]) -> Json:
+    def said(self, pieces: list[Placed]) -> Json:
         message: Json = {}
-        for position, piece in pieces:
+        for _, piece in pieces:
             if isinstance(piece, Call):
                 function = {"name": piece.name, "arguments": as_json(piece.arguments)}
                 call: Json = {"id": f"call_{piece.id}", "type": "function", "function": function}
-                if self.ask.stream:
-                    earlier = self.replies[index].parts[:position]
-                    call["index"] = sum(isinstance(part, Call) for part in earlier)
-                message.setdefault("tool_calls", []).append(call)
+                calls = message.setdefault("tool_calls", [])  # a reply's calls come all at once
+                calls.append(call | {"index": len(calls)} if self.ask.stream else call)
             else:
                 field = _FIELDS[type(piece)]
                 message[field] = message.get(field, "") + piece.text

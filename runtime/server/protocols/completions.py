@@ -54,7 +54,7 @@ class ChoiceWriter(Writer):
     OBJECT: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def said(self, index: int, pieces: list[Placed]) -> Json:
+    def said(self, pieces: list[Placed]) -> Json:
         """A choice's own fields, for a chunk's pieces or for all of them."""
         raise NotImplementedError
 
@@ -91,8 +91,7 @@ class ChoiceWriter(Writer):
         reason: str | None = ended.finish_reason if ended else None
         if reason == "stop" and reply.calls:
             reason = "tool_calls"
-        said = self.said(index, pieces)
-        return {"index": index, **said, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": index, **self.said(pieces), "logprobs": logprobs, "finish_reason": reason}
 
     def _envelope(self, choices: list[Json]) -> Json:
         return {
@@ -118,7 +117,7 @@ class ChoiceWriter(Writer):
 class CompletionWriter(ChoiceWriter):
     ID_PREFIX, OBJECT, CHUNK = "cmpl-", "text_completion", "text_completion"
 
-    def said(self, index: int, pieces: list[Placed]) -> Json:
+    def said(self, pieces: list[Placed]) -> Json:
         return {"text": "".join(piece.text for _, piece in pieces if not isinstance(piece, Call))}
 
     def logprobs(self, index: int) -> Json:

@@ -69,7 +69,7 @@ class MessageParameters(Parameters):
         unfinished = bool(messages) and messages[-1]["role"] == "assistant"
         start = messages.pop()["content"] if unfinished and not messages[-1]["tool_calls"] else ""
         think = self.thinking.type != "disabled" if self.thinking else None
-        if start and (rules.schema is not None or rules.must_call):
+        if start and rules.force_a_form:
             raise unsupported("messages", "ending with the assistant's, with a forced format")
         return Ask(
             messages=messages,
@@ -210,6 +210,5 @@ def _usage(prompt: int, cached: int, output: int) -> Json:
 
 def _final_usage(result: Result) -> Json:
     usage = result.usage
-    return _usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) | accounts(
-        result
-    )
+    counts = _usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+    return counts | accounts(result)

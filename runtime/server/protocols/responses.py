@@ -103,9 +103,8 @@ def _translate(items: list[Json]) -> list[Json]:
                 messages.append({"role": "tool", "tool_call_id": id, "content": output})
             case {"type": "reasoning"}:
                 parts = item.get("content") or item.get("summary")
-                turn()["reasoning_content"] = "".join(
-                    map(_reasoning, parts if isinstance(parts, list) else ())
-                )
+                thought = "".join(map(_reasoning, parts if isinstance(parts, list) else ()))
+                turn()["reasoning_content"] = turn().get("reasoning_content", "") + thought
             case {"role": "assistant"}:
                 turn()["content"] += normalise(item, audio=False)["content"]
             case {"role": role, "content": content}:

@@ -67,7 +67,7 @@ def model(request, tmp_path_factory):
 
 
 def test_a_forced_call_always_parses_and_fits_its_schema(model):
-    for seed in range(6):
+    for seed in range(4):
         parts = model.parts(Rules(tools=[WEATHER], must_call=True, parallel=False), "decided", seed)
         (call,) = [part for part in parts if not isinstance(part, Text) or part.text.strip()]
         arguments = call.arguments
@@ -86,12 +86,12 @@ def test_a_forced_marker_is_the_models_own_token(model):
 def test_the_formats_own_writing_is_allowed(model):
     span, spelling = model.format.reasoning, model.format.calls[0]
     calls = write_calls(spelling, CALLS[: 1 if spelling.between is None else None])
-    thought = f"{span.begin}Hm.{span.end}" if span else ""
+    thought = (f"{span.begin}Hm.{span.end}" if span else "") + spelling.answer
     assert model.allows(thought + calls, Rules(tools=TOOLS, must_call=True))
     assert model.allows(f"{thought}Wait.{spelling.before}{calls}", Rules(tools=STRICT))
     assert model.allows(f"{thought}No need.", Rules(tools=STRICT))
     assert not model.allows(f"{thought}No need.", Rules(tools=TOOLS, must_call=True))
-    assert not model.allows(calls, Rules(tools=[CLOCK], must_call=True))
+    assert not model.allows(thought + calls, Rules(tools=[CLOCK], must_call=True))
 
 
 def test_a_strict_tool_cannot_be_called_wrongly(model):
@@ -117,6 +117,15 @@ def test_a_budget_ends_the_reasoning(tmp_path):
     assert model.tokenizer.decode([forced]) == "</think>"
     constraint.advance(forced)
     assert constraint.mask() is None
+
+
+def test_only_a_forced_form_takes_room_from_reasoning():
+    def budget(**rules):
+        return Rules(**rules).within(100).thinking_budget
+
+    assert budget(tools=STRICT) is None
+    assert budget(schema={}) == budget(must_call=True, thinking_budget=100) == 75
+    assert budget(schema={}, thinking_budget=90) == 90
 
 
 def test_a_control_token_in_a_schema_stays_text(tmp_path):

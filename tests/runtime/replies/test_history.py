@@ -26,6 +26,7 @@ PUBLISHED = {
     "moonshotai-Kimi-K2": ("kimi-k2", "<|im_end|>"),
     "Kimi-K2-Instruct": ("kimi-k2", "<|im_end|>"),
     "Kimi-K2-Thinking": ("kimi-k2", "<|im_end|>"),
+    "Kimi-K3": ("kimi-k3", "<|end_of_msg|>"),
     "GLM-4.6": ("glm-4.5", "<|observation|>"),
     "GLM-4.7-Flash": ("glm-4.7", "<|observation|>"),
     "Qwen-Qwen3-0.6B": ("qwen3", "<|im_end|>"),
@@ -68,7 +69,7 @@ def round_trip(chat, stop, calls, think=None, reasons=False):
     opening, span, thought = format.opening(prompt), format.reasoning, ""
     if opening == "reasoning" or (opening == "free" and reasons):
         thought = span.begin * (opening == "free") + "Hm." + span.end
-    reply = thought + write_calls(format.calls[0], calls)
+    reply = thought + format.calls[0].answer + write_calls(format.calls[0], calls)
     parts = parse(format, reply, opening)
     assert parts == [Thought("Hm.")] * bool(thought) + calls
     again = tokenizer.decode(history.encode(QUESTION + resent(parts), TOOLS, think))

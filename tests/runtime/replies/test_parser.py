@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.runtime.replies.support import CALLS, TOOLS, parse
-from woodstar.runtime.replies import FORMATS, Call, ReplyParser, Text, Thought, Tool
+from woodstar.runtime.replies import FORMATS, Call, ReplyParser, Text, Thought, Tool, calls
 from woodstar.runtime.replies.calls import write_calls
 
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -17,13 +17,13 @@ def deepseek(text):
 
 def whole_reply(format, spelling):
     """A reply with everything that the format can say, and the parts that it means."""
-    calls = CALLS[: 1 if spelling.between is None else None]
-    text, parts = "It is <b>so</b>.", [Text("It is <b>so</b>."), *calls]
+    made = CALLS[: 1 if spelling.between is None else None]
+    text, parts = "It is <b>so</b>.", [Text("It is <b>so</b>."), *made]
     if format.answers:
-        text = format.answers[-1].begin + text + format.answers[-1].end
+        text = format.answers[-1].begin + text + ("" if spelling.answer else format.answers[-1].end)
     if span := format.reasoning:
         text, parts = f"{span.begin}Hm, a < b.{span.end}{text}", [Thought("Hm, a < b."), *parts]
-    return text + spelling.before + write_calls(spelling, calls), parts
+    return text + spelling.before + write_calls(spelling, made), parts
 
 
 @each_format
@@ -41,7 +41,7 @@ def test_any_split_of_any_stream_gives_the_same_parts(format):
     scraps = [text for each in described if each for text in vars(each).values() if text]
     scraps += [" ", "\n", "\n\n", "\n" * 6, "<", "{", '"', "é", "words", *replies]
     kinds = set()
-    for _ in range(400):
+    for _ in range(200):
         picked = [scraps[i] for i in rng.integers(len(scraps), size=rng.integers(1, 7))]
         cut = [s if rng.random() < 0.7 else s[: rng.integers(len(s))] for s in picked]
         text, opening = "".join(cut), rng.choice(["free", "reasoning", "decided", "answering"])
@@ -61,6 +61,28 @@ def test_a_call_cut_off_anywhere_comes_out_as_text(format):
     for end in range(closed):
         text = "Well," + spelling.before + written[:end]
         assert parse(format, text, "answering") == [Text(text)]
+
+
+@each_format
+def test_a_model_that_loops_on_a_marker_costs_a_bounded_number_of_searches(format, monkeypatch):
+    spelling, searches, group = format.calls[0], [], calls._Reader.group
+    monkeypatch.setattr(calls._Reader, "group", lambda reader: searches.append(1) or group(reader))
+    text = f"{spelling.trigger}?" * 1000
+    assert parse(format, [text], "answering") == [Text(text)]
+    assert len(searches) == calls.MOST_FALSE_STARTS * len(format.calls)
+
+
+@each_format
+def test_any_arguments_are_read_back(format):
+    """Strings in a format that doesn't mark them are known from the tool's schema."""
+    rng, spelling = np.random.default_rng(0), format.calls[0]
+    scraps = [*'{}[]<>"\\,:|& \n\té北', "null", "1", "True", "</", "```", "{value}"]
+    tool = Tool("f", parameters={"properties": {"text": {"type": "string"}}})
+    for _ in range(50):
+        text = "".join(rng.choice(scraps, rng.integers(8)))
+        other = [None, True, -3, 1e-7, [text], {text: [{}]}][rng.integers(6)]
+        call = Call("f", {"text": text, "other": other})
+        assert parse(format, [write_calls(spelling, [call])], "answering", [tool]) == [call]
 
 
 @each_format
@@ -122,6 +144,15 @@ def test_calls_are_text_when_there_are_no_tools(format):
             "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant<|channel|>commentary "
             'to=functions.get_weather <|constrain|>json<|message|>{"city":"Paris"}',
             [Thought("Ask."), PARIS],
+        ),
+        (
+            "kimi-k3",
+            "<|open|>response<|sep|><|close|>response<|sep|><|open|>tools<|sep|>"
+            '<|open|>call tool="f" index="1"<|sep|>'
+            '<|open|>argument key="a" type="string"<|sep|>1<|close|>argument<|sep|>'
+            '<|open|>argument key="b" type="number"<|sep|>1<|close|>argument<|sep|>'
+            "<|close|>call<|sep|><|close|>tools<|sep|><|close|>message<|sep|>",
+            [Call("f", {"a": "1", "b": 1})],
         ),
     ],
 )

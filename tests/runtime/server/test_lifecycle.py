@@ -8,7 +8,7 @@ import pytest
 
 from tests.runtime.server.support import HELLO, TOOLS, Gate, events
 from tests.support import tiny
-from tests.support.command import woodstar  # noqa: F401
+from tests.support.command import SLOWLY, woodstar  # noqa: F401
 from tests.support.server import running, spawned, until
 from woodstar.runtime.server import serving
 from woodstar.runtime.server.settings import Settings
@@ -24,7 +24,14 @@ def impatient(server, monkeypatch):
 
 
 def long(letter, **more):
-    return {"messages": [{"role": "user", "content": letter * 1000}], "max_tokens": 1, **more}
+    messages = [{"role": "user", "content": letter * 1000}]
+    return {"messages": messages, "max_tokens": 1, "ignore_eos": True, **more}
+
+
+def queued(server):
+    """Wait until a long request is the newest, and has not started."""
+    wanted = {"prompt_tokens": 1003, "state": "queued"}
+    until(lambda: wanted.items() <= server.requests()[0].items())
 
 
 def ended(server):
@@ -58,11 +65,11 @@ def test_leaving_in_decode_or_in_the_queue_cancels(server):
         with server.send(CHAT, ENDLESS):
             gate.reached.wait()
             with server.send(CHAT, long("r")):
-                until(lambda: server.requests()[0]["state"] == "queued")
+                queued(server)
         left(server, 2)
         gate.open()
-        queued, decoding = ended(server)[:2]
-    assert (queued["state"], queued["prefilled_tokens"]) == ("cancelled", 0)
+        waiting, decoding = ended(server)[:2]
+    assert (waiting["state"], waiting["prefilled_tokens"]) == ("cancelled", 0)
     assert (decoding["state"], decoding["completion_tokens"]) == ("cancelled", 10)
 
 
@@ -93,7 +100,7 @@ def test_a_stream_goes_on_through_anothers_long_prefill(server):
     with Gate(server, after=2 * LAYERS) as gate, server.send(CHAT, ENDLESS) as stream:
         gate.reached.wait()
         with server.send(CHAT, long("u")) as other:
-            until(lambda: len([r for r in server.requests() if r["state"] == "queued"]) == 1)
+            queued(server)
             gate.open()
             other.recv(1)
             until(lambda: server.requests()[0]["state"] == "done")
@@ -123,11 +130,16 @@ def test_metrics_add_up(server):
     assert grown["woodstar_tokens_total", "prompt"] == usage.prompt_tokens
     assert grown["woodstar_tokens_total", "completion"] == usage.completion_tokens
     assert grown["woodstar_expert_hits_total",] == usage.io["expert_hits"]
-    assert (
-        grown["woodstar_requests_total", "done"]
-        == grown["woodstar_first_token_seconds_count",]
-        == 1
-    )
+    assert grown["woodstar_requests_total", "done"] == 1
+    assert grown["woodstar_first_token_seconds_count",] == 1
+
+
+def stored(server, usage):
+    """Wait until the store has all that a request computed."""
+    status, cached = server.http.get("/status").json(), usage.prompt_tokens_details.cached_tokens
+    size = (usage.total_tokens - 1 - cached) * status["plan"]["position_bytes"]
+    (id,) = [r["id"] for r in status["requests"] if r["prompt_tokens"] == usage.prompt_tokens]
+    until(lambda: any(r["id"] == id and r["kv_bytes_written"] >= size for r in server.requests()))
 
 
 def test_an_answer_is_the_same_alone_cached_under_load_and_after_a_kill(tmp_path):
@@ -152,12 +164,11 @@ def test_an_answer_is_the_same_alone_cached_under_load_and_after_a_kill(tmp_path
         loaded, reused = ask(server, second)
         assert [said, loaded] == alone[:2] and all(each.result() for each in noise)
         assert reused.prompt_tokens_details.cached_tokens >= usage.prompt_tokens
-        position_bytes = server.http.get("/status").json()["plan"]["position_bytes"]
-        written = position_bytes * (reused.prompt_tokens + 7 * 200)
-        until(lambda: server.metrics()["woodstar_kv_bytes_written_total",] >= written)
+        stored(server, usage)
+        stored(server, reused)
         server.process.kill()
         assert "confidential" not in server.process.stdout.read()
-    with spawned(*command) as server:
+    with running(tiny.safetensors(), {"cache_dir": tmp_path}) as server:
         said, resumed = ask(server, third)
         assert said == alone[2] and resumed.io["kv_bytes_read"] > 0
         assert resumed.prompt_tokens_details.cached_tokens >= reused.prompt_tokens
@@ -165,7 +176,7 @@ def test_an_answer_is_the_same_alone_cached_under_load_and_after_a_kill(tmp_path
 
 def test_sigterm_tells_clients_and_saves_what_was_running(tmp_path):
     model, story = tiny.safetensors(), "Tell a long story. " * 10
-    with spawned(model, "--threads", 1, "--cache-dir", tmp_path) as server:
+    with spawned(model, "--threads", 1, "--cache-dir", tmp_path, *SLOWLY) as server:
         stream = server.chat(story, stream=True, max_tokens=None, extra_body={"ignore_eos": True})
         next(stream)
         server.process.send_signal(signal.SIGTERM)

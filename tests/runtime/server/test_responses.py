@@ -1,6 +1,7 @@
 import json
 
 import pydantic
+import pytest
 
 from tests.runtime.server.support import CALL, FUNCTION, HELLO, events, prompt_of, saying
 
@@ -43,12 +44,30 @@ def test_it_prompts_as_chat_completions_does(server):
     assert ours == prompt_of(server, lambda: server.chat(HELLO))
 
 
-def test_a_schema_gives_a_parsed_object(server):
+@pytest.mark.parametrize(
+    ("limits", "fond_of", "reasoning_tokens"),
+    [
+        ({}, "{", range(1)),
+        ({"max_output_tokens": 120}, "<", range(90, 100)),
+        ({"input": "x" * (4096 - 3 - 160)}, "<", range(120, 130)),
+    ],
+    ids=["no reasoning", "reasoning until the limit", "reasoning until the context ends"],
+)
+def test_a_schema_gives_a_parsed_object(server, limits, fond_of, reasoning_tokens):
     class Answer(pydantic.BaseModel):
         sure: bool
 
-    response = server.openai.responses.parse(model="any", input="Hi", text_format=Answer)
-    assert isinstance(response.output_parsed, Answer)
+    settings = {"model": "any", "input": "Hi", "extra_body": {"logit_bias": {ord(fond_of): 100}}}
+    response = server.openai.responses.parse(text_format=Answer, **settings | limits)
+    assert isinstance(response.output_parsed, Answer) and response.status == "completed"
+    assert response.usage.output_tokens_details.reasoning_tokens in reasoning_tokens
+
+
+def test_every_reasoning_item_of_a_turn_is_in_the_prompt(server):
+    thoughts = [{"type": "reasoning", "summary": [{"text": text}]} for text in ("One. ", "Two.")]
+    body = {"input": [*HELLO, *thoughts, *HELLO], "max_output_tokens": 1}
+    ids = prompt_of(server, lambda: server.http.post("/v1/responses", json=body))
+    assert "One. Two." in server.service.engine.tokenizer.decode(ids)
 
 
 def test_a_cut_answer_is_incomplete_and_has_its_logprobs(server):
