@@ -11,7 +11,7 @@ demo: .venv/.installed
 		-p "Why can a Mixture-of-Experts model run from disk? Answer in three sentences."
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-real: .venv/.installed-dev
 	$(BIN)/pytest -m real --timeout 3600
