@@ -1,26 +1,46 @@
-"""Downloads weights in a child process.
+"""Downloads weights in a child process, and goes on from where an earlier one stopped.
 
 The Hub client's buffers can be larger than a whole memory budget, and a process can be stopped at
 once where a thread cannot. The child prints the bytes done so far, and last the cause of a failure.
+
+Invariant: a file enters the Hub's cache only once its SHA-256 is the one that the Hub lists.
 """
 
+import hashlib
+import json
+import os
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, hf_hub_url
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from woodstar.traces.errors import WoodstarError
 
+Report = Callable[[int], None]
 
-def download(repo: str, revision: str, files: Sequence[str], report: Callable[[int], None]) -> None:
+
+class Shard(NamedTuple):
+    name: str
+    size: int
+    blob: str | None  # its path in the cache, named by its SHA-256; None leaves it to the client
+
+
+def partial_of(blob: str) -> Path:
+    return Path(f"{blob}.incomplete")
+
+
+def download(repo: str, revision: str, shards: Sequence[Shard], report: Report) -> None:
     """Into the Hub's cache. `report` hears the bytes done, and may raise to stop the download."""
-    command = [sys.executable, "-P", "-m", __name__, constants.HF_HUB_CACHE, repo, revision, *files]
+    command = [sys.executable, "-P", "-m", __name__, constants.HF_HUB_CACHE, repo, revision]
+    command += map(json.dumps, shards)
     cause, done = "it was stopped", 0
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
@@ -33,7 +53,7 @@ def download(repo: str, revision: str, files: Sequence[str], report: Callable[[i
                 elif line:
                     cause = line
         except BaseException:
-            child.send_signal(signal.SIGINT)  # so that it removes its unfinished file
+            child.send_signal(signal.SIGINT)  # so that the client removes what it cannot resume
             try:
                 child.wait(timeout=2)
             except subprocess.TimeoutExpired:
@@ -43,15 +63,47 @@ def download(repo: str, revision: str, files: Sequence[str], report: Callable[[i
         raise WoodstarError(f"the download of {repo} failed: {cause}")
 
 
-def fetch(repo: str, revision: str, file: str, report: Callable[[int], None] | None = None) -> str:
-    bar: Any = partial(_Bar, report)
-    return hf_hub_download(repo, file, revision=revision, tqdm_class=bar)
+def fetch(repo: str, revision: str, file: str, report: Report | None = None) -> None:
+    hf_hub_download(repo, file, revision=revision, tqdm_class=_bar(report))
+
+
+def _fetch_blob(url: str, blob: Path, size: int, report: Report) -> None:
+    """The client discards an unfinished file, but it only links a blob that it finds in place."""
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    locks = Path(constants.HF_HUB_CACHE, ".locks", blob.parent.parent.name)
+    locks.mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(locks / f"{blob.name}.lock"):
+        if blob.exists():
+            return
+        unfinished = partial_of(str(blob))
+        with unfinished.open("a+b") as file:
+            if (kept := file.tell()) < size:
+                http_get(
+                    url,
+                    file,
+                    resume_size=kept,
+                    headers=build_hf_headers(),
+                    expected_size=size,
+                    tqdm_class=_bar(report),
+                )
+            file.flush()
+            os.fsync(file.fileno())
+            file.seek(0)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest != blob.name:
+            unfinished.unlink()
+            raise WoodstarError(f"{url} arrived damaged and was removed: try again")
+        unfinished.rename(blob)
+
+
+def _bar(report: Report | None) -> Any:
+    return partial(_Bar, report)
 
 
 class _Bar(tqdm):
     """Takes the place of the Hub's progress bar: draws nothing, and reports the bytes so far."""
 
-    def __init__(self, report: Callable[[int], None] | None, **options: Any) -> None:
+    def __init__(self, report: Report | None, **options: Any) -> None:
         super().__init__(initial=options.get("initial", 0), disable=True)  # type: ignore[no-untyped-call]
         self._report = report
 
@@ -61,7 +113,7 @@ class _Bar(tqdm):
             self._report(self.n)
 
 
-def _main(cache: str, repo: str, revision: str, *files: str) -> None:
+def _main(cache: str, repo: str, revision: str, *shards: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     constants.HF_HUB_CACHE, finished = cache, 0
 
@@ -69,8 +121,10 @@ def _main(cache: str, repo: str, revision: str, *files: str) -> None:
         print(finished + file_bytes, flush=True)
 
     try:
-        for file in files:
-            size = Path(fetch(repo, revision, file, report)).stat().st_size
+        for name, size, blob in map(json.loads, shards):
+            if blob:
+                _fetch_blob(hf_hub_url(repo, name, revision=revision), Path(blob), size, report)
+            fetch(repo, revision, name, report)
             report(size)
             finished += size
     except Exception as error:

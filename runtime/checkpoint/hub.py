@@ -4,6 +4,7 @@ Only data is fetched: weights, JSON, templates and vocabularies, never code or p
 come first, so a snapshot whose weights are complete is complete.
 """
 
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from woodstar.pager.headers import Source
 from woodstar.runtime.checkpoint import naming
 from woodstar.runtime.checkpoint.checkpoint import Checkpoint, from_disk, from_sources
-from woodstar.runtime.checkpoint.download import download, fetch
+from woodstar.runtime.checkpoint.download import Shard, download, fetch, partial_of
 from woodstar.traces.errors import WoodstarError
 
 TIMEOUT_S = 15
@@ -89,15 +90,16 @@ class _Repo:
             fetch(self.name, self.revision, file)
 
     def download(self, files: list[str], progress: Callable[[str, int, int], None] | None) -> None:
-        self._check_space(files)
-        total = sum(map(self._size, files))
+        shards = list(map(self._shard, files))
+        self._check_space(shards)
+        total = sum(shard.size for shard in shards)
 
         def report(done: int) -> None:
             if progress:
                 progress("download", min(done, total), total)
 
         report(0)
-        download(self.name, self.revision, files, report)
+        download(self.name, self.revision, shards, report)
 
     def _size(self, file: str) -> int:
         entry = self.files[file]
@@ -108,13 +110,24 @@ class _Repo:
     def _url(self, file: str) -> str:
         return hf_hub_url(self.name, file, revision=self.revision)
 
-    def _is_cached(self, file: str) -> bool:
-        lfs = self.files[file].lfs  # an earlier revision may have brought the same blob
-        blob = lfs is not None and (self.cache / "blobs" / lfs.sha256).exists()
-        return blob or (self.snapshot / file).exists()
+    def _blob(self, file: str) -> Path | None:
+        lfs = self.files[file].lfs
+        named = lfs and re.fullmatch("[0-9a-f]{64}", lfs.sha256)
+        return self.cache / "blobs" / named[0] if named else None
 
-    def _check_space(self, files: list[str]) -> None:
-        needed = sum(self._size(file) for file in files if not self._is_cached(file))
+    def _is_cached(self, file: str) -> bool:
+        blob = self._blob(file)  # an earlier revision may have brought the same one
+        return bool(blob and blob.exists()) or (self.snapshot / file).exists()
+
+    def _shard(self, file: str) -> Shard:
+        size, blob = self._size(file), self._blob(file)
+        by_http = blob and size <= constants.MAX_HTTP_DOWNLOAD_SIZE and not self._is_cached(file)
+        return Shard(file, size, str(blob) if by_http else None)
+
+    def _check_space(self, shards: list[Shard]) -> None:
+        begun = (partial_of(shard.blob) for shard in shards if shard.blob)
+        needed = sum(shard.size for shard in shards if not self._is_cached(shard.name))
+        needed -= sum(path.stat().st_size for path in begun if path.exists())
         free = shutil.disk_usage(next(path for path in self.snapshot.parents if path.exists())).free
         if needed and needed + SPARE_BYTES > free:
             raise WoodstarError(

@@ -47,9 +47,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self, data):
         etag = hashlib.sha256(data).hexdigest()
         status, headers = 200, {"ETag": f'"{etag}"', "X-Repo-Commit": self.server.revision}
-        part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        part = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if part and self.server.serves_ranges:
-            status, data = 206, data[int(part[1]) : int(part[2]) + 1]
+            first, last = int(part[1]), int(part[2] or len(data) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            status, data = 206, data[first : last + 1]
         if self.command == "GET":
             self.server.sent += len(data)
         self._reply(status, data, headers)

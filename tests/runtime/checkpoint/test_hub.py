@@ -1,5 +1,6 @@
 """Hub ids, through the real client, against a stand-in Hub on loopback."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from huggingface_hub import constants
 from tests.support.containers import assert_holds, random_tensors, write_gguf, write_safetensors
 from tests.support.hub import Hub
 from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.checkpoint.hub import SPARE_BYTES
 from woodstar.traces.errors import WoodstarError
 
 TENSORS = random_tensors(shape=(64, 256))
@@ -85,10 +87,13 @@ def test_a_type_downloads_only_its_own_shards(hub):
         assert open_checkpoint(typed).files == checkpoint.files
     assert hub.requests == []
 
-    # A near name is put to the Hub first, and still works when the Hub is down.
+    # A near name is put to the Hub first, and still works when the Hub is down or out of reach.
     hub.refusal = (".", 503, "")
     assert open_checkpoint("team/gguf:Q4_K_XL").files == checkpoint.files
     assert hub.requests
+    hub.shutdown()
+    hub.server_close()
+    assert open_checkpoint("team/gguf:Q4_K_XL").files == checkpoint.files
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
@@ -135,17 +140,47 @@ def test_a_failed_download_names_the_cause_and_goes_on_from_the_finished_shards(
     assert hub.sent == checkpoint.files[1].stat().st_size
 
 
-def test_an_interrupted_download_stops_and_leaves_no_unfinished_file(hub):
-    write_gguf(hub.root / "team/big/m.gguf", random_tensors(1, shape=(16384, 1024)))
-    hub.stalls_after = 32 << 20
+def test_an_interrupted_download_goes_on_from_its_last_byte(hub, monkeypatch):
+    [served] = write_gguf(hub.root / "team/big/m.gguf", random_tensors(1, shape=(6144, 1024)))
+    hub.stalls_after = 21 << 20
 
     def interrupt(stage, done, total):
-        if done:
+        if done > 10 << 20:  # the client reports each 10 MiB before it writes them
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         open_checkpoint("team/big", progress=interrupt)
-    assert list(hub.cache.glob("*/blobs/*")) == []
+    hub.stalls_after, hub.sent = None, 0
+    [unfinished] = hub.cache.glob("*/blobs/*")
+    left = served.stat().st_size - unfinished.stat().st_size
+    usage = shutil.disk_usage(hub.root)._replace(free=left + SPARE_BYTES)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    [file] = open_checkpoint("team/big").files
+    assert hub.sent == left < 15 << 20
+    assert file.read_bytes() == served.read_bytes()
+    assert list(hub.cache.glob("*/blobs/*")) == [file.resolve()]
+
+
+def test_a_damaged_unfinished_file_never_enters_the_cache(hub):
+    served = (hub.root / "team/gguf/m-Q4_K_M.gguf").read_bytes()
+    blobs = hub.cache / "models--team--gguf/blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(served).hexdigest()}.incomplete").write_bytes(bytes(100))
+    with pytest.raises(WoodstarError, match=r"m-Q4_K_M.gguf arrived damaged"):
+        open_checkpoint("team/gguf")
+    assert not list(blobs.iterdir())
+
+
+def test_a_file_with_no_listed_hash_is_left_to_the_client(hub):
+    hub.lists_sizes = False
+    assert_holds(open_checkpoint("team/gguf"), random_tensors(seed=1))
+
+
+def test_a_cache_that_cannot_be_written_is_one_clear_line(hub):
+    hub.cache.parent.write_text("a file where the folder should be")
+    for model in ("team/plain", "team/gguf"):
+        with pytest.raises(WoodstarError, match=r"Not a directory.*home|home.*Not a directory"):
+            open_checkpoint(model)
 
 
 @pytest.mark.parametrize(
