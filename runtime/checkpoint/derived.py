@@ -4,9 +4,9 @@ Invariant: an entry is named by the status of every file that it came from and c
 so a stale or damaged one is never used. A cache that cannot be written costs only time.
 """
 
+import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import platformdirs
 import xxhash
 
-KEEP_S = 90 * 24 * 3600  # nothing says when a model is deleted, so entries expire
+MOST_ENTRIES = 64  # nothing says when a model is deleted, so the least recently used go
 
 
 class Derived(NamedTuple):
@@ -34,6 +34,8 @@ def remember(
     with suppress(OSError):
         saved = {path.name: path.read_bytes() for path in folder.iterdir()}
         if saved.pop("checksum", None) == _checksum(saved):
+            with suppress(OSError):
+                os.utime(folder)
             return Derived(saved, folder)
     files = build()
     try:
@@ -53,7 +55,7 @@ def _save(folder: Path, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():  # another process may be reading the same entry
             Path(staging, name).write_bytes(content)
             Path(staging, name).replace(folder / name)
-    for entry in folder.parent.iterdir():
-        with suppress(OSError):
-            if entry.stat().st_mtime < time.time() - KEEP_S:
-                shutil.rmtree(entry)
+    with suppress(OSError):  # another process may be removing them too
+        others = sorted(set(folder.parent.iterdir()) - {folder}, key=os.path.getmtime, reverse=True)
+        for entry in others[MOST_ENTRIES - 1 :]:
+            shutil.rmtree(entry)

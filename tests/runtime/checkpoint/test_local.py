@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.containers import assert_holds, random_tensors, write_gguf, write_safetensors
-from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
+from woodstar.runtime.checkpoint import Checkpoint, derived, open_checkpoint
 from woodstar.runtime.checkpoint.naming import gguf_files
 from woodstar.traces.errors import WoodstarError
 
@@ -271,3 +271,14 @@ def test_identity_is_right_with_a_damaged_or_unwritable_cache(shards, cache):
     shutil.rmtree(cache)
     cache.write_text("a file where the folder should be")
     assert open_checkpoint(shards[0]).identity() == first
+
+
+def test_the_cache_keeps_the_entries_that_were_used_last(shards, cache, monkeypatch):
+    monkeypatch.setattr(derived, "MOST_ENTRIES", 3)
+
+    def use(kind):
+        return derived.remember(kind, shards, lambda: {"file": b""}).folder
+
+    for age, kind in enumerate("abc"):
+        os.utime(use(kind), (age, age))
+    assert {use("a"), use("d"), use("c")} == set((cache / "derived").iterdir())
