@@ -59,12 +59,9 @@ def from_gguf(checkpoint: Checkpoint) -> Spec:
 def from_tiktoken(path: Path) -> Spec:
     """Kimi's vocabulary. Its splitting rule is in the checkpoint's code, so ours stands in."""
     fields = read_text(path).split()
-    vocab = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(CHARACTER_OF_BYTE): int(
-            id
-        )
-        for token, id in zip(fields[::2], fields[1::2], strict=True)
-    }
+    raw = (base64.b64decode(token, validate=True).decode("latin-1") for token in fields[::2])
+    spelled = (token.translate(CHARACTER_OF_BYTE) for token in raw)
+    vocab = dict(zip(spelled, map(int, fields[1::2]), strict=True))
     split = Split(SPLITS["kimi-k2"].patterns, whole_words=True)
     return byte_level(vocab, _merges_by_rank(vocab, range(len(vocab))), split)
 

@@ -7,6 +7,7 @@ from typing import Any
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.files import read_json, read_text
 
+MAX_TOKENS = 1 << 20
 GGUF_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
@@ -74,4 +75,6 @@ def _tokenizer_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _ids(value: Any) -> list[int]:
-    return [id for id in (value if isinstance(value, list) else [value]) if type(id) is int]
+    """Files write null or -1 for a token that they lack."""
+    listed = value if isinstance(value, list) else [value]
+    return [id for id in listed if type(id) is int and 0 <= id < MAX_TOKENS]

@@ -1,13 +1,15 @@
 """A Jinja chat template, run in a sandbox with the settings and helpers that transformers gives.
 
 A template comes with a download, so it is untrusted: it sees only its own copy of plain data, and
-whatever it raises becomes one line. Unlike in transformers it may append to a list, as Kimi's do.
+whatever it raises becomes one line. Its time, and the length of what it builds, are bounded. Unlike
+in transformers it may append to a list, as Kimi's do.
 """
 
 import json
 from collections.abc import Mapping, Sized
 from datetime import datetime
 from functools import cached_property
+from time import thread_time
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,10 +18,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from woodstar.runtime.text.tokenizer import MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
 
+MAX_SECONDS = 10  # of this thread's CPU time, so a busy machine refuses nothing more
+_DEADLINE = "the deadline"  # a variable that no template can name
 _TOO_LONG = f"the prompt is longer than the limit of {MAX_CHARACTERS:,} characters"
 
 
@@ -32,20 +37,18 @@ class Template:
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(tojson=_to_json, bounded=_bounded)
         environment.globals.update(raise_exception=_raise, strftime_now=_strftime_now)
         try:
-            return environment.from_string(self.source)
+            return environment.from_string(_Bounding().visit(environment.parse(self.source)))
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
-            line = (
-                f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            )
-            raise self._fault(f"is not valid Jinja{line}", error) from None
+            at = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise self._fault(f"is not valid Jinja{at}", error) from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         compiled, pieces, length = self.compiled, [], 0
         try:
-            for piece in compiled.generate(variables):
+            for piece in compiled.generate({**variables, _DEADLINE: thread_time() + MAX_SECONDS}):
                 pieces.append(piece)
                 if (length := length + len(piece)) > MAX_CHARACTERS:
                     _raise(_TOO_LONG)
@@ -70,6 +73,32 @@ class _Sandbox(SandboxedEnvironment):
             if isinstance(items, Sized) and len(items) * times > MAX_CHARACTERS:
                 _raise(_TOO_LONG)
         return super().call_binop(context, operator, left, right)
+
+
+class _Bounding(NodeTransformer):
+    """Puts `_bounded` in each body that can repeat, and around each value that a turn can keep."""
+
+    def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> nodes.Node:
+        def bounded(value: nodes.Expr) -> nodes.Expr:
+            return nodes.Filter(value, "bounded", [], [], None, None, lineno=node.lineno)
+
+        super().generic_visit(node)
+        if isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block):
+            node.body.insert(0, nodes.ExprStmt(bounded(nodes.Const(None)), lineno=node.lineno))
+        elif isinstance(node, nodes.Assign):
+            node.node = bounded(node.node)
+        elif isinstance(node, nodes.Call):
+            node.args = list(map(bounded, node.args))
+        return node
+
+
+@jinja2.pass_context
+def _bounded(context: Context, value: Any) -> Any:
+    if thread_time() > context[_DEADLINE]:
+        _raise(f"it ran for longer than the limit of {MAX_SECONDS} seconds")
+    if isinstance(value, str | list) and len(value) > MAX_CHARACTERS:
+        _raise(_TOO_LONG)
+    return value
 
 
 class _GenerationTag(Extension):

@@ -6,6 +6,8 @@ library loads those in about a third of the time and memory that it takes for on
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from woodstar.runtime.checkpoint.derived import Derived, remember
 from woodstar.runtime.checkpoint.files import read_json
 from woodstar.runtime.text import convert
 from woodstar.runtime.text.convert import Spec
+from woodstar.runtime.text.settings import MAX_TOKENS
 from woodstar.runtime.text.shield import SHIELD, is_markup
 from woodstar.traces.errors import WoodstarError
 
@@ -35,12 +38,18 @@ class Vocabulary:
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
     if not (origins := find_origins(checkpoint)):
         return None
-    try:
+    with blaming(origins[0]):
         return _assemble(remember("tokenizer-1", origins, lambda: _build(checkpoint, origins[0])))
+
+
+@contextmanager
+def blaming(origin: Path) -> Iterator[None]:
+    try:
+        yield
     except WoodstarError:
         raise
     except Exception as error:  # the tokenizers library raises nothing narrower
-        raise WoodstarError(f"{origins[0]} holds a damaged tokenizer: {error!r}") from None
+        raise WoodstarError(f"{origin} holds a damaged tokenizer: {error!r}") from None
 
 
 def find_origins(checkpoint: Checkpoint) -> list[Path]:
@@ -66,6 +75,8 @@ def read_spec(checkpoint: Checkpoint, origin: Path) -> Spec:
         raise WoodstarError(f"{origin} has the unsupported tokenizer model {model['type']!r}")
     for token in added:  # outside the vocabulary they would be numbered in order, not as they ask
         model["vocab"].setdefault(token["content"], token["id"])
+    if (highest := max(model["vocab"].values())) >= MAX_TOKENS:
+        raise WoodstarError(f"{origin} has the id {highest}; the limit is {MAX_TOKENS:,} tokens")
     spec["adds_bos"] = spec.get("adds_bos") or _starts_with_token(spec.get("post_processor"))
     return spec
 

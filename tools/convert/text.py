@@ -20,7 +20,7 @@ from woodstar.runtime.sampling import Sampling
 from woodstar.runtime.text.convert import SPACE_MARK, Spec, byte_level
 from woodstar.runtime.text.settings import GGUF_NAMES, read_settings, read_templates
 from woodstar.runtime.text.splits import SPLITS
-from woodstar.runtime.text.vocabulary import find_origins, read_spec
+from woodstar.runtime.text.vocabulary import blaming, find_origins, read_spec
 from woodstar.traces.errors import WoodstarError
 
 log = logging.getLogger("woodstar")
@@ -48,12 +48,8 @@ def text_settings(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         settings["tokenizer.chat_template" + f".{name}" * (name != "default")] = template
     if not (origins := find_origins(checkpoint)):
         raise WoodstarError(f"{checkpoint.name} has no tokenizer.json or tiktoken.model")
-    try:
+    with blaming(origins[0]):
         values = _tokenizer(checkpoint, origins[0], size)
-    except WoodstarError:
-        raise
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise WoodstarError(f"{origins[0]} holds a damaged tokenizer: {error!r}") from None
     return settings | {f"tokenizer.ggml.{k}": v for k, v in values.items() if v != []}
 
 

@@ -1,5 +1,6 @@
 """Chat templates: what is rendered, what stays text, and going on from stored ids."""
 
+import itertools
 import json
 
 import pytest
@@ -13,7 +14,7 @@ CONTROLS = ["<s>", "<|turn|>", "<|end|>", "<|return|>"]
 TAGS = ["<think>", "</think>", "</result>"]
 
 # Puts the date first, and drops the reasoning of earlier turns unless told otherwise.
-TEMPLATE = """{{ bos_token }}{{ strftime_now('%Y-%m-%d') }}
+TEMPLATE = """{{ bos_token }}{{ strftime_now('%Y') }}
 {% if tools %}
     {% for tool in tools if tool.function.name != 'hidden' %}
 {{ tool | tojson(indent=1) }} {{ tool | tojson(ensure_ascii=true) }} {{ tool }}
@@ -256,6 +257,8 @@ def test_a_wrong_template_file_is_refused_at_load(make, tmp_path):
         ("{% for i in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "longer than the limit"),
         ("{{ 'x' * 10 ** 12 }}", "longer than the limit"),
         ("{{ 9 ** (9 ** 9) }}", "too large"),
+        ("{% set s = 'xx' %}" + "{% set s = s ~ s %}" * 24, "longer than the limit"),
+        ("{% macro f(s) %}{{ f(s + s) if s|length < 2e7 }}{% endmacro %}{{ f('x') }}", "longer"),
     ],
 )
 def test_a_missing_or_failing_template_is_one_clear_line_when_used(make, source, cause):
@@ -263,6 +266,19 @@ def test_a_missing_or_failing_template_is_one_clear_line_when_used(make, source,
     assert chat.tokenizer.encode_prompt("raw text still works")
     with pytest.raises(WoodstarError, match=cause):
         chat.encode(said("user", "hello"))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for i in range(99) %}{% for j in range(99) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n=n-1) ~ f(n=n-1) if n }}{% endmacro %}{{ f(n=9) }}",
+    ],
+)
+def test_a_template_that_runs_too_long_is_stopped(make, monkeypatch, source):
+    monkeypatch.setattr(template, "thread_time", itertools.count(step=0.1).__next__)
+    with pytest.raises(WoodstarError, match="longer than the limit of 10 seconds"):
+        make(source).encode(said("user", "hello"))
 
 
 @pytest.mark.parametrize(

@@ -237,7 +237,12 @@ def test_a_gguf_tokenizer_that_cannot_be_built_is_refused_by_name(tmp_path, meta
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("version https://git-lfs", "Git LFS"), ('{"model": {', "not valid JSON"), ("{}", "damaged")],
+    [
+        ("version https://git-lfs", "Git LFS"),
+        ('{"model": {', "not valid JSON"),
+        ("{}", "damaged"),
+        ('{"model": {"vocab": {"a": 2000000000}}}', "the limit is 1,048,576 tokens"),
+    ],
 )
 def test_a_broken_tokenizer_json_is_named(folder, text, cause):
     (folder / "tokenizer.json").write_text(text)
@@ -251,7 +256,7 @@ def test_stops_come_from_the_generation_config_or_else_from_the_model_config(tmp
     config, eos = {"text_config": {"eos_token_id": 5}}, {"content": "<end>"}
     folder = write_tokenizer(tmp_path / "model", reference, config, eos_token=eos)
     assert load(folder).stop_ids == {5, 700, 701}
-    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8, -1, 1e99, 9999999999]}')
     assert load(folder).stop_ids == {7, 8, 701}
 
 
