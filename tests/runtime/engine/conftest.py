@@ -2,7 +2,9 @@ import math
 
 import pytest
 
-from woodstar.runtime import watch
+from tests.runtime.engine.support import HOST_BYTES
+from woodstar.pager import system
+from woodstar.runtime import plan, watch
 from woodstar.runtime.request import Sample
 
 
@@ -20,6 +22,13 @@ def _samples_keep_their_logits(monkeypatch):
         advance(sample, logits)
 
     monkeypatch.setattr(Sample, "advance", keeping)
+
+
+@pytest.fixture(autouse=True)
+def _a_process_of_fixed_size(monkeypatch):
+    """No plan here depends on what earlier tests left. The real size is tested in children."""
+    monkeypatch.setattr(system, "resident_bytes", lambda: HOST_BYTES)
+    monkeypatch.setattr(plan, "NUMBA_BYTES", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from woodstar.runtime import Engine, Sampling
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import describe
 
+HOST_BYTES = 48 << 20  # the resident size that engines in the tests' own process see
 DEFAULTS = {"threads": 1}  # `test_device` replaces this and `assert_same`, and runs the same tests
 
 

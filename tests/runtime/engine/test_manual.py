@@ -20,6 +20,6 @@ def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
     if not real:
         program = program.replace(DEFAULT_MODEL, str(tiny.safetensors()))
     monkeypatch.chdir(tmp_path)
-    exec(program.replace('ram="1GiB"', "threads=1"), {})  # this process holds other tests' memory
+    exec(program.replace('ram="1GiB"', 'ram="1GiB", threads=1'), {})
     printed = capsys.readouterr().out
     assert "tokens a second" in printed and "resumed notes.coli_kv: 1 turn," in printed

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tests.runtime.engine.support import between_steps, opened, sampling, watch
+from tests.runtime.engine.support import HOST_BYTES, opened, sampling, watch
 from tests.support import tiny
 from tests.support.bare import prompt
 from woodstar.pager import system
@@ -99,7 +99,6 @@ def test_granites_peak_is_within_the_budget(tmp_path):
 
 
 def test_the_default_budget_leaves_headroom_in_what_is_free(monkeypatch):
-    monkeypatch.setattr(system, "resident_bytes", lambda: 48 * MIB)
     monkeypatch.setattr(system, "available_memory", lambda: 2000 * MIB)
     assert 1500 * MIB < plan_model(tiny.safetensors()).budget < 1700 * MIB
     monkeypatch.setattr(system, "available_memory", lambda: 60 * MIB)
@@ -107,8 +106,7 @@ def test_the_default_budget_leaves_headroom_in_what_is_free(monkeypatch):
         plan_model(tiny.safetensors())
 
 
-def test_more_memory_never_buys_less(monkeypatch):
-    monkeypatch.setattr(system, "resident_bytes", lambda: 48 * MIB)
+def test_more_memory_never_buys_less():
     model = tiny.safetensors(max_position_embeddings=1 << 20, num_local_experts=256)
     smallest = plan_model(model).smallest_budget
     plans = [plan_model(model, Options(ram=smallest + extra * MIB)) for extra in range(0, 60, 3)]
@@ -131,9 +129,13 @@ def test_a_context_that_the_model_or_the_budget_cannot_hold_is_refused():
 @pytest.mark.anyio
 async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkeypatch):
     monkeypatch.setattr(memory, "MEASURE_INTERVAL_S", 0)
-    model = paged_model()
-    ram = plan_model(model, Options(threads=1)).smallest_budget + 40 * MIB
+    model, host = paged_model(), HOST_BYTES
+    ram = plan_model(model, Options(threads=1)).smallest_budget + 80 * MIB
     async with opened(model, ram=ram, reuse=False) as engine:
+        pager = engine.pager
+        monkeypatch.setattr(
+            system, "resident_bytes", lambda: host + pager.resident_bytes + engine.kv_bytes
+        )
 
         async def capacities(ids):
             seen = []
@@ -145,6 +147,8 @@ async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkey
         prefilling, decoding = await capacities(prompt(2000))
         kv = 2000 * engine.plan.position_bytes
         assert prefilling < decoding - 8 * MIB and decoding < idle - 0.95 * kv
-        assert min(await capacities([1])) > idle - 4 * MIB
-        ballast = await between_steps(engine, lambda: np.ones(80 * MIB, np.uint8))
-        assert min(await capacities([1])) < idle - ballast.nbytes // 2
+        assert min(await capacities([1])) == idle
+        host += 80 * MIB
+        assert idle - 80 * MIB <= min(await capacities([1])) < idle - 64 * MIB
+        host -= 80 * MIB
+        assert min(await capacities([1])) == idle
