@@ -24,6 +24,7 @@ class Companion:
     turns: list[Turn] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)  # one for each record
     snapshots: dict[int, int] = field(default_factory=dict)  # length -> checksum of the values
+    routes: list[list[int]] = field(default_factory=list)  # of the last answers, for the pager
     version: Literal[1] = 1
 
     def __post_init__(self) -> None:

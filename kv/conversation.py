@@ -40,6 +40,7 @@ _CHECK_TOLERANCE = 0.3  # relative; it must pass 4-bit weights, and unrelated on
 class Conversation:
     keys: list[int]  # everything said, whether or not its rows are on file
     turns: list[Turn]
+    routes: list[list[int]]  # saved with each turn, and opaque here
     notices: list[str]  # what to tell the user on opening
 
     def __init__(
@@ -48,6 +49,7 @@ class Conversation:
         self._file, self._layout, self._identity, self._hooks = file, layout, identity, hooks
         self._header = Header.for_conversation(layout)
         self.keys, self.turns, self.notices = list(self._saved.keys), list(self._saved.turns), []
+        self.routes = self._saved.routes
 
     @classmethod
     def open(
@@ -161,7 +163,8 @@ class Conversation:
         if (end > kept or carried) and not (state.exact and identity == self._identity):
             identity = replace(self._identity, arithmetic=UNKNOWN)
         snapshots = {at: checksum for at, checksum in saved.snapshots.items() if at <= kept}
-        new = Companion(header, identity, keys, turns, saved.checksums[:kept], snapshots)
+        checksums = saved.checksums[:kept]
+        new = Companion(header, identity, keys, turns, checksums, snapshots, self.routes)
         self.keys, self.turns = keys.copy(), turns.copy()
         try:
             written = self._file.commit(new, gather(state, kept, end, header), carried)

@@ -175,6 +175,7 @@ class Chat:
     async def _save_edit(self) -> None:
         """A file keeps the rows that still apply."""
         if self._file:
+            self._file.routes = []  # they would tell of what was taken back
             save = partial(self._file.save, self._engine.empty_state(), edit=True)
             if problem := (await run_sync(save, self._turns, self.ids)).problem:
                 raise WoodstarError(problem)
@@ -207,6 +208,7 @@ class Chat:
             self.ids, self._turns = ids + choice.token_ids, transcript(choice.text)
             if self._file is None:
                 return Transfer()
+            self._file.routes = self._engine.pager.answer_routes(request.id, self._file.routes)
             return self._file.save(state, self._turns, self.ids, edit=True, request=request.id)
 
         request = self._engine.request(ids, sampling)

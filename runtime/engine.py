@@ -308,8 +308,9 @@ class Engine:
 
     async def open_conversation(self, path: Path | str, *, rebuild: bool) -> Conversation:
         parts = self._parts
-        return await self._worker.run(
-            lambda: Conversation.open(
+
+        def open_file() -> Conversation:
+            file = Conversation.open(
                 Path(path).expanduser(),
                 parts.model.layout,
                 identity_of(parts.checkpoint, parts.backend),
@@ -318,7 +319,10 @@ class Engine:
                 rebuild=rebuild,
                 hooks=self.hooks,
             )
-        )
+            self.pager.rehearse(file.routes)
+            return file
+
+        return await self._worker.run(open_file)
 
     def wake(self) -> None:
         """Tell the scheduler that a caller has acted. Safe in any thread, as finalisers need."""
