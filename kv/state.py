@@ -71,8 +71,8 @@ class State:
     def reserve(self, count: int) -> None:
         """Make the next `count` positions writable, copying what is shared, or raise PoolFull."""
         pool = self.pool
-        more, copy_tail, new_slot = self._needs(count)
-        pages, slots = pool.allocate(more + copy_tail, new_slot)
+        more, copy_tail, new_slot = needs = self._needs(count)
+        pages, slots = pool.allocate(more + copy_tail, new_slot) if any(needs) else ([], [])
         if copy_tail:
             index = len(self) // PAGE
             shared, self.pages[index] = self.pages[index], pages.pop(0)
@@ -151,9 +151,9 @@ class State:
         """New pages; whether the last page must be copied; whether a new slot is needed."""
         if not count:
             return 0, False, False
-        pool, (index, filled) = self.pool, divmod(len(self), PAGE)
+        pool, (index, filled) = self.pool, divmod(len(self.keys), PAGE)
         return (
-            max(pages_for(len(self) + count) - len(self.pages), 0),
+            max(index + pages_for(filled + count) - len(self.pages), 0),
             bool(filled and pool.pages.holders[self.pages[index]] > 1),
             bool(pool.layout.carried and (self.slot is None or pool.slots.holders[self.slot] > 1)),
         )

@@ -90,7 +90,7 @@ class Sampler:
         """The next token, its logprob, and the likeliest tokens with theirs."""
         sampling = self._sampling
         best = int(logits.argmax())
-        if not math.isfinite(peak := float(logits[best])):
+        if not math.isfinite(peak := logits.item(best)):
             raise WoodstarError("the model's logits are not finite: its weights may be damaged")
         weights = logits - peak
         total = peak + math.log(np.exp(weights, out=weights).sum())
@@ -109,9 +109,11 @@ class Sampler:
         self._counts[token] += 1
         if self._constraint is not None:
             self._constraint.advance(token)
-        likeliest = largest(logits, sampling.top_logprobs) if sampling.top_logprobs else ()
-        top = sorted(((int(i), float(logits[i]) - total) for i in likeliest), key=lambda t: -t[1])
-        return token, float(logits[token]) - total, tuple(top)
+        logprob = logits.item(token) - total
+        if not sampling.top_logprobs:
+            return token, logprob, ()
+        top = [(i, logits.item(i) - total) for i in largest(logits, sampling.top_logprobs).tolist()]
+        return token, logprob, tuple(sorted(top, key=lambda pair: -pair[1]))
 
     def _choose(self, scores: Floats, best: int, temperature: float) -> int:
         top_k = self._sampling.top_k

@@ -24,7 +24,7 @@ from woodstar.runtime.text import Tokenizer
 from woodstar.runtime.watch import Abandoned, Watch
 from woodstar.traces.events import KvReuse, Phase, RequestEnd, RequestStart
 
-BURST_S = 0.02  # quick tokens go out a few at a time, since each trip to the event loop costs
+BURST_S = 0.05  # quick tokens go out a few at a time, since each trip to the event loop costs
 SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried state
 MARKED_TURNS = 2  # of a prompt's last, whose ends get a snapshot
 
