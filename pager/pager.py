@@ -7,7 +7,7 @@ timing, and a replay finds the same misses.
 """
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -24,12 +24,14 @@ from woodstar.pager.readers import open_readers
 from woodstar.pager.slots import ExpertExtents, Resident, Slots, all_extents, geometry_of
 from woodstar.pager.steps import NOBODY, Steps
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import Cause, Evict, Prefetch, Resize, Route, Span
+from woodstar.traces.events import Cause, Evict, Prefetch, Rehearsal, Resize, Route, Span
 from woodstar.traces.hooks import Hooks
+
+REHEARSED_TOKENS = 32
 
 
 class Pager:
-    """One thread at a time may call it; `cached` alone is safe from any.
+    """One thread at a time may call it; `cached` and `answer_routes` are safe from any.
 
     `read_limit` is in bytes a second for each drive. `mirrors` are folders on other drives that
     hold copies of the checkpoint's files. The layers in `dense` take turns in `ring`, whose memory
@@ -61,7 +63,8 @@ class Pager:
         ranking = find_policy(policy)(geometry.layers, geometry.experts)
         self._cache = Cache(geometry, ranking, self._evicted)
         self._slots = Slots(expert_extents, self._cache)
-        self._steps = Steps(self.hooks)
+        self._remembered = REHEARSED_TOKENS * len(expert_extents)
+        self._steps = Steps(self.hooks, self._remembered)
         self._lookahead = Lookahead()
         self._ready: dict[int, dict[int, Resident]] = {layer: {} for layer in expert_extents}
         self._loads: dict[int, Load] = {}
@@ -126,7 +129,7 @@ class Pager:
     def end_step(self) -> None:
         """Call after the pass, also a failed one. If this raises, the pass's results are void."""
         self._abandon_layer()
-        self._judge_guesses(None, {})
+        self._judge_guesses(None, ())
         self._steps.end()
         self._verify()
 
@@ -141,45 +144,71 @@ class Pager:
         """
         if self._wave or self._coming or self._waiting:
             self._abandon_layer()
-        cache, steps, ready = self._cache, self._steps, self._ready[layer]
+        steps, ready = self._steps, self._ready[layer]
         chosen: list[int] = routes.ravel().tolist()
+        if len(steps.spans) == 1 and not (above or self._guessed):  # the hot path of decode
+            hits = chosen if len(set(chosen)) == len(chosen) else list(dict.fromkeys(chosen))
+            try:
+                wave = [ready[expert] for expert in hits]
+            except KeyError:
+                wave = []
+            if wave:
+                (request, phase, _), top_k = steps.spans[0], routes.shape[1]
+                route = Route(steps.number, request, phase, layer, top_k, chosen, hits, ())
+                if self._cache.fits:
+                    self.hooks.emit(route)
+                else:
+                    self._cache.observe(layer, routes)
+                    steps.report(route)
+                    self._judge_guesses(layer, hits)
+                    self._lookahead.note_misses(0)
+                    self._hold(layer, hits)
+                return iter((wave,))
         needed = dict.fromkeys(chosen)
         for expert in above:
             del needed[expert]
-        all_here = needed.keys() <= ready.keys()
-        if not all_here:
-            self._collect(layer, [expert for expert in needed if expert not in ready])
-        cache.observe(layer, routes)
-        if all_here and len(steps.spans) == 1 and not self._guessed:  # the hot path of decode
-            hits = list(needed)
-            found = [*above, *hits]
-            self.hooks.emit(Route(*steps.origin(), layer, routes.shape[1], chosen, found, ()))
-            if not cache.fits:
-                self._judge_guesses(layer, needed)
-                self._lookahead.note_misses(0)
-                self._hold(layer, hits)
-            return iter(([ready[expert] for expert in hits],) if hits else ())
+        self._collect(layer, [expert for expert in needed if expert not in ready])
+        self._cache.observe(layer, routes)
         self._owners = steps.routed(layer, routes.shape[1], chosen, rows, self._near(layer, above))
         return self._waves(self._start_layer(layer, needed))
 
     def wants_lookahead(self, layer: int) -> bool:
         """Whether a prediction of `layer`'s routes would pay for itself."""
         return (
-            self._prefetch
-            and not self._cache.fits
+            not self._cache.fits
+            and self._prefetch
             and layer in self._ready
             and self._lookahead.wanted(self._steps.number, self._cache.rows)
         )
 
     def lookahead(self, layer: int, predicted: Ints, above: Collection[int] = ()) -> None:
         """Read `layer`'s likely experts in idle disk time. Call right after the fetch before it."""
-        self._judge_guesses(None, {})
+        self._judge_guesses(None, ())
         if self._prefetch:
             first, self._predicted = layer * self._cache.experts, layer
             likely = self._lookahead.choose(predicted, self._near(layer, above))
             keys = (first + expert for expert in likely if 0 <= expert < self._cache.experts)
             self._guesses_waiting.extend(key for key in keys if key not in self._loads)
             self._admit()
+
+    def answer_routes(self, request: int, earlier: Sequence[list[int]] = ()) -> list[list[int]]:
+        """The last of `earlier` and of a request's decoded rows, each as [layer, *experts].
+
+        Answers route unlike prompts, so a new process that will `rehearse` these knows, during
+        its first prefill, which experts to keep.
+        """
+        decoded = [] if self.fits else list(self._steps.decoded)
+        own = [[route.layer, *route.experts] for route in decoded if route.request == request]
+        return [*earlier, *own][-self._remembered :]
+
+    def rehearse(self, rows: Sequence[Sequence[int]]) -> None:
+        """Show `answer_routes` to the policy, between steps. Rows of another model are skipped."""
+        count = self.geometry.experts
+        for layer, *experts in filter(None, rows[-self._remembered :]):
+            valid = 0 < len(experts) <= count and 0 <= min(experts) <= max(experts) < count
+            if valid and layer in self._ready:
+                self._cache.observe(layer, np.array([experts], np.int32))
+                self.hooks.emit(Rehearsal(self._steps.number, layer, experts))
 
     def warm(self) -> None:
         """If every expert fits, read them all in idle disk time. The first step does this too.
@@ -203,7 +232,7 @@ class Pager:
             return
         if after < before:
             self._abandon_layer()
-            self._judge_guesses(None, {})
+            self._judge_guesses(None, ())
             self._cancel(self._loads)
             self._reap(wait=True)
             self._warming = False
@@ -319,7 +348,7 @@ class Pager:
             self._disk.submit([self._loads[key] for key in keys])
         return keys
 
-    def _judge_guesses(self, layer: int | None, needed: dict[int, None]) -> list[int]:
+    def _judge_guesses(self, layer: int | None, needed: Container[int]) -> list[int]:
         """Cancel the guesses that `layer` does not need, and return those that it does."""
         if self._predicted is None:
             return []

@@ -75,8 +75,11 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
     cache.reads_ahead = policy != BOUND
     changes = deque(sorted(capacity.items()) if isinstance(capacity, Mapping) else [(0, capacity)])
     cache.resize(changes.popleft()[1])
+    rehearsed = deque(routing.rehearsed if policy != BOUND else ())
     previous_step = None
     for step, layer, routes, decode_rows in routing.visits:
+        while rehearsed and rehearsed[0].step <= step:
+            cache.observe(*rehearsed.popleft()[1:3])
         while changes and changes[0][0] <= step:
             cache.resize(changes.popleft()[1])
         cache.observe(layer, routes)

@@ -14,7 +14,7 @@ from woodstar.pager.cache import Geometry
 from woodstar.pager.policies import Ints
 from woodstar.traces.columns import lists_of
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import Resize, Route, Step
+from woodstar.traces.events import Rehearsal, Resize, Route, Step
 from woodstar.traces.file import MAX_EXPERTS, MAX_LAYERS, Trace, is_trace
 
 
@@ -31,6 +31,7 @@ class Visit(NamedTuple):
 class Routing:
     geometry: Geometry
     visits: list[Visit]
+    rehearsed: list[Visit] = field(default_factory=list)  # shown to the policy before their step
     capacities: dict[int, int] = field(default_factory=dict)  # as recorded, from each step on
     busy_s: dict[int, float] = field(default_factory=dict)  # each step's time, less disk waits
     settings: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +58,7 @@ def read_routing(path: Path, max_visits: int | None = None) -> Routing:
         and all(0 <= n < MAX_LAYERS and 0 < size < 2**40 for n, size in geometry.sizes.items())
     ):
         raise WoodstarError(f"{path} gives an impossible number or size of experts")
-    for visit in routing.visits:
+    for visit in (*routing.visits, *routing.rehearsed):
         if visit.layer not in geometry.sizes or visit.routes.max() >= geometry.experts:
             raise WoodstarError(f"{path} routes to an expert that layer {visit.layer} lacks")
     return routing
@@ -74,6 +75,10 @@ def _from_trace(path: Path, max_visits: int | None) -> Routing:
             if table := batch.get(Step):
                 busy = (table["compute_s"] + table["rest_s"]).tolist()
                 routing.busy_s.update(zip(table["step"].tolist(), busy, strict=True))
+            if table := batch.get(Rehearsal):
+                places = zip(table["step"].tolist(), table["layer"].tolist(), strict=True)
+                for (step, layer), experts in zip(places, lists_of(table, "experts"), strict=True):
+                    routing.rehearsed += [Visit(step, layer, experts[None], 1)] * (len(experts) > 0)
             if table := batch.get(Route):
                 columns = (table[name].tolist() for name in ("step", "layer", "top_k", "phase"))
                 for fields in zip(*columns, lists_of(table, "experts"), strict=True):

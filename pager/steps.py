@@ -1,5 +1,6 @@
 """The current step: whose rows it holds, and where its time goes."""
 
+from collections import deque
 from collections.abc import Container, Sequence
 from itertools import accumulate
 from time import perf_counter
@@ -14,10 +15,11 @@ NOBODY = Span(NO_REQUEST, "idle", 0)
 
 
 class Steps:
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, remembered: int) -> None:
         self.number = 0
         self.spans: Sequence[Span] = (NOBODY,)
         self.disk_wait_s = 0.0
+        self.decoded: deque[Route] = deque(maxlen=remembered)
         self._hooks = hooks
         self._began = self._ended = self._rest_s = 0.0
         self._previous: set[int] = set()
@@ -73,5 +75,10 @@ class Steps:
                     (hits if expert in cached else misses).append(expert)
             seen.update(own)
             owners.update(dict.fromkeys(misses, span))
-            self._hooks.emit(Route(*self.origin(span), layer, top_k, own, hits, misses))
+            self.report(Route(*self.origin(span), layer, top_k, own, hits, misses))
         return owners
+
+    def report(self, route: Route) -> None:
+        self._hooks.emit(route)
+        if route.phase == "decode":
+            self.decoded.append(route)

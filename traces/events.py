@@ -137,6 +137,15 @@ class Resize(Event):
 
 
 @dataclass(slots=True)
+class Rehearsal(Event):
+    """Before `step`, the eviction policy was shown a row that an earlier process had routed."""
+
+    step: int
+    layer: int
+    experts: Sequence[int]
+
+
+@dataclass(slots=True)
 class KvReuse(Event):
     """`tokens` of the prompt were not computed again."""
 
@@ -170,6 +179,7 @@ RECORDED: tuple[type[Event], ...] = (
     Evict,
     Stall,
     Resize,
+    Rehearsal,
     KvReuse,
     KvLoad,
     KvSave,

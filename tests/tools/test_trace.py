@@ -55,7 +55,7 @@ def test_a_trace_with_no_events_still_has_a_summary_and_a_report(tmp_path, trace
 
 def test_pandas_loads_the_csv(path, trace):
     events = pd.read_csv(trace("export", path).strip())
-    assert len(events) == 42
+    assert len(events) == 45
     assert events.time.is_monotonic_increasing
     reads = events[events.event == "Read"]
     assert reads.groupby("cause").length.sum().to_dict() == {"demand": 3000, "prefetch": 3000}
