@@ -27,6 +27,7 @@ _INVALID = ("invalid_request_error", "invalid_request_error")
 _HEADERS: dict[int, Mapping[str, str]] = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
+    500: {"connection": "close"},  # uvicorn closes it after an exception, and would not say so
 }
 
 # ASCII only, since text from a client may hold half a character, which UTF-8 cannot carry.

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 from dataclasses import dataclass
+from tempfile import TemporaryFile
+from unittest.mock import patch
 
 import pytest
 
@@ -45,8 +47,11 @@ class Ran:
 
 @pytest.fixture
 def woodstar(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
+    def run(*arguments, stdin=b""):
+        with TemporaryFile() as file, patch("sys.stdin", file):
+            file.write(stdin)
+            file.seek(0)
+            status = main([str(argument) for argument in arguments])
         return Ran(status, *capsys.readouterr())
 
     return run

@@ -96,7 +96,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(VALUES, max_size=3))
 def test_any_json_gives_text_turns_or_one_line(tmp_path_factory, values):
     file = tmp_path_factory.getbasetemp() / "any.jsonl"

@@ -7,6 +7,7 @@ out, so it cannot move the cursor, set the title or fill the clipboard. JSON hol
 import logging
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Self
 
@@ -35,8 +36,9 @@ def show(text: str, end: str = "\n") -> None:
 
 
 def notify(text: str) -> None:
-    """Write one line to stderr."""
-    print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+    """Write one line to stderr. Work goes on if nobody reads there any more."""
+    with suppress(OSError):
+        print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
 
 
 def counted(number: int, noun: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from anyio.to_thread import run_sync
 
+from woodstar.traces.errors import WoodstarError
+
 
 class Piped:
     interactive = False
@@ -17,7 +19,10 @@ class Piped:
     async def read(self, prompt: str, default: str = "") -> str | None:
         """One line, or None at the end of the input."""
         line = await run_sync(self._input.readline, abandon_on_cancel=True)
-        return line.decode("utf-8-sig", "replace") if line else None
+        try:
+            return line.decode("utf-8-sig") if line else None
+        except UnicodeDecodeError:
+            raise WoodstarError("standard input is not UTF-8 text") from None
 
 
 class _Interrupted(Exception):

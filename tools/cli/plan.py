@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_size
+from woodstar.runtime.server.settings import Settings
 from woodstar.tools.cli.console import show, table
 from woodstar.tools.cli.options import Json, Model, model_options, shared
 from woodstar.tools.synth.label import weights_label
@@ -24,27 +25,28 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
     from woodstar.pager.probe import disk_rate
     from woodstar.runtime.checkpoint import open_checkpoint
     from woodstar.runtime.models import describe
-    from woodstar.runtime.plan import plan_model
+    from woodstar.runtime.plan import make_plan
 
-    planned = plan_model(model, options)
     checkpoint = open_checkpoint(model, weights=False)
-    label = weights_label(checkpoint)
+    architecture, label = describe(checkpoint), weights_label(checkpoint)
+    planned = make_plan(checkpoint.name, architecture, options)
+    serving = Settings().set_aside(architecture.vocabulary, options.context or architecture.context)
     if options.read_limit is not None:
         disks = {"--read-limit": float(parse_size(options.read_limit))}
     elif checkpoint.downloaded:
-        disks = {"this disk": disk_rate(describe(checkpoint).expert_extents)}
+        disks = {"this disk": disk_rate(architecture.expert_extents)}
     else:
         disks = TYPICAL_DISKS
     converted = _if_converted(checkpoint, planned, options, min(disks.values()))
     if as_json:
         speeds = _speeds(planned, disks) if planned.token_read_bytes else []
         after = converted and {**asdict(converted), "expected": _speeds(converted, disks)}
-        extra = {"synthetic": label, "expected": speeds, "converted": after}
+        extra = {"synthetic": label, "expected": speeds, "converted": after, "serve_bytes": serving}
         show(json.dumps(asdict(planned) | extra))
     else:
         show(f"{planned.model} ({planned.family})" + (f"\n{label}" if label else ""))
         advice = _advice(planned, converted, disks) if converted else []
-        show(table(_rows(planned, disks) + advice, labels=3))
+        show(table(_rows(planned, disks, serving) + advice, labels=3))
 
 
 def _speeds(plan: "Plan", disks: dict[str, float]) -> list[dict[str, object]]:
@@ -86,19 +88,17 @@ def _advice(before: "Plan", after: "Plan", disks: dict[str, float]) -> list[tupl
     return rows
 
 
-def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
+def _rows(plan: "Plan", disks: dict[str, float], serving: int) -> list[tuple[str, str, str]]:
     size, paged = format_size, len(plan.paged_layers)
     dense = f"{paged} of {plan.layers} layers are paged" if paged else "always in memory"
     expert_reads = plan.token_read_bytes - plan.dense_read_bytes
+    smallest = "the smallest that works is {}MiB".format
     rows = [
-        (
-            "budget",
-            size(plan.budget),
-            f"the smallest that works is {plan.smallest_budget >> 20}MiB",
-        ),
+        ("budget", size(plan.budget), smallest(plan.smallest_budget >> 20)),
         ("  runtime", size(plan.runtime_bytes), "interpreter, kernels, tokenizer and scratch"),
         ("  dense weights", size(plan.dense_bytes), dense),
         ("  experts and KV", size(plan.shared_bytes), "experts have what KV is not using"),
+        ("  woodstar serve", size(serving), "of that, for requests and grammars"),
         ("all experts", size(plan.expert_bytes), f"{plan.cache_share:.0%} of them are cached"),
         ("context", f"{plan.context} tokens", f"the model allows {plan.model_context}"),
         ("KV a token", size(plan.position_bytes), ""),
@@ -111,10 +111,9 @@ def _rows(plan: "Plan", disks: dict[str, float]) -> list[tuple[str, str, str]]:
         all_dense = size(plan.touched_bytes - plan.token_bytes)
         rows.append(("dense a token", all_dense, f"{size(plan.dense_read_bytes)} from disk"))
     if device := plan.device:
-        least = f"the smallest that works is {device.smallest_budget >> 20}MiB"
         return [
             *rows,
-            (f"{device.name} device", size(device.budget), least),
+            (f"{device.name} device", size(device.budget), smallest(device.smallest_budget >> 20)),
             ("  runtime", size(device.runtime_bytes + device.scratch_bytes), "driver and scratch"),
             ("  dense weights", size(device.dense_bytes), ""),
             ("  KV", size(device.kv_bytes), "the rest is fetched from RAM"),

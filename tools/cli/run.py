@@ -71,7 +71,7 @@ def run(
         raise WoodstarError(f"{' and '.join(given)} each give the prompt: choose one")
     if audio and (prompts or raw or ids is not None):
         raise WoodstarError("--audio is part of one message: it takes no --prompts, --raw or --ids")
-    piped = sys.stdin is not None and not sys.stdin.isatty()
+    piped = not sys.stdin.isatty()
     if not (given or audio or rebuild or piped):
         raise WoodstarError('there is no prompt: give -p "TEXT", --prompt-file, --ids or --prompts')
     if kv and (prompts or best):

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from socket import socket
 from typing import Annotated
 
 from typer import Option
@@ -10,7 +11,7 @@ from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_
 from woodstar.runtime.server.settings import Settings
 from woodstar.tools.cli.console import notify
 from woodstar.tools.cli.options import Framing, Model, count, framing_options, model_options, shared
-from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.cli.running import open_engine, run_async, unwind_on_sigterm
 
 
 @shared(options=model_options, framing=framing_options)
@@ -51,20 +52,25 @@ def serve(
         max_requests=max_requests,
         **framing,
     )
+    options = replace(options, persist=options.persist is None)
+    unwind_on_sigterm()
     with suppress(KeyboardInterrupt):  # a signal is how a server ends
-        run_async(_serve, model, replace(options, persist=options.persist is not False), settings)
+        from woodstar.runtime.server import serving
+
+        with serving.listen(settings) as listener:
+            # This may wait for the Hub. Inside the event loop it would keep signals waiting too.
+            options = serving.with_room_to_serve(model, options, settings)
+            run_async(_serve, model, options, settings, listener)
 
 
-async def _serve(model: str, options: Options, settings: Settings) -> None:
+async def _serve(model: str, options: Options, settings: Settings, listener: socket) -> None:
     import anyio
 
     from woodstar.runtime.server import serving
 
-    with serving.listen(settings) as listener:
-        options = serving.with_room_to_serve(model, options, settings)
-        async with open_engine(model, options) as engine, serving.serve(engine, settings, listener):
-            notify(
-                f"Serving {engine.name} at {serving.url_of(listener)} with a context of "
-                f"{engine.plan.context} in {format_size(engine.plan.budget)}"
-            )
-            await anyio.sleep_forever()
+    async with open_engine(model, options) as engine, serving.serve(engine, settings, listener):
+        notify(
+            f"Serving {engine.name} at {serving.url_of(listener)} with a context of "
+            f"{engine.plan.context} in {format_size(engine.plan.budget)}"
+        )
+        await anyio.sleep_forever()

@@ -2,6 +2,7 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -109,7 +110,7 @@ def test_a_stream_goes_on_through_anothers_long_prefill(server):
     ended(server)
 
 
-def test_a_failing_step_is_reported_and_the_next_request_runs(caplog):
+def test_a_failure_of_ours_is_reported_and_the_next_request_runs(caplog):
     def fail(*_, **__):
         raise OSError("secret words")
 
@@ -119,7 +120,10 @@ def test_a_failing_step_is_reported_and_the_next_request_runs(caplog):
         (streamed,) = events(server.http.post(CHAT, json=long("a", stream=True)))
         del server.service.engine.pager.fetch
         assert (whole.status_code, streamed) == (500, whole.json())
-        assert "OSError" in caplog.text and "secret" not in caplog.text + whole.text
+        with patch.object(server.service.prompter, "prepare", fail):
+            early = server.http.post(CHAT, json=long("a"))
+        assert (early.status_code, early.headers["connection"]) == (500, "close")
+        assert "OSError" in caplog.text and "secret" not in caplog.text + whole.text + early.text
         assert server.chat("Hi").choices
 
 

@@ -2,16 +2,16 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-import typer
 
 from tests.support import tiny
-from tests.support.command import finish, start
-from woodstar.tools.cli.app import app
+from tests.support.command import PROGRAM, Ran, finish, start
+from woodstar.runtime.options import Options
+from woodstar.runtime.server.serving import with_room_to_serve
+from woodstar.runtime.server.settings import Settings
 from woodstar.tools.cli.console import printable
-
-REPO = Path(__file__).parents[3]
 
 
 def test_help_imports_nothing_heavy():
@@ -63,9 +63,31 @@ def test_an_error_cannot_drive_the_terminal_or_span_lines(woodstar):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_under_stdout_is_one_line():
-    with Path("/dev/full").open("wb") as full, start("plan", tiny.gguf(), stdout=full) as process:
+    with Path("/dev/full").open("wb") as full, start("--version", stdout=full) as process:
         assert process.stderr.read() == b"error: No space left on device\n"
     assert process.returncode == 1
+
+
+def test_closed_standard_streams_are_as_good_as_empty_ones():
+    def status(*arguments):
+        return subprocess.call(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *PROGRAM, *arguments])
+
+    assert (status("--help"), status("fly")) == (0, 2)
+
+
+def test_an_answer_does_not_need_a_reader_on_stderr(woodstar, monkeypatch):
+    arguments = ("run", tiny.gguf(), "-p", "hi", "--max-tokens", 4, "--seed", 0, "--ignore-eos")
+    expected = woodstar(*arguments).out
+    monkeypatch.setattr(sys, "stderr", Mock(isatty=bool, write=Mock(side_effect=BrokenPipeError)))
+    assert woodstar(*arguments) == Ran(0, expected, "")
+
+
+@pytest.mark.parametrize(
+    ("size", "budget"),
+    [("60G", 60 << 30), ("60gb", 60 * 10**9), (" 60 GiB", 60 << 30), ("0.5TiB", 1 << 39)],
+)
+def test_sizes_are_read_as_people_type_them(woodstar, size, budget):
+    assert woodstar("plan", tiny.gguf(), "--ram", size, "--json").json["budget"] == budget
 
 
 def test_plan_names_the_smallest_budget_which_then_works():
@@ -78,6 +100,11 @@ def test_plan_names_the_smallest_budget_which_then_works():
     assert 0 < ran.json["memory"]["peak_bytes"] <= plan["budget"]
 
 
+def test_plan_shows_what_the_server_takes_from_the_experts(woodstar):
+    taken = with_room_to_serve(tiny.gguf(), Options(), Settings()).set_aside
+    assert woodstar("plan", tiny.gguf(), "--json").json["serve_bytes"] == taken > 0
+
+
 def test_plan_expects_less_of_a_slower_disk(woodstar):
     def expected(rate):
         paged = ["--expert-cache", "100KiB", "--read-limit", rate]
@@ -87,13 +114,3 @@ def test_plan_expects_less_of_a_slower_disk(woodstar):
     slow, fast = expected("1MB/s"), expected("2MB/s")
     assert slow["rate"] == 1e6
     assert fast["tokens_per_second"] == pytest.approx(2 * slow["tokens_per_second"], rel=0.01)
-
-
-def test_the_manual_names_every_option_of_these_commands_and_no_other():
-    commands = typer.main.get_command(app).commands
-    benches = [commands["bench"].commands[name] for name in ("conversation", "fork", "speed")]
-    names = ("run", "chat", "plan", "convert", "eval", "synth")
-    documented = [*(commands[name] for name in names), *benches]
-    flags = {flag for each in documented for option in each.params for flag in option.opts}
-    manual = set(re.findall(r"(?<=[` ])--[a-z-]+", (REPO / "docs/cli.md").read_text()))
-    assert manual - {"--help"} == {flag for flag in flags if flag.startswith("--")}

@@ -5,7 +5,7 @@ import select
 import pytest
 
 from tests.support import tiny
-from tests.support.command import finish, start
+from tests.support.command import SLOWLY, start
 from woodstar.tools.cli import keyboard
 
 SHORT = ("--temperature", 0, "--ignore-eos", "--max-tokens", 8, "--threads", 1, "--no-persist")
@@ -82,13 +82,14 @@ def test_a_message_that_could_never_fit_costs_no_turns(chat):
     assert "no room" in ran.err and ran.out == chat("one", "two").out
 
 
-def test_a_script_stops_at_its_first_error():
-    ran = finish(start("chat", tiny.gguf(), *SHORT), b"\xef\xbb\xbf/stats\r\n/undo\r\none\r\n")
-    assert "no turn" in ran.error and "no answer yet" in ran.err and ran.out == ""
+@pytest.mark.parametrize(("line", "cause"), [(b"/undo", "no turn"), (b"caf\xe9", "not UTF-8")])
+def test_a_script_stops_at_its_first_error(woodstar, line, cause):
+    ran = woodstar("chat", tiny.gguf(), *SHORT, stdin=b"\xef\xbb\xbf/stats\r\n%s\r\none\r\n" % line)
+    assert cause in ran.error and "no answer yet" in ran.err and ran.out == ""
 
 
 def test_on_a_terminal_ctrl_c_stops_the_answer_and_not_the_chat():
-    slow = ("--expert-cache", "200KiB", "--read-limit", "5MB/s", "--ignore-eos", "--no-persist")
+    slow = (*SLOWLY, "--seed", 0, "--ignore-eos", "--no-persist")
     ours, theirs = pty.openpty()
     seen = b""
 

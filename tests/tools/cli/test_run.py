@@ -1,12 +1,13 @@
 import json
+import os
 import shutil
 import signal
 
 import pytest
 
 from tests.support import bare, tiny, tiny_tokenizer
-from tests.support.command import finish, start
-from woodstar.tools.cli.console import printable
+from tests.support.command import SLOWLY, start
+from woodstar.tools.cli.console import Meter, printable
 
 GREEDY = ("--temperature", 0, "--ignore-eos", "--threads", 1)
 SHORT = (*GREEDY, "--max-tokens", 6)
@@ -50,7 +51,7 @@ def test_every_way_to_give_a_prompt_agrees(woodstar, model, tmp_path):
     common = ("run", model, "--system", "Be brief.", *SHORT, "--json")
     assert woodstar(*common, "-p", "café\nau lait").json["choices"] == expected
     assert woodstar(*common, "--prompt-file", file).json["choices"] == expected
-    assert finish(start(*common), file.read_bytes()).json["choices"] == expected
+    assert woodstar(*common, stdin=file.read_bytes()).json["choices"] == expected
 
 
 def test_think_and_template_variables_reach_the_template(woodstar, model, tmp_path):
@@ -104,9 +105,8 @@ def test_a_named_conversation_resumes_and_rebuilds(woodstar, model, tmp_path):
     tuned = tiny.safetensors("deepseek_v3", seed=1)
     assert "--rebuild" in woodstar("run", tuned, "-p", "three", *named).error
     usage = woodstar("run", tuned, "-p", "three", *named, "--rebuild").json["usage"]
-    assert (
-        usage["cached_tokens"] == 0 and usage["prompt_tokens"] > ran.json["usage"]["prompt_tokens"]
-    )
+    assert usage["cached_tokens"] == 0
+    assert usage["prompt_tokens"] > ran.json["usage"]["prompt_tokens"]
 
 
 def test_the_store_is_kept_only_when_asked_for(woodstar, model, tmp_path):
@@ -134,7 +134,7 @@ def test_json_tells_what_the_store_took_or_why_it_took_nothing(woodstar, model, 
 def test_a_rebuild_with_nothing_to_say_is_still_done(woodstar, model, tmp_path, command):
     named, tuned = ("--kv", tmp_path / "a.coli_kv", *SHORT), tiny.safetensors("deepseek_v3", seed=1)
     first = woodstar("run", model, "-p", "one", *named, "--json").json["usage"]
-    ran = finish(start(command, tuned, *named, "--rebuild"), b"")
+    ran = woodstar(command, tuned, *named, "--rebuild")
     assert (ran.status, ran.out) == (0, ""), ran.err
     ran = woodstar("run", tuned, "-p", "two", *named, "--json")
     assert "1 turn" in ran.err and ran.json["usage"]["cached_tokens"] == first["prompt_tokens"] + 6
@@ -165,17 +165,32 @@ def test_an_answer_cut_by_the_context_says_so(woodstar, model):
     assert "context of 32" in woodstar("run", model, "-p", "x" * 40, "--context", 32).error
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", "terminate", "closed pipe"])
-def test_an_interrupted_answer_is_quiet_and_keeps_its_turn(woodstar, model, tmp_path, how):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stage", ["load", "prefill", "decode"])
+def test_a_signal_at_any_stage_is_quiet_and_loses_no_turn(
+    woodstar, model, tmp_path, monkeypatch, stage, number
+):
+    named, signals = ("--kv", tmp_path / "a.coli_kv", "--json"), [number]
+    first = woodstar("run", model, "-p", "one", *named, *SHORT).json["usage"]
+
+    def interrupt(meter, reached, done, total):
+        if reached == stage and signals:
+            os.kill(os.getpid(), signals.pop())
+
+    monkeypatch.setattr(Meter, "__call__", interrupt)
+    ran = woodstar("run", model, "-p", "two", *named, *SLOWLY, *GREEDY)
+    assert ran.status == 130 and "error" not in ran.err
+    again = woodstar("run", model, "-p", "three", *named, *SHORT)
+    assert again.json["usage"]["cached_tokens"] >= first["prompt_tokens"] + 5
+    assert "2 turns" in again.err or (stage != "decode" and "1 turn" in again.err)
+
+
+def test_a_closed_pipe_is_quiet_and_keeps_the_turn(woodstar, model, tmp_path):
     named = ("--kv", tmp_path / "a.coli_kv")
-    slow = ("--expert-cache", "200KiB", "--read-limit", "5MB/s")
-    with start("run", model, "-p", "one", *named, *slow, "--ignore-eos", "--seed", 0) as process:
-        assert process.stdout.read(1)
-        if how == "closed pipe":
-            process.stdout.close()
-        else:
-            process.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
+    with start("run", model, "-p", "one", *named, *SLOWLY, *GREEDY) as process:
+        assert process.stdout.read(16)  # more than one token, so the first has been fed
+        process.stdout.close()
         err = process.stderr.read().decode()
-    assert process.returncode in (1, 130) and "Traceback" not in err and "error" not in err
+    assert process.returncode == 1 and "Traceback" not in err and "error" not in err
     again = woodstar("run", model, "-p", "two", *named, *SHORT, "--json")
     assert "1 turn" in again.err and 5 < again.json["usage"]["cached_tokens"] < 4000
