@@ -1,6 +1,5 @@
 """A checkpoint's settings, read by their config.json names and checked as they are read."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -20,6 +19,10 @@ GGUF_KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
 }
+# Counts that set time or memory, and that no tensor's shape confirms. Each is far above real use.
+MOST = {"hc_sinkhorn_iters": 1000, "index_topk": 2**20, "sliding_window": 2**24}
+# Float32 holds the product of any number within these and an ordinary activation.
+SMALLEST, LARGEST = 1e-20, 1e12
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,15 @@ class Config:
         return WoodstarError(f"{self.model}: the setting {name} is {found}; it must be {wanted}")
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not least <= value < 2**31:
-            raise self.refuse(key, f"a whole number of at least {least}")
+        value, most = self.get(key, default), MOST.get(key, 2**31 - 1)
+        if type(value) is not int or not least <= value <= most:
+            raise self.refuse(key, f"a whole number from {least} to {most:,}")
         return value
 
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not above < value < math.inf:
-            raise self.refuse(key, f"a number above {above}")
+        value, above = self.get(key, default), max(above or SMALLEST, -LARGEST)
+        if type(value) not in (int, float) or not above < value <= LARGEST:
+            raise self.refuse(key, f"a number above {above:g} and at most {LARGEST:g}")
         return float(value)
 
     def choice(self, key: str, allowed: Sequence[T]) -> T:

@@ -1,7 +1,9 @@
 """What cannot be run faithfully is refused by name, from the headers alone."""
 
 import re
+from copy import copy
 from dataclasses import replace
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -65,6 +67,11 @@ def test_describing_reads_no_weight(family, make, monkeypatch):
         ("deepseek_v3", {"qk_rope_head_dim": 15}, "qk_rope_head_dim is 15"),
         ("deepseek_v3", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ("granitemoe", {"logits_scaling": 1e-300}, "logits_scaling is 1e-300"),
+        ("granitemoe", {"residual_multiplier": 1e300}, "residual_multiplier is 1e+300"),
+        ("deepseek_v4", {"hc_sinkhorn_iters": 10**9}, "hc_sinkhorn_iters is 1000000000"),
+        ("deepseek_v32", {"index_topk": 10**9}, "index_topk is 1000000000"),
+        ("gpt_oss", {"sliding_window": 10**9}, "sliding_window is 1000000000"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv is 8.0"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 4}, "layer_types is"),
         ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
@@ -105,16 +112,31 @@ def test_unquantised_gpt_oss_safetensors_are_refused_with_the_reason(tmp_path):
     assert_refused(open_checkpoint(tmp_path), "gate_up_proj is not MXFP4")
 
 
-@pytest.mark.parametrize("make", [tiny.safetensors, tiny.quantised])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+ODD = (None, 0, -1, 2**31 - 1, 10**400, 0.5, 1e308, 5e-324, float("nan"), "7", True, [], [[1]], {})
+
+
+def with_each_odd_value(settings):
+    """In each place in turn, inside sections and lists too."""
+    places = settings.items() if isinstance(settings, dict) else enumerate(settings[:1])
+    for place, old in places:
+        for value in chain(ODD, with_each_odd_value(old) if isinstance(old, dict | list) else ()):
+            changed = copy(settings)
+            changed[place] = value
+            yield changed
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("family", "make"),
+    [*product(tiny.FAMILIES, [tiny.safetensors]), *product(tiny.GGUF_FAMILIES, [tiny.gguf])],
+)
 def test_no_odd_setting_escapes_as_another_error(family, make):
     checkpoint, refused = open_checkpoint(make(family)), 0
-    for key in checkpoint.config:
-        for value in (None, 0, -1, 2**31 - 1, 2**70, 0.5, float("nan"), "7", True, [], [[1]], {}):
-            try:
-                describe(replace(checkpoint, config={**checkpoint.config, key: value}))
-            except WoodstarError:
-                refused += 1
+    for config in with_each_odd_value(checkpoint.config):
+        try:
+            describe(replace(checkpoint, config=config))
+        except WoodstarError:
+            refused += 1
     assert refused > 100
 
 
