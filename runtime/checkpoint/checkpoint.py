@@ -4,8 +4,10 @@ Invariant: a `Checkpoint` is whole. Its shards belong together and every tensor 
 file, all known from the headers before any weight is read.
 """
 
+import gc
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -106,8 +108,24 @@ def from_disk(name: str, paths: Sequence[Path]) -> Checkpoint:
     return from_sources(name, [file.source() for file in local.values()], local)
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For tables of half a million tensors, which have no cycles: looking doubles their time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@collector_paused()
 def from_sources(
-    name: str, sources: Sequence[Source], local: Mapping[Path, LocalFile], each: Any = map
+    name: str,
+    sources: Sequence[Source],
+    local: Mapping[Path, LocalFile],
+    each: Callable[..., Iterable[Any]] = map,
 ) -> Checkpoint:
     """Reads the headers, through `each`: a `map` that may run them side by side."""
     files = tuple(source.path for source in sources)

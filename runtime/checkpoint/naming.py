@@ -13,6 +13,7 @@ DEFAULT_QUANT = "Q4_K_M"
 
 _SHARD = re.compile(r"-(\d{5})-of-((?!0{5})\d{5})(?=\.\w+$)")
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|[A-Z]{2}FP4\w*)(?![A-Z0-9])")
+_SIBLING = re.compile(r"[^/\0]+\.safetensors")
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\.)|[-.]imatrix\.gguf$", re.IGNORECASE)
 
 
@@ -27,8 +28,7 @@ def weight_map(folder: Path) -> dict[str, str]:
     """The shard of each tensor, as the folder's index has it; empty without an index."""
     places = read_json(folder / INDEX, optional=True).get("weight_map", {})
     if not isinstance(places, dict) or not all(
-        isinstance(shard, str) and re.fullmatch(r"[^/\0]+\.safetensors", shard)
-        for shard in places.values()
+        map(_SIBLING.fullmatch, set(map(str, places.values())))
     ):
         raise WoodstarError(f"{folder / INDEX} must map tensors to safetensors files beside it")
     return places

@@ -8,6 +8,7 @@ from woodstar.pager.dense import Ring
 from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.checkpoint.checkpoint import collector_paused
 from woodstar.runtime.models.config import GGUF_KEYS, Config
 from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
 from woodstar.runtime.models.family import Family
@@ -19,6 +20,7 @@ from woodstar.traces.errors import WoodstarError
 
 
 class Architecture:
+    @collector_paused()
     def __init__(self, checkpoint: Checkpoint, family: Family, config: Config) -> None:
         self._family, self._config = family, config
         check_quantisation(config)

@@ -5,6 +5,7 @@ from `tensors.SCALES`. No byte moves. A family never learns how its file was qua
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from woodstar.pager.tensors import BLOCKS, SCALES, Tensor, scales_shape
 from woodstar.runtime.checkpoint import Checkpoint
@@ -62,16 +63,12 @@ def join_scales(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     if checkpoint.kind == "gguf":
         return checkpoint.tensors
     tensors = dict(checkpoint.tensors)
-    for name, scales in checkpoint.tensors.items():
-        for ending, of_weights, joined in _ENDINGS:
-            if (
-                name.endswith(ending)
-                and (stem := name.removesuffix(ending)) + of_weights in tensors
-            ):
-                weights = tensors.pop(stem + of_weights)
-                del tensors[name]
+    for ending, of_weights, joined in _ENDINGS:
+        for name in [name for name in tensors if name.endswith(ending)]:
+            stem = name.removesuffix(ending)
+            if name in tensors and (weights := tensors.pop(stem + of_weights, None)):
                 tensors.pop(f"{stem}.weight_shape", None)
-                tensors[stem + joined] = _join(checkpoint.name, weights, scales)
+                tensors[stem + joined] = _join(checkpoint.name, weights, tensors.pop(name))
     return tensors
 
 
@@ -84,12 +81,19 @@ def _join(model: str, weights: Tensor, scales: Tensor) -> Tensor:
             f"{model}: the tensor {weights.name} is {weights.format} {list(shape)} with "
             f"{scales.format} scales, which is not supported"
         )
-    block_weights, block_bytes = BLOCKS[format]
-    shape = (*shape[:-1], shape[-1] * BLOCKS[weights.format][1] * block_weights // block_bytes)
-    if scales.shape != scales_shape(format, shape):
+    shape, of_scales = _shapes(format, weights.format, shape)
+    if scales.shape != of_scales:
         _, rows, columns = SCALES[format]
         raise WoodstarError(
             f"{model}: the tensor {scales.name} has shape {list(scales.shape)} where blocks of "
-            f"{rows} x {columns} imply {list(scales_shape(format, shape))}"
+            f"{rows} x {columns} imply {list(of_scales)}"
         )
     return Tensor(weights.name, format, shape, weights.extent, scales)
+
+
+@lru_cache  # every expert asks the same
+def _shapes(format: str, container: str, packed: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """The logical shape of weights that are packed into `container`, and that of their scales."""
+    block_weights, block_bytes = BLOCKS[format]
+    shape = (*packed[:-1], packed[-1] * BLOCKS[container][1] * block_weights // block_bytes)
+    return shape, scales_shape(format, shape)

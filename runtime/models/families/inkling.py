@@ -114,9 +114,8 @@ def _sliding(config: Config) -> list[bool]:
 
 def _dense(config: Config) -> list[bool]:
     if "mlp_layer_types" in config:
-        return [
-            kind == "dense" for kind in config.per_layer("mlp_layer_types", ("dense", "sparse"))
-        ]
+        kinds = config.per_layer("mlp_layer_types", ("dense", "sparse"))
+        return [kind == "dense" for kind in kinds]
     return [layer < config.count("dense_mlp_idx", 0, least=0) for layer in range(config.layers)]
 
 
@@ -156,4 +155,3 @@ INKLING = Family(
     ignored=("model.visual.", "model.mtp."),
 )
 MODEL_TYPES = {"inkling_mm_model": INKLING}
-GGUF_ARCHITECTURES: dict[str, Family] = {}

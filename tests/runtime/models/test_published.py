@@ -8,6 +8,7 @@ from tests.support import tiny
 from tests.support.bare import reference_model
 from woodstar.runtime import Options, plan_model
 from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.checkpoint.checkpoint import collector_paused
 
 
 @pytest.mark.parametrize("family", [family for family, spec in tiny.SPECS.items() if spec.resaved])
@@ -21,6 +22,7 @@ def test_names_are_those_that_the_conversion_tables_of_transformers_restore(fami
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@collector_paused()
 def test_a_full_size_model_is_planned_from_its_headers(family, tmp_path):
     spec = tiny.SPECS[family]
     config = tiny.config(family, **spec.full_size)
