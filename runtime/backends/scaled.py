@@ -11,9 +11,8 @@ from woodstar.runtime.backends.base import Floats, Stored
 
 def _minifloats(exponent_bits: int, fraction_bits: int) -> Floats:
     """The value of each code of a signed float that has subnormals and no infinity."""
-    exponent, fraction = np.divmod(
-        np.arange(1 << exponent_bits + fraction_bits), 1 << fraction_bits
-    )
+    codes = np.arange(1 << exponent_bits + fraction_bits)
+    exponent, fraction = np.divmod(codes, 1 << fraction_bits)
     significand = fraction / (1 << fraction_bits) + (exponent > 0)
     magnitudes = np.ldexp(significand, np.maximum(exponent, 1) + 1 - (1 << exponent_bits - 1))
     return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)

@@ -45,6 +45,17 @@ COMMON_NAMES: Names = {
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
 }
+MLP_NAMES: Names = {  # as most of transformers' families have them
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "gate_exp": "mlp.experts.{}.gate_proj",
+    "up_exp": "mlp.experts.{}.up_proj",
+    "down_exp": "mlp.experts.{}.down_proj",
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+}
 _INTEGERS = {"I32": np.int32, "I64": np.int64}
 _ALLOCATION_SLACK = 8192  # a partly used page at each end of a buffer
 _HUGE = 2**22  # NumPy asks for huge pages from this size up, and weights stream faster from them

@@ -80,11 +80,7 @@ class Compressed(DeepSeekLike):
             shapes |= self._compressor("attn_compressor", ratio, self.head_dim)
         if ratio == 4:
             shapes |= self._compressor("indexer_compressor", ratio, self.index_head_dim)
-            shapes["indexer.attn_q_b"] = (
-                self.index_n_heads * self.index_head_dim,
-                self.q_lora_rank,
-            )
-            shapes["indexer.proj"] = (self.index_n_heads, hidden)
+            shapes |= self.index_queries()
         return shapes
 
     def settings(self) -> Settings:

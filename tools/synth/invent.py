@@ -71,7 +71,6 @@ def _format(role: str, format: str) -> str:
 def _hash_table(g: Geometry, random: np.random.Generator) -> Iterator[Bytes]:
     """Distinct experts for each token."""
     for start in range(0, g.vocab_size, _TABLE_ROWS):
-        order = random.random(
-            (min(_TABLE_ROWS, g.vocab_size - start), g.n_routed_experts)
-        ).argsort()
+        rows = min(_TABLE_ROWS, g.vocab_size - start)
+        order = random.random((rows, g.n_routed_experts)).argsort()
         yield order[:, : g.num_experts_per_tok].astype(np.int32).reshape(-1).view(np.uint8)

@@ -31,6 +31,12 @@ class DeepSeekLike(Geometry):
         bias: Shapes = {"exp_probs_b.bias": (self.n_routed_experts,)} if biased else {}
         return self.routed() | bias | shared
 
+    def index_queries(self) -> Shapes:
+        return {
+            "indexer.attn_q_b": (self.index_n_heads * self.index_head_dim, self.q_lora_rank),
+            "indexer.proj": (self.index_n_heads, self.hidden_size),
+        }
+
     def settings(self) -> Settings:
         indexer: Settings = {
             "attention.indexer.head_count": self.index_n_heads,
@@ -84,18 +90,12 @@ class Latent(DeepSeekLike):
         }
         if not self.q_lora_rank:
             return shapes | {"attn_q": (queries, hidden)}
-        shapes["attn_q_a"], shapes["attn_q_b"] = (
-            (self.q_lora_rank, hidden),
-            (queries, self.q_lora_rank),
-        )
+        shapes["attn_q_a"] = (self.q_lora_rank, hidden)
+        shapes["attn_q_b"] = (queries, self.q_lora_rank)
         shapes["attn_q_a_norm"] = (self.q_lora_rank,)
         if self.index_n_heads:
             shapes["indexer.attn_k"] = (self.index_head_dim, hidden)
-            shapes["indexer.attn_q_b"] = (
-                self.index_n_heads * self.index_head_dim,
-                self.q_lora_rank,
-            )
-            shapes["indexer.proj"] = (self.index_n_heads, hidden)
+            shapes |= self.index_queries()
             shapes["indexer.k_norm"] = shapes["indexer.k_norm.bias"] = (self.index_head_dim,)
         return shapes
 

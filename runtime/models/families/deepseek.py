@@ -11,9 +11,10 @@ from woodstar.runtime.models.layers import indexer
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
-from woodstar.runtime.models.weights import COMMON_NAMES, Names, Weights
+from woodstar.runtime.models.weights import COMMON_NAMES, MLP_NAMES, Names, Weights
 
 NAMES: Names = {
+    **MLP_NAMES,
     "attn_q_a": "self_attn.q_a_proj",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
     "attn_q_b": "self_attn.q_b_proj",
@@ -24,19 +25,10 @@ NAMES: Names = {
     "indexer.attn_q_b": "self_attn.indexer.wq_b",
     "indexer.k_norm": "self_attn.indexer.k_norm",
     "indexer.proj": "self_attn.indexer.weights_proj",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
     "ffn_up_shexp": "mlp.shared_experts.up_proj",
     "ffn_down_shexp": "mlp.shared_experts.down_proj",
-    "gate_exp": "mlp.experts.{}.gate_proj",
-    "up_exp": "mlp.experts.{}.up_proj",
-    "down_exp": "mlp.experts.{}.down_proj",
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-    "ffn_down_exps.weight": "mlp.experts.down_proj",
 }
 GGUF_KEYS = {
     "first_k_dense_replace": "leading_dense_block_count",
@@ -63,7 +55,7 @@ V3_DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "topk_group": 4,
 }
-_GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
+_GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 _OUTERMOST = ("blk", "token_embd", "output_norm", "output")
 
 
@@ -78,7 +70,7 @@ def _softmax_router(config: Config, layer: Weights, experts: int) -> Router:
 def sigmoid_router(config: Config, layer: Weights, experts: int) -> Router:
     config.choice("scoring_func", ("sigmoid",))
     config.choice("topk_method", ("noaux_tc",))
-    config.choice("expert_gating_func", (_GGUF_SIGMOID,))
+    config.choice("expert_gating_func", (GGUF_SIGMOID,))
     normalise = config.flag("norm_topk_prob")
     return read_router(
         config, layer, experts, "sigmoid", normalise=normalise, biased=True, group_score_terms=2
@@ -87,7 +79,7 @@ def sigmoid_router(config: Config, layer: Weights, experts: int) -> Router:
 
 def _gguf_router(config: Config, layer: Weights, experts: int) -> Router:
     """V2, V3 and GLM share one architecture. GLM's files may name no gating: their bias tells."""
-    unnamed = _GGUF_SIGMOID if "exp_probs_b.bias" in layer else _GGUF_SOFTMAX
+    unnamed = GGUF_SIGMOID if "exp_probs_b.bias" in layer else _GGUF_SOFTMAX
     if config.get("expert_gating_func", unnamed) != _GGUF_SOFTMAX:
         return sigmoid_router(config, layer, experts)
     normalise = config.flag("norm_topk_prob")

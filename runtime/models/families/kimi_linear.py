@@ -67,7 +67,6 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "routed_scaling_factor": 2.446,
 }
-_GGUF_SIGMOID = 2
 
 
 def _linear_settings(config: Config) -> Config:
@@ -138,7 +137,7 @@ def attention_layers(config: Config) -> Callable[[Weights], DeltaAttention | Lat
 def router(config: Config, layer: Weights) -> Router:
     config.choice("moe_layer_freq", (1,))
     config.choice("moe_router_activation_func", ("sigmoid",))
-    config.choice("expert_gating_func", (_GGUF_SIGMOID,))
+    config.choice("expert_gating_func", (deepseek.GGUF_SIGMOID,))
     experts, normalise = config.count("n_routed_experts"), config.flag("norm_topk_prob", True)
     return read_router(
         config, layer, experts, "sigmoid", normalise=normalise, biased=True, group_score_terms=2

@@ -14,9 +14,10 @@ from woodstar.runtime.models.layers.delta import (
 from woodstar.runtime.models.layers.gated import GatedAttention, GatedSharedExpert
 from woodstar.runtime.models.layers.mlp import Mixture, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.weights import MLP_NAMES, Names, Weights
 
 NAMES: Names = {
+    **MLP_NAMES,
     "blk": ("model.language_model.layers.{}.", "model.layers.{}."),
     "token_embd": ("model.language_model.embed_tokens", "model.embed_tokens"),
     "output_norm": ("model.language_model.norm", "model.norm"),
@@ -32,16 +33,10 @@ NAMES: Names = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
     "post_attention_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
-    "gate_exp": "mlp.experts.{}.gate_proj",
-    "up_exp": "mlp.experts.{}.up_proj",
-    "down_exp": "mlp.experts.{}.down_proj",
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-    "ffn_down_exps.weight": "mlp.experts.down_proj",
 }
 GGUF_KEYS = {
     "head_dim": "attention.key_length",

@@ -8,20 +8,12 @@ from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.layers.gqa import GroupedAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.weights import MLP_NAMES, Names, Weights
 
 NAMES: Names = {
+    **MLP_NAMES,
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "gate_exp": "mlp.experts.{}.gate_proj",
-    "up_exp": "mlp.experts.{}.up_proj",
-    "down_exp": "mlp.experts.{}.down_proj",
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-    "ffn_down_exps.weight": "mlp.experts.down_proj",
 }
 MIXTRAL_NAMES: Names = {
     **NAMES,
