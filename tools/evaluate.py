@@ -26,7 +26,7 @@ from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.events import Progress
 from woodstar.runtime.models import describe
-from woodstar.runtime.options import MIB, Options
+from woodstar.runtime.options import MIB, Options, format_size
 from woodstar.runtime.plan import plan_model
 from woodstar.runtime.text import Tokenizer
 from woodstar.traces.errors import WoodstarError
@@ -189,5 +189,9 @@ async def _predictions(engine: Engine, window: Ints) -> AsyncGenerator[tuple[int
 def _spill_file(window_bytes: int) -> tuple[IO[bytes], int]:
     """A file with no name, and how many windows it may hold. /tmp is often memory, so not there."""
     folder = platformdirs.user_cache_path("woodstar", ensure_exists=True)
-    room = min(MOST_SPILLED_BYTES, shutil.disk_usage(folder).free // 2)
-    return tempfile.TemporaryFile(dir=folder), max(1, room // window_bytes)
+    if (room := shutil.disk_usage(folder).free // 2) < window_bytes:
+        raise WoodstarError(
+            f"comparing needs {format_size(2 * window_bytes)} free in {folder}: "
+            "make room, or lower --context"
+        )
+    return tempfile.TemporaryFile(dir=folder), max(1, min(room, MOST_SPILLED_BYTES) // window_bytes)

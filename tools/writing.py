@@ -9,7 +9,8 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
@@ -81,7 +82,7 @@ def write_model(
     sizes = (round_up(tensor.size, _ALIGNMENT) for tensor in tensors)
     *starts, total = accumulate(sizes, initial=len(header))
     partial = partial_of(path if resumable else path.with_name(f"{path.name}.{os.getpid()}"))
-    with open(partial, "a+b", opener=_without_links) as file:
+    with _appending(partial) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -112,8 +113,16 @@ def write_model(
                 partial.unlink(missing_ok=True)
 
 
-def _without_links(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+@contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    def without_links(path: str, flags: int) -> int:
+        return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+    try:
+        with open(path, "a+b", opener=without_links) as file:
+            yield file
+    except OSError as error:
+        raise WoodstarError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _finish(file: BinaryIO, last: bytes) -> None:

@@ -78,7 +78,7 @@ def test_a_model_does_not_diverge_from_itself_however_the_text_was_saved(woodsta
     assert re.search(rf"perplexity +{plain['perplexity']:.4f} +\+/- ", shown)
 
 
-def test_what_cannot_be_scored_is_refused(woodstar, text, tmp_path):
+def test_what_cannot_be_scored_is_refused(woodstar, text, tmp_path, monkeypatch):
     def error(*flags):
         return woodstar("eval", tiny.safetensors(), "--text", text, *flags).error
 
@@ -90,6 +90,9 @@ def test_what_cannot_be_scored_is_refused(woodstar, text, tmp_path):
     spec["model"]["vocab"] |= {"b": ord("u"), "u": ord("b")}
     (other / "tokenizer.json").write_text(json.dumps(spec))
     assert "their tokens differ" in error("--against", other, "--context", 41)
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "needs 45.0 KiB free in" in error("--against", tiny.safetensors(), "--context", 41)
 
 
 def test_two_models_that_each_fill_the_budget_stay_inside_it(text, tmp_path):

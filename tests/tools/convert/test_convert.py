@@ -1,5 +1,6 @@
 """A converted model is the same model, and no way of stopping or repeating a run loses anything."""
 
+import errno
 import fcntl
 import filecmp
 import json
@@ -8,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -167,6 +169,24 @@ def test_a_killed_run_is_finished_to_the_same_bytes(woodstar, tmp_path, out, mon
     assert pieces // 4 <= len(made) - pieces < pieces // 2
     assert filecmp.cmp(out, tmp_path / "whole.gguf", shallow=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.gguf", "whole.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "said"),
+    [
+        (KeyboardInterrupt(), 130, "the same command goes on from"),
+        (OSError(errno.ENOSPC, "No space left"), 1, "out.gguf.part: No space left"),
+    ],
+)
+def test_ctrl_c_or_a_full_disk_is_one_line_and_loses_nothing(
+    woodstar, tmp_path, out, fault, status, said
+):
+    source, whole = tiny.safetensors(), tmp_path / "whole.gguf"
+    with patch("os.fsync", side_effect=[None] * 9 + [fault]):
+        ran = woodstar("convert", source, out)
+    assert ran.status == status and said in ran.err and not out.exists()
+    assert woodstar("convert", source, out).status == woodstar("convert", source, whole).status == 0
+    assert filecmp.cmp(out, whole, shallow=False)
 
 
 def test_a_partial_file_cut_anywhere_and_with_a_torn_end_is_finished(out):
