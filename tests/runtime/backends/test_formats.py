@@ -19,8 +19,12 @@ from woodstar.runtime.backends.cpu.vector.library import Target, Unit, optimised
 
 # Between them these take every path of the arithmetic. The rest take long to compile for each set.
 VARIED = {"Q4_K", "Q8_0", "Q5_1", "MXFP4", "BF16", "IQ2_XS"}
+# These differ from a set that is also run in one instruction: that for bfloat16, or for bytes.
+VARIED_BY_SET = {"avx512-vnni": {"BF16"}, "avx-vnni": {"Q4_K", "Q8_0"}}
 CASES = [(format, BEST) for format in sorted(FORMATS)] + [
-    pytest.param(format, isa, marks=() if format in VARIED else pytest.mark.real)
+    pytest.param(
+        format, isa, marks=() if format in VARIED_BY_SET.get(isa, VARIED) else pytest.mark.real
+    )
     for isa in OTHER_SETS
     for format in sorted(FORMATS)
 ]

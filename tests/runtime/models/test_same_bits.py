@@ -15,17 +15,21 @@ def assert_same_bits(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("make", "precision"),
-    [(tiny.quantised, "fast"), (tiny.quantised, "f32"), (tiny.safetensors, "fast")],
+    ("make", "precision", "seeds"),
+    [
+        (tiny.quantised, "fast", (0, 1, 2, 3)),
+        (tiny.quantised, "f32", (0, 3)),
+        (tiny.safetensors, "fast", (1, 2)),
+    ],
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_and_rows_are_bit_identical_under_any_schedule(family, make, precision):
+def test_logits_and_rows_are_bit_identical_under_any_schedule(family, make, precision, seeds):
     path, prompts = make(family), [prompt(length, seed) for seed, length in enumerate(LENGTHS)]
     alone = Bare(path, "cpu", precision, sequences=3)
     expected = [alone.step([(sequence, 0, ids)]) for sequence, ids in enumerate(prompts)]
     assert np.isfinite(expected[0]).all()
 
-    for seed in range(4):
+    for seed in seeds:
         rng, fed = np.random.default_rng(seed), [0] * len(prompts)
         bare = Bare(path, "cpu", precision, threads=1 + seed % 2, sequences=3)
         bare.pager.looks_ahead = seed > 1

@@ -103,7 +103,7 @@ def traced_peak(work):
 
 
 FP8_HEADS = {"quantise": "fp8", "kv_lora_rank": 512, "v_head_dim": 128}
-WIDE = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 8}
+WIDE = {"hidden_size": 512, "intermediate_size": 128, "num_attention_heads": 8}
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,8 @@ def test_a_step_stays_within_its_stated_memory(family, precision):
     ],
 )
 def test_loading_stays_within_the_stated_memory_and_reports_progress(family, make, options):
-    bare, reports = Bare(make(family, vocab_size=4096, **WIDE, **options), "cpu"), []
+    sizes = WIDE | {"vocab_size": 4096, "intermediate_size": 64}  # experts are not loaded
+    bare, reports = Bare(make(family, **sizes, **options), "cpu"), []
     stated = bare.architecture.resident_bytes
     peak = traced_peak(
         lambda: bare.architecture.load(bare.backend, bare.pager, lambda *r: reports.append(r))
