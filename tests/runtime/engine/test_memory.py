@@ -15,6 +15,7 @@ from tests.support.bare import prompt
 from woodstar.pager import system
 from woodstar.runtime import Options, memory, plan_model
 from woodstar.runtime.options import DEFAULT_MODEL, MIB
+from woodstar.runtime.plan import SLACK_BYTES
 from woodstar.traces.errors import WoodstarError
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads VmHWM from /proc")
@@ -149,6 +150,9 @@ async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkey
         assert prefilling < decoding - 8 * MIB and decoding < idle - 0.95 * kv
         assert min(await capacities([1])) == idle
         host += 80 * MIB
-        assert idle - 80 * MIB <= min(await capacities([1])) < idle - 64 * MIB
-        host -= 80 * MIB
+        crowded = min(await capacities([1]))
+        assert crowded < ram - host - SLACK_BYTES < idle
+        host += 10 * MIB
+        assert min(await capacities([1])) == crowded - 10 * MIB
+        host = HOST_BYTES
         assert min(await capacities([1])) == idle
