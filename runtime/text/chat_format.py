@@ -58,6 +58,16 @@ class ChatFormat:
         """The template's text, by which a reply's format can be told; empty without one."""
         return self._templates["default"].source if "default" in self._templates else ""
 
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The stop ids, and the control token that closes a user's turn, such as gpt-oss's."""
+        try:
+            text = self._render([{"role": "user", "content": _PROBE}], None, None, None)
+            closing = self.tokenizer.encode_shielded(text.partition(_PROBE)[2])[:1]
+        except WoodstarError:
+            closing = []
+        return self.tokenizer.stop_ids | self.tokenizer.control_ids.intersection(closing)
+
     def encode(
         self,
         messages: Sequence[Message],

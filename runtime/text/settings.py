@@ -60,7 +60,7 @@ def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
             file.with_suffix(".json"), optional=True
         ).get("chat_template")
     if isinstance(found, list):
-        found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
+        found = {str(e.get("name")): e.get("template") for e in found if isinstance(e, dict)}
     elif not isinstance(found, dict):
         found = {"default": found}
     templates = {name: text for name, text in found.items() if text and isinstance(text, str)}

@@ -118,7 +118,10 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         """The id of one entry of the vocabulary, such as "</think>"."""
-        return self._vocabulary.encoder.token_to_id(token) if self._vocabulary and token else None
+        if self._vocabulary is None or not token or _SURROGATE.search(token):
+            return None
+        id: int | None = self._vocabulary.encoder.token_to_id(token)
+        return id
 
     def token_bytes(self, id: int) -> bytes:
         """What a token spells, which may be part of a character. Padding ids spell nothing."""

@@ -236,6 +236,16 @@ def test_identity_survives_copying_and_resharding(shards, tmp_path):
     assert len({open_checkpoint(path).identity() for path in (shards[0], copy, whole)}) == 1
 
 
+def test_identity_is_that_of_every_release(tmp_path):
+    """A conversation saved under one identity is refused under another."""
+    tensors = {"b": np.arange(5000, dtype=np.float32), "a": np.ones((2, 32), np.float16)}
+    settings = {"llama.count": 3, "llama.scale": 0.1, "llama.list": [1, 2], "general.name": "é"}
+    folder = write_safetensors(tmp_path / "folder", tensors, config=settings)
+    [file] = write_gguf(tmp_path / "m.gguf", tensors, settings | {"tokenizer.ggml.tokens": ["a"]})
+    assert open_checkpoint(folder).identity() == "5e55cf1ef869c22400bcdd426a768edd"
+    assert open_checkpoint(file).identity() == "02cb933cf09a6abc109b765cbb8e52cd"
+
+
 def test_identity_changes_with_the_config_and_with_any_one_expert(tmp_path, monkeypatch):
     monkeypatch.setattr("woodstar.runtime.checkpoint.checkpoint.SAMPLES", 16)
     experts = np.ones((8, 64, 256), np.float32)

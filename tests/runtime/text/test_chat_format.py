@@ -214,6 +214,15 @@ def test_going_on_does_not_repeat_what_the_model_wrote_itself(make):
     assert chat.extend(stored, transcript, result) == whole
 
 
+@pytest.mark.parametrize(
+    ("source", "others"),
+    [("{{ messages[0].content }}<|turn|><s>", ["<|turn|>"]), ("{{ messages }}", []), (None, [])],
+)
+def test_a_turn_ends_at_a_stop_or_at_the_token_after_a_users_text(make, source, others):
+    chat = make(source)
+    assert chat.turn_ends == chat.tokenizer.stop_ids | set(map(chat.tokenizer.token_id, others))
+
+
 def test_the_template_is_found_wherever_it_is_published(make, tmp_path):
     hello, folder = said("user", "hello"), tmp_path / "model"
     chat = make([{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}])
@@ -249,6 +258,7 @@ def test_a_wrong_template_file_is_refused_at_load(make, tmp_path):
     ("source", "cause"),
     [
         (None, "model has no chat template: give one with --chat-template, or .* --raw"),
+        ([{"name": [], "template": "x"}], "has no chat template"),
         ("{% if %}", "not valid Jinja"),
         ("{{ raise_exception('roles must\nalternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

@@ -114,6 +114,7 @@ def test_text_past_the_limit_is_refused(folder):
 def test_half_a_surrogate_pair_becomes_a_replacement_character(folder):
     tokenizer = load(folder)
     assert tokenizer.decode(tokenizer.encode("a\ud83d\0", special=False)) == "a\ufffd\0"
+    assert tokenizer.token_id("\ud83d") is None
 
 
 def test_a_stream_holds_back_a_split_character(folder):
