@@ -79,7 +79,7 @@ class _Bounding(NodeTransformer):
     """Puts `_bounded` in each body that can repeat, and around each value that a turn can keep."""
 
     def generic_visit(self, node: nodes.Node, *_: Any, **__: Any) -> nodes.Node:
-        def bounded(value: nodes.Expr) -> nodes.Expr:
+        def bounded(value: nodes.Node) -> nodes.Expr:
             return nodes.Filter(value, "bounded", [], [], None, None, lineno=node.lineno)
 
         super().generic_visit(node)
