@@ -1,14 +1,18 @@
-"""What one step feeds. Kernels take raw addresses, so every index is checked here first."""
+"""What one step feeds. Kernels take raw addresses, so every index is checked here first.
+
+The checks use lists: for the few rows of a decode step, NumPy's calls would cost more.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise, starmap
+from operator import lt
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.kv.layout import PAGE, Carried, StateLayout
+from woodstar.kv.layout import PAGE, Carried, StateLayout, pages_for
 from woodstar.runtime.backends.base import Floats, Ints, Placement
 from woodstar.traces.errors import WoodstarError
 
@@ -75,34 +79,39 @@ class Batch:
             "the pages do not have this model's layout",
         )
         _require(
-            self.wanted.ndim == 1
-            and _within(self.wanted, rows)
-            and (self.wanted[1:] > self.wanted[:-1]).all(),
+            self.wanted.ndim == 1 and all(starmap(lt, pairwise((-1, *self.wanted.tolist(), rows)))),
             "wanted rows must ascend within the batch",
         )
-        _require(tables.ndim == 2 and _within(sequences, len(tables)), "a row has no page table")
-        _require(_within(positions, PAGE * tables.shape[1]), "a position lies past its page table")
+        _require(tables.ndim == 2, "a row has no page table")
         _require(not layout.carried or len(self.carried) == len(tables), "carried state is missing")
         _require(all(0 <= row < rows for row in self.snapshots), "a snapshot is outside the batch")
-        same = sequences[1:] == sequences[:-1]
-        lasts = [*np.flatnonzero(~same).tolist(), rows - 1]
-        _require(
-            len(set(sequences[lasts].tolist())) == len(lasts)
-            and (positions[1:] == positions[:-1] + 1)[same].all(),
-            "a sequence's rows must be adjacent and consecutive",
-        )
-        reached = np.arange(tables.shape[1]) <= positions[lasts, None] // PAGE
-        _require(_within(tables[sequences[lasts]][reached], len(self.pages)), "a page is missing")
+        for sequence, span in self._spans().items():
+            _require(0 <= sequence < len(tables), "a row has no page table")
+            inside = span.start >= 0 and span.stop <= PAGE * tables.shape[1]
+            _require(inside, "a position lies past its page table")
+            pages = tables[sequence, : pages_for(span.stop)].tolist()
+            _require(_within(pages, len(self.pages)), "a page is missing")
+
+    def _spans(self) -> dict[int, range]:
+        """Each sequence's positions."""
+        positions, spans, row = self.placement.positions.tolist(), {}, 0
+        for sequence, members in groupby(self.placement.sequences.tolist()):
+            count = len(list(members))
+            span = range(positions[row], positions[row] + count)
+            in_order = sequence not in spans and positions[row : row + count] == list(span)
+            _require(in_order, "a sequence's rows must be adjacent and consecutive")
+            spans[sequence], row = span, row + count
+        return spans
 
 
 def check_ids(ids: Ints, vocabulary: int) -> None:
-    if not _within(ids, vocabulary):
+    if not _within(ids.tolist(), vocabulary):
         outside = ids[(ids < 0) | (ids >= vocabulary)][0]
         raise WoodstarError(f"token id {outside} is outside the vocabulary of {vocabulary}")
 
 
-def _within(indices: Ints, size: int) -> bool:
-    return not indices.size or bool(indices.view(np.uint32).max() < size)  # negatives wrap high
+def _within(indices: list[int], size: int) -> bool:
+    return not indices or (min(indices) >= 0 and max(indices) < size)
 
 
 def _require(holds: object, rule: str) -> None:
