@@ -53,8 +53,10 @@ def runnable_instruction_sets() -> list[str]:
 
 
 def host_target(isa: str) -> Target:
-    cpu = numba.config.CPU_NAME or llvm.get_host_cpu_name()
-    return Target(isa, llvm.get_process_triple(), cpu)
+    """Zen keeps non-temporal lines in its second level; others may have only the first for them."""
+    host = llvm.get_host_cpu_name()
+    cpu, streams = numba.config.CPU_NAME or host, host.startswith("znver")
+    return Target(isa, llvm.get_process_triple(), cpu, streams)
 
 
 @cache

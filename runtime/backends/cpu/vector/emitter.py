@@ -131,6 +131,8 @@ class Variable:
 class Emitter:
     """Emits the body of one function."""
 
+    streams = False  # as `Target` has it
+
     def __init__(self, function: ir.Function) -> None:
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
@@ -167,11 +169,11 @@ class Emitter:
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self.pointer(address).raw, align=1)
 
-    def prefetch(self, address: Value) -> None:
-        read, into_level_two, data = (self.constant(I32, n) for n in (0, 2, 1))
-        self.native(
-            "llvm.prefetch.p0", ir.VoidType(), self.pointer(address), read, into_level_two, data
-        )
+    def prefetch(self, address: Value, *, once: bool = False) -> None:
+        """Into the second level of cache. A line that is read `once` need not displace others."""
+        locality = 0 if once and self.streams else 2
+        read, level, data = (self.constant(I32, n) for n in (0, locality, 1))
+        self.native("llvm.prefetch.p0", ir.VoidType(), self.pointer(address), read, level, data)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -28,6 +28,7 @@ class Target:
     isa: str
     triple: str
     cpu: str  # only tunes: the instruction set alone says what may be emitted
+    streams: bool = False  # whether non-temporal prefetches may run many kilobytes ahead
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
@@ -87,6 +88,7 @@ def optimised(unit: Unit, target: Target) -> llvm.ModuleRef:
         function.attributes.add("nounwind")
         function.attributes.alignstack = 64  # so that no spilled vector straddles two cache lines
         v = INSTRUCTION_SETS[target.isa](function)
+        v.streams = target.streams
         emit(v, *v.arguments)
         v.builder.ret_void()
     # llvmlite's builder has no string attributes.

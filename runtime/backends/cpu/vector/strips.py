@@ -36,14 +36,14 @@ class _Prefetcher:
     Prefetches are spread evenly through the arithmetic, since a burst of them stalls the core.
     """
 
-    def __init__(self, v: Portable, start: Value, step: Value | int) -> None:
-        self._v, self._cursor, self._step = v, Variable(start), step
+    def __init__(self, v: Portable, start: Value, step: Value | int, once: bool = False) -> None:
+        self._v, self._cursor, self._step, self._once = v, Variable(start), step, once
 
     def during(self, panel: Panel, operands: int, prefetches: float) -> Panel:
         issued = 0
         for index, operand in enumerate(panel, 1):
             while issued < prefetches * min(1, index / operands):
-                self._v.prefetch(self._cursor.value)
+                self._v.prefetch(self._cursor.value, once=self._once)
                 self._cursor.value += self._step
                 issued += 1
             yield operand
@@ -112,7 +112,8 @@ def multiply(
             near = next_panel + number * (v.lanes * block.size)
             # The core drops prefetches while memory is saturated, so each line is asked for twice.
             for start in ahead_of(first_row, v.lanes, number), near:
-                panel = _Prefetcher(v, start, LINE).during(panel, operands_in_block, lines_in_panel)
+                fetch = _Prefetcher(v, start, LINE, once=True)
+                panel = fetch.during(panel, operands_in_block, lines_in_panel)
             add([panel], first_row, span, index, span.like(0), size)
 
     def through_scratch() -> None:
