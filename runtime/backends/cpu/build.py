@@ -103,21 +103,18 @@ def _compile(folder: Path, task: str) -> None:
 def _compile_in_child(tasks: list[str], progress: Report) -> None:
     folder = _folder()
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if not (tasks := [task for task in tasks if not (folder / task).exists()]):
-            return
-        command = [sys.executable, "-P", "-m", __name__, str(folder), *tasks]
-        pipe, lines = subprocess.PIPE, []
-        with subprocess.Popen(command, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
-            assert child.stdout
-            try:
-                for line in child.stdout:
-                    lines.append(line.strip())
-                    if progress and lines[-1].isdigit():
-                        progress("compile", int(line), len(tasks))
-            except BaseException:
-                child.kill()
-                raise
+    command = [sys.executable, "-P", "-m", __name__, str(folder), *tasks]
+    pipe, lines = subprocess.PIPE, []
+    with subprocess.Popen(command, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
+        assert child.stdout
+        try:
+            for line in child.stdout:
+                lines.append(line.strip())
+                if progress and lines[-1].isdigit():
+                    progress("compile", int(line), len(tasks))
+        except BaseException:
+            child.kill()
+            raise
     if child.returncode:
         cause = lines[-1] if lines and not lines[-1].isdigit() else f"status {child.returncode}"
         raise WoodstarError(f"compiling the kernels into {folder} failed: {cause}")
@@ -126,8 +123,8 @@ def _compile_in_child(tasks: list[str], progress: Report) -> None:
 def _ensure(tasks: list[str], progress: Report) -> Path:
     folder = _folder()
     try:
-        if not all((folder / task).exists() for task in tasks):
-            _compile_in_child(tasks, progress)
+        if missing := [task for task in tasks if not (folder / task).exists()]:
+            _compile_in_child(missing, progress)
     except OSError as error:
         message = f"cannot keep compiled kernels in {folder}: {error.strerror}"
         raise WoodstarError(f"{message}; set XDG_CACHE_HOME to a writable folder") from error
@@ -164,5 +161,7 @@ def open_cpu(
 if __name__ == "__main__":
     print(0, flush=True)
     for done, task in enumerate(sys.argv[2:], 1):
-        _compile(Path(sys.argv[1]), task)
+        with FileLock(Path(sys.argv[1], f"{task}.lock")):
+            if not Path(sys.argv[1], task).exists():  # another process may have been first
+                _compile(Path(sys.argv[1]), task)
         print(done, flush=True)
