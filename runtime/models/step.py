@@ -6,6 +6,7 @@ over tiles, which bounds its activations however long the chunk is.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,6 +47,12 @@ class Tile:
             positions = self.placement.positions // block * block
             turns = self._turns[rope, block] = self.backend.array(rope.turns(positions))
         return turns
+
+    def runs(self) -> Iterator[tuple[slice, Parts]]:
+        """The rows of each sequence, with its carried state."""
+        start = 0
+        for sequence, members in groupby(self.placement.sequences.tolist()):
+            yield slice(start, start := start + len(list(members))), self.carried[sequence]
 
     def scratch(self, name: str, *shape: int) -> Array:
         """A buffer [rows, *shape] that the step's layers and tiles share."""

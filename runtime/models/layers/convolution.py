@@ -1,8 +1,5 @@
 """A causal convolution of each column over the last few positions, which it carries."""
 
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
-
 import numpy as np
 
 from woodstar.kv.layout import Carried
@@ -10,14 +7,6 @@ from woodstar.runtime.backends.base import Array, Floats
 from woodstar.runtime.backends.extensions.recurrent import Recurrent
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
-
-
-def runs(tile: Tile) -> Iterator[tuple[slice, Mapping[Carried, Floats]]]:
-    """The rows of each sequence in a tile, with its carried state."""
-    sequences = tile.placement.sequences
-    changes = () if sequences[0] == sequences[-1] else np.flatnonzero(np.diff(sequences)) + 1
-    for start, stop in pairwise((0, *changes, len(sequences))):
-        yield slice(start, stop), tile.carried[sequences[start]]
 
 
 class ShortConvolution:
@@ -30,5 +19,5 @@ class ShortConvolution:
 
     def __call__(self, tile: Tile, x: Array) -> None:
         """In place, on the tile's [rows, columns]."""
-        for rows, state in runs(tile):
+        for rows, state in tile.runs():
             self._operations.convolve(x[rows], self.taps, state[self.carried], silu=self.silu)

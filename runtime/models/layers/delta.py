@@ -17,7 +17,7 @@ from woodstar.runtime.backends.extensions.recurrent import (
 )
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
-from woodstar.runtime.models.layers.convolution import ShortConvolution, runs
+from woodstar.runtime.models.layers.convolution import ShortConvolution
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Part, Weights
 
@@ -92,7 +92,7 @@ class DeltaAttention(Attention):
         self.convolution(tile, qkv)
         forget = self.forget.finish(tile, forget)
         mixed = backend.empty(count, rule.heads, rule.value_width)
-        for rows, state in runs(tile):
+        for rows, state in tile.runs():
             self.recurrent.delta_rule(
                 qkv[rows], forget[rows], beta[rows], rule, state[self.memory], mixed[rows]
             )

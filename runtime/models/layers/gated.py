@@ -7,6 +7,7 @@ from woodstar.runtime.backends.base import Array, Backend, Norm, Stored
 from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
+from woodstar.runtime.models.layers.history import History, read_heads
 from woodstar.runtime.models.layers.mlp import SwiGLU
 from woodstar.runtime.models.layers.rope import Rope
 from woodstar.runtime.models.step import Tile
@@ -18,10 +19,7 @@ class GatedAttention(Attention):
 
     def __init__(self, config: Config, weights: Weights, rope: Rope, width: int) -> None:
         hidden, eps = config.hidden, config.number("rms_norm_eps")
-        heads = config.count("num_attention_heads")
-        groups = config.count("num_key_value_heads", heads)
-        if heads % groups:
-            raise config.refuse("num_key_value_heads", f"a divisor of the {heads} heads")
+        heads, groups = read_heads(config)
         bias = config.flag("attention_bias")
         self.groups, self.width, self.rope = groups, width, rope
 
@@ -33,33 +31,29 @@ class GatedAttention(Attention):
         self.output = weights.matrix("attn_output", hidden, heads * width, bias=bias)
         self.elementwise: Elementwise = weights.extension("elementwise")
 
-        self.keys = Plane(weights.layer, "key", groups, width)
-        self.values = Plane(weights.layer, "value", groups, width)
-        self.planes = (self.keys, self.values)
+        self.history = History(weights, groups, width)
+        self.planes = self.history.planes
         self.tile_floats = 3 * hidden + (5 * heads + 2 * groups) * width
         self.kept_floats = rope.width
 
     def __call__(self, tile: Tile) -> None:
         backend, rows, width = tile.backend, len(tile.x), self.width
         kvq = backend.linear(tile.x, self.kvq, norm=self.norm).reshape(rows, -1, width)
-        for plane, values in self._finish(tile, kvq).items():
-            backend.store(tile.cache, plane, values)
+        keys, values = self._finish(tile, kvq)
         queries, gates = kvq[:, 2 * self.groups :: 2], kvq[:, 2 * self.groups + 1 :: 2]
         self._place(tile, queries, self.query_norm)
-        mixed = backend.attend(
-            tile.cache, queries, self.keys, self.values, scale=width**-0.5, value_width=width
-        )
+        mixed = self.history.attend(tile, queries, keys, values, scale=width**-0.5)
         self.elementwise.multiply(mixed, gates, "sigmoid", out=mixed)
         backend.linear(mixed.reshape(rows, -1), self.output, add_to=tile.x)
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
         kv = tile.backend.linear(tile.x, self.kv, norm=self.norm)
-        return self._finish(tile, kv.reshape(len(tile.x), -1, self.width))
+        return self.history.rows(*self._finish(tile, kv.reshape(len(tile.x), -1, self.width)))
 
-    def _finish(self, tile: Tile, kv: Array) -> dict[Plane, Array]:
+    def _finish(self, tile: Tile, kv: Array) -> tuple[Array, Array]:
         keys = kv[:, : self.groups]
         self._place(tile, keys, self.key_norm)
-        return {self.keys: keys, self.values: kv[:, self.groups : 2 * self.groups]}
+        return keys, kv[:, self.groups : 2 * self.groups]
 
     def _place(self, tile: Tile, heads: Array, norm: Norm) -> None:
         tile.backend.norm(heads, norm, out=heads)

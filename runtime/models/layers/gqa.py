@@ -6,17 +6,14 @@ from woodstar.kv.layout import Plane
 from woodstar.runtime.backends.base import Array, Matrix
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
+from woodstar.runtime.models.layers.history import History, read_heads
 from woodstar.runtime.models.layers.rope import Rope
-from woodstar.runtime.models.layers.window import Window
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 
 
 class GroupedAttention(Attention):
-    """`normed` says whether queries and keys are normalised, by head or with all heads together.
-
-    With `ring`, only the `window` is kept, as carried state. Otherwise every position is.
-    """
+    """`normed` says whether queries and keys are normalised, by head or with all heads together."""
 
     def __init__(
         self,
@@ -33,12 +30,9 @@ class GroupedAttention(Attention):
         ring: bool = False,
     ) -> None:
         hidden, width, eps = config.hidden, rope.width, config.number("rms_norm_eps")
-        heads = config.count("num_attention_heads")
-        groups = config.count("num_key_value_heads", heads)
-        if heads % groups:
-            raise config.refuse("num_key_value_heads", f"a divisor of the {heads} heads")
+        heads, groups = read_heads(config)
         bias = config.flag("attention_bias")
-        self.heads, self.groups, self.width, self.window = heads, groups, width, window
+        self.heads, self.groups, self.width = heads, groups, width
         self.rope, self.interleaved = rope, interleaved
         self.scale, self.residual_scale = scale or width**-0.5, residual_scale
 
@@ -56,13 +50,8 @@ class GroupedAttention(Attention):
             for role, count in (("attn_q_norm", heads), ("attn_k_norm", groups))
         )
 
-        self.keys = Plane(weights.layer, "key", groups, width)
-        self.values = Plane(weights.layer, "value", groups, width)
-        self.ring = Window(weights, window, groups, width) if window and ring else None
-        if self.ring:
-            self.carried = (self.ring.state,)
-        else:
-            self.planes = (self.keys, self.values)
+        self.history = History(weights, groups, width, window=window, ring=ring)
+        self.planes, self.carried = self.history.planes, self.history.carried
         self.tile_floats = 3 * hidden + (5 * heads + 2 * groups) * width
         self.kept_floats = width
 
@@ -70,32 +59,14 @@ class GroupedAttention(Attention):
         backend, heads, rows = tile.backend, self.heads, len(tile.x)
         qkv = self._project(tile, self.qkv, heads)
         queries, keys, values = qkv[:, :heads], qkv[:, heads : -self.groups], qkv[:, -self.groups :]
-        if self.ring:
-            mixed = self.ring.attend(
-                tile, queries, keys, values, scale=self.scale, sinks=self.sinks
-            )
-        else:
-            backend.store(tile.cache, self.keys, keys)
-            backend.store(tile.cache, self.values, values)
-            mixed = backend.attend(
-                tile.cache,
-                queries,
-                self.keys,
-                self.values,
-                scale=self.scale,
-                value_width=self.width,
-                window=self.window,
-                sinks=self.sinks,
-            )
+        mixed = self.history.attend(tile, queries, keys, values, scale=self.scale, sinks=self.sinks)
         backend.linear(
             mixed.reshape(rows, -1), self.output, add_to=tile.x, scale=self.residual_scale
         )
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
-        if self.ring:
-            return {}
         kv = self._project(tile, self.kv, 0)
-        return {self.keys: kv[:, : self.groups], self.values: kv[:, self.groups :]}
+        return self.history.rows(kv[:, : self.groups], kv[:, self.groups :])
 
     def _project(self, tile: Tile, matrix: Matrix, heads: int) -> Array:
         """[rows, heads + 2 * groups, width]: that many queries, then the keys, then the values."""

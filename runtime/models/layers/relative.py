@@ -10,8 +10,8 @@ from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention, FeedForward
 from woodstar.runtime.models.layers.convolution import ShortConvolution
+from woodstar.runtime.models.layers.history import History, read_heads
 from woodstar.runtime.models.layers.mlp import Mixture
-from woodstar.runtime.models.layers.window import Window
 from woodstar.runtime.models.step import Step, Tile
 from woodstar.runtime.models.weights import Weights
 
@@ -40,20 +40,14 @@ class _Branch:
 
 
 class RelativeAttention(Attention):
-    """Nothing is rotated: each head of a row mixes a bank of biases, one for each distance.
-
-    With `ring`, a sliding layer keeps only its window, as carried state.
-    """
+    """Nothing is rotated: each head of a row mixes a bank of biases, one for each distance."""
 
     def __init__(self, config: Config, weights: Weights, *, sliding: bool, ring: bool) -> None:
         hidden, eps, own = config.hidden, config.number("rms_norm_eps"), "swa_" * sliding
-        heads, width = config.count(f"{own}num_attention_heads"), config.count(f"{own}head_dim")
-        groups, mixes = config.count(f"{own}num_key_value_heads"), config.count("d_rel")
-        if heads % groups:
-            raise config.refuse(f"{own}num_key_value_heads", f"a divisor of the {heads} heads")
+        heads, groups = read_heads(config, own)
+        width, mixes = config.count(f"{own}head_dim"), config.count("d_rel")
         extent = config.count("sliding_window_size" if sliding else "rel_extent")
         self.heads, self.groups, self.width = heads, groups, width
-        self.window = extent * sliding
         scaled = not sliding and "log_scaling_n_floor" in config
         self.floor = config.count("log_scaling_n_floor") if scaled else np.inf
         self.growth = config.number("log_scaling_alpha", above=-np.inf) if scaled else 0.0
@@ -73,14 +67,9 @@ class RelativeAttention(Attention):
         self.branch = _Branch(config, weights, "shortconv_attn")
         self._operations: Elementwise = weights.extension("elementwise")
 
-        self.keys = Plane(weights.layer, "key", groups, width)
-        self.values = Plane(weights.layer, "value", groups, width)
-        self.ring = Window(weights, extent, groups, width) if sliding and ring else None
-        self.carried = (self.convolve.carried, self.branch.carried)
-        if self.ring:
-            self.carried += (self.ring.state,)
-        else:
-            self.planes = (self.keys, self.values)
+        self.history = History(weights, groups, width, window=extent * sliding, ring=ring)
+        self.planes = self.history.planes
+        self.carried = (self.convolve.carried, self.branch.carried, *self.history.carried)
         self.tile_floats = (
             4 * hidden + 2 * groups * width + heads * (5 * width + 4 * mixes + extent)
         )
@@ -97,23 +86,9 @@ class RelativeAttention(Attention):
         mixes = projected[:, end:].reshape(rows, heads, -1)
         self._sharpen(tile, queries, mixes)
         bias = backend.linear(mixes.reshape(rows * heads, -1), self.bank).reshape(rows, heads, -1)
-        if self.ring:
-            mixed = self.ring.attend(
-                tile, queries, keys, values, scale=1 / width, distance_bias=bias
-            )
-        else:
-            backend.store(tile.cache, self.keys, keys)
-            backend.store(tile.cache, self.values, values)
-            mixed = backend.attend(
-                tile.cache,
-                queries,
-                self.keys,
-                self.values,
-                scale=1 / width,
-                value_width=width,
-                window=self.window,
-                distance_bias=bias,
-            )
+        mixed = self.history.attend(
+            tile, queries, keys, values, scale=1 / width, distance_bias=bias
+        )
         self.branch.add(tile, backend.linear(mixed.reshape(rows, -1), self.output))
 
     def _sharpen(self, tile: Tile, *factors_of_scores: Array) -> None:

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from woodstar.kv.layout import PAGE, Carried, Plane, StateLayout, pages_for
-from woodstar.runtime.backends.base import Array, Ints, Placement, Precision
+from woodstar.runtime.backends.base import Array, Floats, Ints, Placement, Precision
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 
@@ -38,18 +38,15 @@ class Window:
         self._layout = _layout(heads, width, shared, weights.precision)
         self.state = Carried(weights.layer, "window", self.pages * self._layout.page_bytes // 4)
 
-    def _pieces(self, placement: Placement) -> Iterator[slice]:
-        """Runs of one sequence's rows that the ring can hold with all that they see."""
-        sequences, start = placement.sequences, 0
-        for end in (
-            *(np.flatnonzero(sequences[1:] != sequences[:-1]) + 1).tolist(),
-            len(sequences),
-        ):
-            while start < end:
-                position = int(placement.positions[start])
+    def _pieces(self, tile: Tile) -> Iterator[tuple[slice, Floats]]:
+        """Runs of one sequence's rows that its ring can hold with all that they see."""
+        for rows, carried in tile.runs():
+            start = rows.start
+            while start < rows.stop:
+                position = int(tile.placement.positions[start])
                 oldest_page = max(position - self.size + 1, 0) // PAGE
-                stop = min(end, start + (oldest_page + self.pages) * PAGE - position)
-                yield slice(start, stop)
+                stop = min(rows.stop, start + (oldest_page + self.pages) * PAGE - position)
+                yield slice(start, stop), carried[self.state]
                 start = stop
 
     def attend(
@@ -66,11 +63,10 @@ class Window:
     ) -> Array:
         """Store the tile's keys and values, and do what `Backend.attend` does over the window."""
         backend, layout, planes = tile.backend, self._layout, self._layout.planes
-        pieces = list(self._pieces(tile.placement))
+        pieces = list(self._pieces(tile))
         mixed = backend.empty(*queries.shape) if len(pieces) > 1 else None
-        for rows in pieces:
+        for rows, ring in pieces:
             positions = tile.placement.positions[rows]
-            ring = tile.carried[tile.placement.sequences[rows.start]][self.state]
             table = _wrapping_table(self.pages, (int(positions[-1]) // PAGE).bit_length())
             placement = Placement(positions, np.zeros_like(positions), table)
             bound = backend.cache(
