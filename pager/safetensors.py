@@ -1,10 +1,11 @@
 """The header of a safetensors file: an 8-byte length, then JSON that places each tensor."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from woodstar.pager.headers import Source, refuse_lfs_pointer
-from woodstar.pager.tensors import Tensor
+from woodstar.pager.tensors import Extent, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -22,7 +23,26 @@ def read_tensors(source: Source) -> list[Tensor]:
     except (ValueError, RecursionError) as error:
         raise source.fault(f"is damaged: its header is not JSON ({error})") from None
     entries.pop("__metadata__", None)
-    return [_tensor(source, name, entry, 8 + length) for name, entry in entries.items()]
+    return list(_tensors(source, entries, 8 + length))
+
+
+def _tensors(source: Source, entries: dict[str, Any], data_start: int) -> Iterator[Tensor]:
+    """Experts repeat a few types and shapes, so each is checked once, and then only places are."""
+    checked: dict[tuple[object, ...], Tensor] = {}
+    for name, entry in entries.items():
+        try:
+            like = checked[entry["dtype"], *entry["shape"]]
+            (begin, end), length = entry["data_offsets"], like.extent.length
+            fits = type(begin) is int and 0 <= begin == end - length
+        except (KeyError, OverflowError, TypeError, ValueError):
+            fits = False
+        if fits and data_start + begin + length <= source.size:
+            extent = Extent(source.path, data_start + begin, length)
+            yield Tensor(name, like.format, like.shape, extent)
+        else:
+            tensor = _tensor(source, name, entry, data_start)
+            checked[tensor.format, *tensor.shape] = tensor
+            yield tensor
 
 
 def _tensor(source: Source, name: str, entry: Any, data_start: int) -> Tensor:

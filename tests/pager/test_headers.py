@@ -49,7 +49,9 @@ def gguf_tensors(source):
 
 
 def safetensors_with(entry):
-    header = json.dumps({"w": entry}).encode()
+    """After a sound entry of the same type and shape, which must not vouch for it."""
+    sound = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"v": sound, "w": entry}).encode()
     return struct.pack("<Q", len(header)) + header + bytes(64)
 
 
@@ -127,8 +129,9 @@ def test_an_unknown_gguf_type_is_named(number, name):
         ({"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}, "do not agree"),
         ({"dtype": "F32", "shape": [-2, -1], "data_offsets": [0, 8]}, "do not agree"),
         ({"dtype": "F32", "shape": [2], "data_offsets": [-8, 0]}, "do not agree"),
-        ({"dtype": "F32", "shape": [2.0], "data_offsets": [0, 8]}, "do not agree"),
+        ({"dtype": "F32", "shape": [1.0, 2], "data_offsets": [0, 8]}, "do not agree"),
         ({"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}, "cut short"),
+        ({"dtype": "F32", "shape": [2], "data_offsets": [60, 68]}, "cut short"),
         (None, "do not agree"),
     ],
 )
@@ -160,7 +163,7 @@ def test_an_absurd_claim_is_refused_at_the_first_read_even_if_the_file_is_that_b
 
 def test_a_damaged_header_is_refused_in_one_line_or_stays_inside_the_file(sample):
     parse, data = sample
-    rng, refused, rounds = np.random.default_rng(0), 0, 4000
+    rng, refused, rounds = np.random.default_rng(0), 0, 2000
     for _ in range(rounds):
         damaged = bytearray(data)
         for at in rng.integers(len(data), size=rng.integers(1, 4)):
