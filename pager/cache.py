@@ -87,12 +87,9 @@ class Cache:
         self.pools = list(pools.values())
         self.pool_of = {layer: pools[size] for layer, size in sizes.items()}
         # Capacity buys slots in this order: every pool grows in step, and none ever shrinks.
-        order = sorted(
-            (slot / len(pool.keys), index)
-            for index, pool in enumerate(self.pools)
-            for slot in range(len(pool.keys))
-        )
-        self._buyers = np.array([index for _, index in order], np.int64)
+        counts = np.array([len(pool.keys) for pool in self.pools], np.int64)
+        fullness = np.concatenate([[], *(np.arange(count) / count for count in counts)])
+        self._buyers = np.arange(len(counts)).repeat(counts)[fullness.argsort(kind="stable")]
         self._costs = np.cumsum(np.array(list(pools), np.int64)[self._buyers])
 
     def quotas(self, capacity: int) -> list[int]:

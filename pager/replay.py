@@ -79,7 +79,8 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
     previous_step = None
     for step, layer, routes, decode_rows in routing.visits:
         while rehearsed and rehearsed[0].step <= step:
-            cache.observe(*rehearsed.popleft()[1:3])
+            earlier = rehearsed.popleft()
+            cache.observe(earlier.layer, earlier.routes)
         while changes and changes[0][0] <= step:
             cache.resize(changes.popleft()[1])
         cache.observe(layer, routes)

@@ -4,9 +4,10 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby, takewhile
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from woodstar.traces.columns import lists_of
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Rehearsal, Resize, Route, Step
 from woodstar.traces.file import MAX_EXPERTS, MAX_LAYERS, Trace, is_trace
+
+MAX_TOP_K = 256
+MAX_LINE, MAX_COMMENTS = 4096, 4 * MAX_LAYERS  # of a route CSV
 
 
 class Visit(NamedTuple):
@@ -59,6 +63,8 @@ def read_routing(path: Path, max_visits: int | None = None) -> Routing:
     ):
         raise WoodstarError(f"{path} gives an impossible number or size of experts")
     for visit in (*routing.visits, *routing.rehearsed):
+        if visit.routes.shape[1] > MAX_TOP_K:
+            raise WoodstarError(f"{path} routes a token to more than {MAX_TOP_K} experts")
         if visit.layer not in geometry.sizes or visit.routes.max() >= geometry.experts:
             raise WoodstarError(f"{path} routes to an expert that layer {visit.layer} lacks")
     return routing
@@ -78,7 +84,8 @@ def _from_trace(path: Path, max_visits: int | None) -> Routing:
             if table := batch.get(Rehearsal):
                 places = zip(table["step"].tolist(), table["layer"].tolist(), strict=True)
                 for (step, layer), experts in zip(places, lists_of(table, "experts"), strict=True):
-                    routing.rehearsed += [Visit(step, layer, experts[None], 1)] * (len(experts) > 0)
+                    if len(experts):
+                        routing.rehearsed.append(Visit(step, layer, experts[None], 1))
             if table := batch.get(Route):
                 columns = (table[name].tolist() for name in ("step", "layer", "top_k", "phase"))
                 for fields in zip(*columns, lists_of(table, "experts"), strict=True):
@@ -111,23 +118,31 @@ def _add(visits: list[Visit], step: int, layer: int, top_k: int, phase: str, exp
 def _from_csv(path: Path) -> Routing:
     """BigMoeOnEdge's `route_trace v1`: sizes in comments, then a row for each chosen expert."""
     try:
-        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(",; \t")]
-        comments = list(takewhile(lambda line: line.lstrip('"').startswith("#"), lines))
-        experts = re.search(r"\bn_expert=(\d+)", " ".join(comments))
-        sizes = re.findall(r"\blayer=(\d+) expert_bytes=([1-9]\d*)", " ".join(comments))
-        if not experts or not sizes:
-            raise WoodstarError(f"{path} is neither a Woodstar trace nor a route CSV")
-        header, *body = lines[len(comments) :]
-        separator = max(",;\t", key=header.count)
-        rows = csv.DictReader([header.lower().replace(" ", ""), *body], delimiter=separator)
-        geometry = Geometry(int(experts[1]), {int(layer): int(size) for layer, size in sizes})
-        return Routing(geometry, list(_csv_visits(rows)))
+        with path.open(encoding="utf-8-sig") as file:
+            comments, header, body = _csv_parts(file)
+            experts = re.search(r"\bn_expert=(\d+)", comments)
+            sizes = re.findall(r"\blayer=(\d+) expert_bytes=([1-9]\d*)", comments)
+            if not experts or not sizes:
+                raise WoodstarError(f"{path} is neither a Woodstar trace nor a route CSV")
+            lines = chain([header.lower().replace(" ", "")], body)
+            rows = csv.DictReader(lines, delimiter=max(",;\t", key=header.count))
+            geometry = Geometry(int(experts[1]), {int(layer): int(size) for layer, size in sizes})
+            return Routing(geometry, list(_csv_visits(rows)))
     except UnicodeDecodeError:
         raise WoodstarError(f"{path} is neither a Woodstar trace nor UTF-8 text") from None
     except KeyError as error:
         raise WoodstarError(f"{path} has no column {error}") from None
     except (csv.Error, OverflowError, TypeError, ValueError) as error:
         raise WoodstarError(f"{path} has a bad row: {error}") from None
+
+
+def _csv_parts(file: TextIO) -> tuple[str, str, Iterator[str]]:
+    """Comments, header and rows. Little is read at a time, as the file may be a model."""
+    lines = (line for line in iter(partial(file.readline, MAX_LINE), "") if line.strip(",; \t\n"))
+    comments: list[str] = []
+    while (line := next(lines, "")).lstrip('"').startswith("#") and len(comments) < MAX_COMMENTS:
+        comments.append(line)
+    return " ".join(comments), line, lines
 
 
 def _csv_visits(rows: Iterator[dict[str, str]]) -> Iterator[Visit]:

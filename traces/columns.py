@@ -4,9 +4,8 @@ A list field `x` becomes two columns: `x`, all the lists joined, and `x_count`, 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from functools import cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
@@ -24,8 +23,7 @@ DTYPES = {"int": "<i8", "float": "<f8", "bool": "?", "text": "O", "list": "<i4"}
 _TYPES: dict[object, ColumnType] = {int: "int", float: "float", bool: "bool", Sequence[int]: "list"}
 
 
-@cache
-def schema(kind: type[Event]) -> Mapping[str, ColumnType]:
+def schema(kind: type[Event]) -> dict[str, ColumnType]:
     return {field.name: _TYPES.get(field.type, "text") for field in fields(kind)}
 
 

@@ -31,11 +31,18 @@ from woodstar.traces.events import (
 from woodstar.traces.hooks import Hooks
 
 FORMAT, VERSION = "woodstar-trace", 1
-MAX_FRAME_BYTES = 256 << 20
-MAX_LAYERS, MAX_EXPERTS = 1024, 4096
+MAX_FRAME_BYTES, MAX_JSON_BYTES = 64 << 20, 1 << 20
+MAX_LAYERS, MAX_EXPERTS = 512, 8192
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_FEED_BYTES = 4096  # zstd can blow this up to 128 MiB at most
+_FEED_BYTES = 1024  # zstd can blow this up to 32 MiB at most
 _KINDS = {kind.__name__: kind for kind in RECORDED}
+_RANGES = {
+    "request": (NO_REQUEST, 2**53),
+    "layer": (0, MAX_LAYERS),
+    "top_k": (1, 2**53),
+    "expert": (DENSE, MAX_EXPERTS),
+    **dict.fromkeys(("experts", "hits", "misses"), (0, MAX_EXPERTS)),
+}
 
 
 class TraceWriter:
@@ -137,7 +144,7 @@ class Trace:
         with self.path.open("rb") as file:
             frames = _frames(file)
             try:
-                self._begin(_parse(next(frames, b"{}")))
+                self._begin(_parse(next(frames, b"")[:MAX_JSON_BYTES]))
             except (ValueError, TypeError, KeyError, RecursionError):
                 raise WoodstarError(f"{self.path} is not a Woodstar trace") from None
             for frame in frames:
@@ -166,7 +173,7 @@ class Trace:
         self.settings = dict(header["settings"])
 
     def _decode(self, frame: bytes) -> Batch:
-        position = frame.index(b"\n") + 1
+        position = frame.index(b"\n", 0, MAX_JSON_BYTES) + 1
         header = _parse(frame[:position])
         if "settings" in header:
             self.settings = dict(header["settings"])
@@ -224,10 +231,7 @@ def _check(kind: type[Event], table: Table) -> None:
             expected = counts.sum()
         if not rows or values.dtype != DTYPES[column_type] or values.shape != (expected,):
             raise ValueError(name)
-        limits = {"layer": MAX_LAYERS, "ids": 2**31}
-        limits |= dict.fromkeys(("expert", "experts", "hits", "misses"), MAX_EXPERTS)
-        low = {"request": NO_REQUEST, "expert": DENSE, "top_k": 1}.get(name, 0)
-        if column_type != "text" and not _within(values, low, limits.get(name, 2**53)):
+        if column_type != "text" and not _within(values, *_RANGES.get(name, (0, 2**53))):
             raise ValueError(name)
     if kind is Route and (table["experts_count"] % table["top_k"]).any():
         raise ValueError("top_k")

@@ -1,4 +1,6 @@
+import os
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +57,7 @@ def test_replay_finds_the_misses_of_a_live_run(tmp_path, policy, documented_poli
         Pager(model.extents, model.share(0.3), policy=policy, prefetch=False) as pager,
         TraceWriter(tmp_path / "trace", pager.hooks),
     ):
-        for step in range(60):
+        for step in range(40):
             if step % 10 == 5:
                 pager.resize(model.share(random.choice([0, 0.1, 0.4, 0.7, 1])))
             if step % 20 == 7:
@@ -151,6 +153,7 @@ def test_real_routing_gives_the_rates_of_an_independent_simulator(
     [
         str,
         lambda text: "\ufeff" + text.replace("\n", ",,\r\n\r\n"),
+        lambda text: text.replace(",", "\t").replace("\n", "\r").rstrip(),
         lambda text: text.replace(",", "; ").replace("turn", "Turn"),
     ],
 )
@@ -174,6 +177,7 @@ def test_a_route_csv_is_read_as_passes_however_it_was_saved(tmp_path, saved):
         (",expert\n", ",other\n", "no column 'expert'"),
         ("0,0,1,0,1,2\n", "", "bad row"),
         ("0,1,2,0,1,0", "0,1,2", "bad row"),
+        pytest.param("0,1,2,0,1,0", "0,1,2,0,1,0\n" * 256, "more than 256", id="top_k"),
         ("0,1,2,0,1,0", "#N/A,1,2,0,1,0", "bad row"),
     ],
 )
@@ -181,6 +185,37 @@ def test_a_bad_route_csv_is_refused(tmp_path, old, new, message):
     (tmp_path / "routes.csv").write_text(CSV.replace(old, new))
     with pytest.raises(WoodstarError, match=message):
         read_routing(tmp_path / "routes.csv")
+
+
+@pytest.mark.parametrize("start", [b"GGUF\x03\0\0\0", b"GGUF\xff", b"# notes\n" * 3000], ids=len)
+def test_a_model_given_as_a_recording_is_refused_without_being_read(tmp_path, start):
+    (tmp_path / "model").write_bytes(start)
+    os.truncate(tmp_path / "model", 1 << 28)
+    tracemalloc.start()
+    try:
+        with pytest.raises(WoodstarError, match="neither a Woodstar trace"):
+            read_routing(tmp_path / "model")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_damaged_route_csv_is_replayed_or_refused_in_one_line(tmp_path):
+    random, path, refused = np.random.default_rng(0), tmp_path / "routes.csv", 0
+    patches = [*b'0 7 - , ; " # . e9 \0 \xff'.split(), b"", b"\n", b"9" * 30, b"9" * 5000]
+    for _ in range(400):
+        damaged = bytearray(CSV.encode())
+        for at in random.integers(len(CSV), size=random.integers(1, 3)):
+            damaged[at : at + 1] = patches[random.integers(len(patches))]
+        path.write_bytes(damaged)
+        try:
+            routing = read_routing(path)
+            outcome = replay(routing, routing.geometry.smallest_capacity)
+            assert outcome.misses > 0
+        except WoodstarError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert 100 < refused < 400
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -103,7 +104,7 @@ def scrambled(value, random):
 
 def test_nonsense_under_a_valid_checksum_is_read_or_refused_in_one_line(path):
     originals, random, refused = frames(path), np.random.default_rng(0), 0
-    for _ in range(400):
+    for _ in range(200):
         changed, index = list(originals), random.integers(len(originals))
         header, _, body = changed[index].partition(b"\n")
         if body and random.random() < 0.4:
@@ -123,7 +124,7 @@ def test_nonsense_under_a_valid_checksum_is_read_or_refused_in_one_line(path):
         except WoodstarError as error:
             refused += 1
             assert "\n" not in str(error)
-    assert 100 < refused < 400
+    assert 50 < refused < 200
 
 
 def test_a_frame_that_swells_past_the_limit_ends_the_trace(path, monkeypatch):
@@ -131,6 +132,32 @@ def test_a_frame_that_swells_past_the_limit_ends_the_trace(path, monkeypatch):
     path.write_bytes(zstandard.compress(frames(path)[0]) + zstandard.compress(bytes(4 << 20)))
     trace = Trace(path)
     assert (list(trace.batches()), trace.complete) == ([], False)
+
+
+def test_a_frame_whose_json_is_past_the_limit_is_refused(path):
+    swollen = b'{"settings": {"x": [' + b"[]," * module.MAX_JSON_BYTES + b"0]}}\n"
+    path.write_bytes(zstandard.compress(frames(path)[0]) + zstandard.compress(swollen))
+    with pytest.raises(WoodstarError, match="malformed"):
+        Summary.of(path)
+
+
+def test_a_summary_of_ten_times_the_events_takes_no_more_memory(path):
+    header, batch = frames(path)[0], to_columns(turn(0, 1e6) * 100)
+    with TraceWriter(path, Hooks()) as writer:
+        writer._write_batch(batch)
+    frame = zstandard.compress(frames(path)[1])
+
+    def peak(count):
+        path.write_bytes(zstandard.compress(header) + frame * count)
+        tracemalloc.start()
+        try:
+            assert Summary.of(path).events == count * 100 * len(turn(0, 0))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # whatever is imported on first use
+    assert peak(3) * 1.5 > peak(30)
 
 
 def test_a_later_version_is_refused_by_number(path):

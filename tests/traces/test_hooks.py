@@ -23,7 +23,8 @@ def test_subscribers_get_their_kinds_in_order_from_when_they_subscribe():
     assert [(hit.request, hit.layer, hit.expert) for hit in hits] == [(1, 2, 4), (1, 2, 6)]
 
 
-def test_the_last_events_arrive_without_any_further_call():
+def test_the_last_events_arrive_without_any_further_call(monkeypatch):
+    monkeypatch.setattr(module, "FLUSH_INTERVAL_S", 0.02)
     hooks, arrived = Hooks(), Flag()
     with hooks.subscribe(lambda event: event.request and arrived.set(), KvReuse):
         hooks.emit(KvReuse(0, 1))

@@ -10,6 +10,7 @@ from tests.support import tiny
 from woodstar.pager.replay import replay
 from woodstar.pager.routings import read_routing
 from woodstar.runtime import Engine, Sampling
+from woodstar.runtime.chat import Chat
 from woodstar.tools.reports.summary import Summary
 
 
@@ -37,3 +38,20 @@ def test_a_trace_of_a_batch_agrees_with_its_results_and_its_replay(tmp_path):
     assert counts.evictions > 0
     assert counts.expert_bytes_read == sum(result.io.expert_bytes_read for result in results)
     assert counts.expert_misses == replay(routing, routing.capacities).misses
+
+
+def test_a_resumed_chat_rehearses_its_answers_routes_and_replay_follows(tmp_path):
+    async def turn():
+        options = {"expert_cache": "400KiB", "prefetch": False, "trace": tmp_path / "trace"}
+        async with (
+            Engine.open(tiny.gguf("granitemoe"), threads=1, **options) as engine,
+            Chat.open(engine, tmp_path / "chat.coli_kv") as chat,
+        ):
+            sampling = Sampling(max_tokens=6, temperature=0, ignore_eos=True)
+            result = await chat.send_raw([4, 5, 6], sampling).result()
+        return read_routing(tmp_path / "trace"), result.io.expert_misses
+
+    (first, _), (second, misses) = anyio.run(turn), anyio.run(turn)
+    answered = [(visit.layer, visit.routes.tolist()) for visit in first.visits if visit.decode_rows]
+    assert [(visit.layer, visit.routes.tolist()) for visit in second.rehearsed] == answered != []
+    assert replay(second, second.capacities).misses == misses
