@@ -2,6 +2,8 @@ import json
 import re
 from collections import Counter
 from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -64,10 +66,23 @@ def test_pandas_loads_the_csv(path, trace):
     assert routes.experts.map(json.loads).tolist()[:2] == [[0, 1], [2, 0]]
 
 
+def test_the_documented_commands_and_pandas_example_run(path, trace, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/profiling.md").read_text()
+    monkeypatch.chdir(path.parent)
+    for command in re.findall(r"^woodstar trace ((?!report)[^#]*)#", page, re.M):
+        trace(*command.split())
+    load, query = re.search(r"## Exports.*?```python\n(.*?)```", page, re.S)[1].splitlines()
+    exec(load, scope := {"pandas": pd})
+    assert eval(query, scope).to_dict() == {(0, "demand"): 3000, (1, "prefetch"): 3000}
+
+
 def test_perfetto_gets_balanced_slices_in_microseconds(path, trace, tmp_path):
     trace("export", path, "-o", tmp_path / "out.json")
     records = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     assert [r["dur"] for r in records if r["name"] == "decode"] == [4e6] * 3
+    for track in {r["tid"] for r in records}:  # the format forbids complete events that cross
+        slices = [r for r in records if (r["ph"], r["tid"]) == ("X", track)]
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
     begun, ended = (Counter((r["cat"], r["id"]) for r in records if r["ph"] == p) for p in "be")
     assert begun == ended
     assert list(begun.values()) == [1] * 15
@@ -105,6 +120,11 @@ def test_a_missing_or_foreign_file_gets_one_line_and_leaves_nothing(tmp_path, tr
     (tmp_path / "notes").write_text("hello")
     assert "Woodstar trace" in trace(command, tmp_path / "notes", status=1)
     assert [each.name for each in tmp_path.iterdir()] == ["notes"]
+
+
+def test_an_output_that_cannot_be_written_is_named(path, trace):
+    output = path.parent / "no folder" / "run.csv"
+    assert f"Cannot write {output}: No such file" in trace("export", path, "-o", output, status=1)
 
 
 def test_an_export_never_replaces_its_trace(path, trace):

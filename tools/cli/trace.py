@@ -1,8 +1,9 @@
 """`woodstar trace`: read what `--trace` recorded. No model is loaded."""
 
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal, TextIO
 
@@ -141,11 +142,14 @@ def _writing(trace: Path, output: Path | None, suffix: str) -> Iterator[TextIO]:
     output = output or trace.with_name(trace.name + suffix)
     if output.exists() and (not output.is_file() or output.samefile(trace)):
         raise WoodstarError(f"Cannot write over {output}; choose another output")
-    partial = output.with_name(f"{output.name}.partial")
+    partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
     try:
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as out:
             yield out
         partial.replace(output)
+    except OSError as error:
+        raise WoodstarError(f"Cannot write {output}: {error.strerror}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
     show(str(output))

@@ -112,11 +112,11 @@ def _stack(
         bottom += values
     axes.set(xlabel="request", ylabel=unit, xlim=(requests[0] - 1, requests[-1] + 1))
     axes.set_xticks(requests[:: -(-len(requests) // 10)])
-    _legend(axes)
+    _legend(axes, columns=2)
 
 
-def _legend(axes: Axes) -> None:
-    axes.legend(frameon=False, ncols=5, loc="lower left", bbox_to_anchor=(0, 1), handlelength=1.4)
+def _legend(axes: Axes, columns: int = 5) -> None:
+    axes.legend(frameon=False, ncols=columns, loc="lower left", bbox_to_anchor=(0, 1))
 
 
 def _byte_unit(largest: int) -> tuple[str, int]:

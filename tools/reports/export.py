@@ -13,6 +13,7 @@ from woodstar.traces.events import (
     KvSave,
     Prefetch,
     Read,
+    Rehearsal,
     RequestEnd,
     RequestStart,
     Resize,
@@ -73,8 +74,10 @@ def write_perfetto(trace: Trace, kinds: Sequence[type[Event]], out: TextIO) -> N
     out.write('{"traceEvents": [' + ",\n".join(json.dumps({"pid": 1} | name) for name in names))
     last_step = None
     for number, (kind, fields) in enumerate(_events(trace, kinds)):
-        if kind is Step and last_step == (last_step := fields["step"]):
-            continue  # the other requests of a batch repeat its times
+        if kind is Step:
+            if fields["step"] == last_step:
+                continue  # the other requests of a batch repeat its times
+            last_step = fields["step"]
         for record in _records(number, kind, fields):
             out.write(",\n" + json.dumps({"pid": 1, "tid": _TRACKS["requests"]} | record))
     out.write(f'],\n"metadata": {json.dumps(trace.settings)}}}\n')
@@ -101,6 +104,7 @@ def _records(number: int, kind: type[Event], fields: dict[str, Any]) -> list[dic
         return [
             {"ph": "C", "name": "expert cache", "ts": end, "args": {"bytes": fields["capacity"]}}
         ]
-    track = "cache" if kind in (Route, Prefetch, Evict) else "requests"
-    fields.pop("experts", None)  # thousands in a prefill; hits and misses say which
+    track = "cache" if kind in (Route, Rehearsal, Prefetch, Evict) else "requests"
+    if kind is Route:
+        del fields["experts"]  # thousands in a prefill; hits and misses say which
     return [{"ph": "i", "name": name, "ts": end, "tid": _TRACKS[track], "args": fields}]
