@@ -12,9 +12,7 @@ from woodstar.pager.policies import Ints
 
 WORTH_READING, SURE = 0.5, 0.95  # shares of predictions that come true
 SMOOTHING = 0.03
-WORTH_PREDICTING = (
-    128 << 10
-)  # missed bytes a layer, below which the router costs more than it saves
+WORTH_PREDICTING = 128 << 10  # missed bytes a layer; with fewer, predicting costs more
 PROBE_STEPS = 16
 SEVERAL_ROWS = -1
 

@@ -24,8 +24,7 @@ HUGE_PAGE = 2 << 20
 
 _MAP_FIXED = 0x10
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (0x4000 if LINUX else 0)  # MAP_NORESERVE
-_MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_POPULATE_READ = 14, 15, 22
-_F_NOCACHE = 48
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 14, 15, 22, 25
 _M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -56,7 +55,7 @@ class Region:
         skip = -whole.ctypes.data % HUGE_PAGE
         self.array: NDArray[np.uint8] = whole[skip : skip + size]
         self.address: int = whole.ctypes.data + skip
-        self._advise(-skip, len(whole) - skip, _MADV_NOHUGEPAGE)
+        self.use_small_pages(-skip, len(whole) - skip)
         if huge:
             self.use_huge_pages(size)
 
@@ -64,13 +63,22 @@ class Region:
         """Prefer huge pages below `stop`. None reaches past it, so resident size stays exact."""
         self._advise(0, stop // HUGE_PAGE * HUGE_PAGE, _MADV_HUGEPAGE)
 
+    def use_small_pages(self, start: int, stop: int) -> None:
+        """Keep the OS from filling holes in this range to make huge pages."""
+        self._advise(start, stop, _MADV_NOHUGEPAGE)
+
+    def make_huge_page(self, start: int) -> None:
+        """Join the small pages from `start` into one now. At least one must have been touched."""
+        for advice in _MADV_HUGEPAGE, _MADV_COLLAPSE:
+            self._advise(start, start + HUGE_PAGE, advice)
+
     def release(self, start: int, stop: int) -> None:
         """Give the whole pages in this range back to the OS. They read as zeros afterwards."""
         start, stop = round_up(start), stop // PAGE * PAGE
         if start < stop:
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, _ANONYMOUS | _MAP_FIXED
             _checked(_libc.mmap(self.address + start, stop - start, access, flags, -1, 0))
-            self._advise(start, stop, _MADV_NOHUGEPAGE)
+            self.use_small_pages(start, stop)
 
     def map_file(self, start: int, length: int, descriptor: int, offset: int) -> None:
         """Show part of a file at `start`, read-only, in place of what was there."""
@@ -103,9 +111,15 @@ def open_direct(path: Path) -> int:
             if error.errno != errno.EINVAL:
                 raise
     descriptor = os.open(path, os.O_RDONLY)
-    if not LINUX:
-        fcntl.fcntl(descriptor, _F_NOCACHE, 1)
+    if sys.platform == "darwin":
+        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
     return descriptor
+
+
+def read_soon(descriptor: int, offset: int, length: int) -> None:
+    """Have the OS begin to read a range of a file, without waiting for it."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
 
 
 def drop_cached(descriptor: int, offset: int = 0, length: int = 0) -> None:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from woodstar.pager import system
 from woodstar.pager.slots import geometry_of
 from woodstar.pager.tensors import Extent
 from woodstar.traces.events import Span
@@ -21,6 +23,19 @@ def listen(pager, *kinds):
     events = []
     with pager.hooks.subscribe(events.append, *kinds):
         yield events
+
+
+def resident_in(*regions):
+    """The bytes that the kernel says are in memory there, whatever else the process holds."""
+    if not system.LINUX:
+        pytest.skip("reads /proc")
+    pages = 0
+    with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+        for region in regions:
+            pagemap.seek(region.address // system.PAGE * 8)
+            entries = np.frombuffer(pagemap.read(len(region.array) // system.PAGE * 8), np.uint64)
+            pages += np.count_nonzero(entries >> np.uint64(63))
+    return pages * system.PAGE
 
 
 @dataclass

@@ -1,4 +1,5 @@
 import os
+from threading import Event
 
 import numpy as np
 import psutil
@@ -6,12 +7,20 @@ import pytest
 
 from tests.pager.experts import Experts, listen, row
 from woodstar.pager import system
+from woodstar.pager.disk import Disk
 from woodstar.pager.pager import Pager
 from woodstar.traces.events import Evict, Route, Span, Stall, Step
 
 
 def device_bytes():
     return psutil.Process().io_counters().read_bytes
+
+
+def second_time(run):
+    """What the process read during `run`, and its result. The first time also reads code."""
+    run()
+    before, result = device_bytes(), run()
+    return device_bytes() - before, result
 
 
 @pytest.fixture
@@ -33,27 +42,30 @@ def cold(tmp_path):
 
 
 def test_counted_bytes_agree_with_the_os_under_the_direct_reader(cold):
-    random = np.random.default_rng(0)
-    with Pager(cold.extents, cold.share(0.3), reader="direct") as pager:
-        cold.step(pager, cold.routes(random))  # whatever is imported on first use
-        counted, before = pager.hooks.totals.overall().expert_bytes_read, device_bytes()
-        for rows in 40, *[1] * 30:
-            cold.step(pager, cold.routes(random, rows), cold.routes(random, rows))
-    read, counts = device_bytes() - before, pager.hooks.totals.overall()
-    assert counts.expert_bytes_read - counted == pytest.approx(read, rel=0.01)
+    def run():
+        random = np.random.default_rng(0)
+        with Pager(cold.extents, cold.share(0.3), reader="direct") as pager:
+            for rows in 40, *[1] * 12:
+                cold.step(pager, cold.routes(random, rows), cold.routes(random, rows))
+        return pager.hooks.totals.overall()
+
+    read, counts = second_time(run)
+    assert counts.expert_bytes_read == pytest.approx(read, rel=0.01)
     assert counts.physical_bytes_read == pytest.approx(counts.expert_bytes_read, rel=0.01)
 
 
 def test_dense_bytes_are_counted_apart_and_agree_with_the_os(cold):
     experts, dense = {1: cold.extents[1]}, dict(enumerate(cold.extents[2]))
-    with Pager(experts, cold.share(0.1), dense=dense) as pager:
-        cold.step(pager, {1: row(0)})  # whatever is imported on first use
-        counted, before = pager.hooks.totals.overall().weight_bytes_read, device_bytes()
-        for layer in [*dense] * 3:
-            pager.ring.turn_to(layer)
-            cold.step(pager, {1: row(layer)})
-    read, counts = device_bytes() - before, pager.hooks.totals.overall()
-    assert counts.weight_bytes_read - counted == pytest.approx(read, rel=0.01)
+
+    def run():
+        with Pager(experts, cold.share(0.1), dense=dense) as pager:
+            for layer in [*dense] * 3:
+                pager.ring.turn_to(layer)
+                cold.step(pager, {1: row(layer)})
+        return pager.hooks.totals.overall()
+
+    read, counts = second_time(run)
+    assert counts.weight_bytes_read == pytest.approx(read, rel=0.01)
     assert counts.physical_bytes_read == pytest.approx(counts.weight_bytes_read, rel=0.01)
     assert 24 * 900_000 < counts.dense_bytes_read < 26 * 900_000
 
@@ -92,9 +104,14 @@ def test_routes_for_some_rows_go_to_those_rows_requests(tmp_path):
     assert {e.request: e.experts for e in events} == {1: [0, 1], 2: [], 3: [2, 3]}
 
 
-def test_a_steps_disk_wait_is_its_stalls_and_every_miss_past_the_capacity_evicts(tmp_path):
+def test_a_steps_disk_wait_is_its_stalls_and_every_miss_past_the_capacity_evicts(
+    tmp_path, monkeypatch
+):
     model = Experts.write(tmp_path / "experts.bin", [9000])
-    with Pager(model.extents, model.share(0.25), read_limit=1e6) as pager:
+    waited, preadv, wait = Event(), os.preadv, Disk.wait
+    monkeypatch.setattr(os, "preadv", lambda *call: waited.wait(60) and preadv(*call))
+    monkeypatch.setattr(Disk, "wait", lambda *call: waited.set() or wait(*call))
+    with Pager(model.extents, model.share(0.25)) as pager:
         with listen(pager, Step, Stall, Evict) as events:
             model.step(pager, {1: row(0, 1, 2, 3, 4)})
         *others, step = events

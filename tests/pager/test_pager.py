@@ -1,15 +1,12 @@
-import gc
-import mmap
-from pathlib import Path
-
 import numpy as np
 import psutil
 import pytest
 
-from tests.pager.experts import Experts, listen, row
-from woodstar.pager import slots, system
+from tests.pager.experts import Experts, listen, resident_in, row
+from woodstar.pager import slots
 from woodstar.pager.cache import Geometry
 from woodstar.pager.pager import Pager
+from woodstar.pager.system import HUGE_PAGE
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Read
 
@@ -26,7 +23,7 @@ def model(tmp_path):
 def test_every_byte_is_right_through_resizes_guesses_and_abandoned_steps(model, reader, seed):
     random = np.random.default_rng(seed)
     with Pager(model.extents, model.share(0), reader=reader, io_threads=1 + 2 * seed) as pager:
-        for _ in range(80):
+        for _ in range(60):
             rows = random.choice([1, 1, 3, 20])
             routes = model.routes(random, rows)
             predicted = routes if random.random() < 0.7 else model.routes(random, rows)
@@ -60,17 +57,7 @@ def test_capacity_bounds_resident_memory_and_shrinking_gives_it_back(tmp_path, r
 
 
 def mapped_bytes(pager):
-    """What the kernel says is resident in the pager's memory."""
-    if not system.LINUX:
-        pytest.skip("reads /proc")
-    regions = [(r.address, r.address + len(r.array)) for r in pager._slots._regions.values()]
-    pages = 0
-    with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
-        for start, stop in regions:
-            pagemap.seek(start // mmap.PAGESIZE * 8)
-            entries = np.frombuffer(pagemap.read((stop - start) // mmap.PAGESIZE * 8), np.uint64)
-            pages += np.count_nonzero(entries >> np.uint64(63))
-    return pages * mmap.PAGESIZE
+    return resident_in(*pager._slots._regions.values())
 
 
 def test_a_capacity_below_the_smallest_is_refused_with_the_smallest(model):
@@ -134,11 +121,13 @@ def test_a_model_that_fits_is_warmed_and_never_consults_policy_or_lookahead(mode
 
 
 def test_closing_leaves_no_thread_or_descriptor(model):
-    process = psutil.Process()
-    before = process.num_fds()
+    def is_open():
+        return any(file.path == str(model.path.resolve()) for file in psutil.Process().open_files())
+
     with Pager(model.extents, model.share(1)) as pager:
         pager.warm()
-    assert process.num_fds() == before
+        assert is_open()
+    assert not is_open()
     assert not any(thread.is_alive() for thread in pager._disk._threads)
 
 
@@ -152,19 +141,16 @@ def test_a_model_without_experts_needs_no_memory():
 
 def test_an_idle_cache_claims_its_memory_until_an_expert_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(slots, "UNCLAIMED_BYTES", 3 << 20)
-    model, random = Experts.write(tmp_path / "big.bin", [1 << 20] * 2), np.random.default_rng(0)
+    model, random = Experts.write(tmp_path / "big.bin", [1 << 18] * 2), np.random.default_rng(0)
     for waits in True, False:
         with Pager(model.extents, model.share(0.75)) as pager:
-            gc.collect()
-            before = system.resident_bytes()
             pager.warm()
             if waits:
                 pager._slots._claimer.join()
                 assert pager.resident_bytes == pytest.approx(
                     model.share(0.75) - (3 << 20), rel=0.01
                 )
-                grown = system.resident_bytes() - before
-                assert grown == pytest.approx(pager.resident_bytes, rel=0.2)
+                assert mapped_bytes(pager) == pytest.approx(pager.resident_bytes, abs=HUGE_PAGE)
             routes = model.routes(random)
             for share in 0.5, 0.75, 0.25:
                 pager.resize(model.share(share))

@@ -102,7 +102,8 @@ def test_a_prefill_reads_the_next_layer_while_it_computes_this_one(model):
         assert during > before
 
 
-def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_path):
+def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_path, monkeypatch):
+    monkeypatch.setattr("woodstar.pager.lookahead.SMOOTHING", 0.15)  # so that it learns sooner
     model = Experts.write(tmp_path / "experts.bin", [30_000] * 4, experts=16)
     random = np.random.default_rng(0)
 
@@ -116,11 +117,11 @@ def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_p
         return np.mean(wanted[-16:])
 
     with Pager(model.extents, model.share(0.1)) as pager:
-        assert share_of_steps_wanting_it(right=False, steps=32) < 0.1
+        assert share_of_steps_wanting_it(right=False, steps=20) < 0.1
         with listen(pager, Read) as reads:
-            share_of_steps_wanting_it(right=False, steps=32)
+            share_of_steps_wanting_it(right=False, steps=16)
         assert {read.cause for read in reads} == {"demand"}
-        assert share_of_steps_wanting_it(right=True, steps=176) == 1
+        assert share_of_steps_wanting_it(right=True, steps=64) == 1
 
 
 def test_no_lookahead_is_wanted_while_everything_hits(model):

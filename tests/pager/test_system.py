@@ -1,20 +1,52 @@
+import fcntl
+import os
+import resource
+import sys
+
+import numpy as np
 import pytest
 
+from tests.pager.experts import Experts, resident_in
 from woodstar.pager import system
+from woodstar.pager.pager import Pager
 
 MIB = 1 << 20
 
 
 def test_a_region_takes_memory_only_where_touched_and_gives_it_back():
-    start = system.resident_bytes()
     region = system.Region(1 << 30)
-    region.array[: 64 * MIB] = 1
-    assert system.resident_bytes() - start == pytest.approx(64 * MIB, abs=8 * MIB)
-    assert system.peak_resident_bytes() > start + 56 * MIB
-    region.release(1, 64 * MIB)
-    assert system.resident_bytes() - start < 8 * MIB
+    region.array[: 5 * MIB] = 1
+    assert resident_in(region) == 5 * MIB
+    assert system.peak_resident_bytes() > 5 * MIB
+    region.release(1, 5 * MIB)
+    assert resident_in(region) == system.PAGE
     assert region.array[: system.PAGE].all()
     assert not region.array[system.PAGE : MIB].any()
+
+
+@pytest.mark.parametrize("reader", ["direct", "mmap"])
+def test_paging_takes_the_plain_path_where_linuxs_calls_are_missing(tmp_path, monkeypatch, reader):
+    model, uncached, advice = Experts.write(tmp_path / "experts.bin"), [], set()
+    random = np.random.default_rng(0)
+    with monkeypatch.context() as macos:
+        macos.setattr(sys, "platform", "darwin")
+        macos.setattr(system, "LINUX", False)
+        macos.setattr(system._libc, "madvise", lambda *call: advice.add(call[2]))
+        macos.setattr(fcntl, "F_NOCACHE", 48, raising=False)
+        macos.setattr(fcntl, "fcntl", lambda _, *call: uncached.append(call))
+        macos.delattr(resource, "RUSAGE_THREAD", raising=False)
+        for name in "O_DIRECT", "posix_fadvise", "sched_getaffinity":
+            macos.delattr(os, name, raising=False)
+        with Pager(model.extents, model.share(0), reader=reader) as pager:
+            for share in 0.6, 0.2, 1:
+                pager.resize(model.share(share))
+                model.step(pager, routes := model.routes(random, 20), routes)
+        system.drop_cached(0)
+        assert system.usable_cores(tmp_path) >= 1
+        assert system.available_memory(tmp_path) > 0 < system.peak_resident_bytes()
+    assert uncached == [(48, 1)] * (reader == "direct")
+    assert advice <= {system.mmap.MADV_WILLNEED}
+    assert pager.hooks.totals.overall().physical_bytes_read == 0
 
 
 @pytest.mark.parametrize(
