@@ -6,6 +6,7 @@ file, all known from the headers before any weight is read.
 
 import gc
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woodstar.pager import gguf, safetensors
+from woodstar.pager import gguf, safetensors, system
 from woodstar.pager.headers import Source
 from woodstar.pager.tensors import Tensor
 from woodstar.runtime.checkpoint.derived import remember
@@ -67,6 +68,20 @@ class Checkpoint:
             file.seek(tensor.extent.offset)
             file.readinto(data.data)
         return data
+
+    def read_items(self, tensor: Tensor, indices: Sequence[int]) -> NDArray[np.uint8]:
+        """[indices, bytes]: entries of the outermost axis, which the disk reads together."""
+        size, distinct = tensor.extent.length // tensor.shape[0], sorted(set(indices))
+        if distinct and not 0 <= distinct[0] <= distinct[-1] < tensor.shape[0]:
+            raise IndexError(f"{tensor.name} has only {tensor.shape[0]} entries")
+        offsets = [tensor.extent.offset + index * size for index in distinct]
+        items = np.empty((len(distinct), size), np.uint8)
+        with self._file(tensor.extent.path).open() as file:
+            for offset in offsets if len(offsets) > 1 else ():
+                system.read_soon(file.fileno(), offset, size)
+            for offset, item in zip(offsets, items, strict=True):
+                os.preadv(file.fileno(), [item.data], offset)
+        return items[np.searchsorted(distinct, indices)]
 
     def check_unchanged(self) -> None:
         """Raises if a weights file was cut, rewritten, replaced or removed since it was opened."""

@@ -30,6 +30,8 @@ class Architecture:
         self._weights = partial(Weights, checkpoint, join_scales(checkpoint), family.names)
         weights = self._weights("fast")
         self._outline = family.build(config, weights)
+        if (table := weights.tensor("token_embd.weight")).scales:
+            raise WoodstarError(f"{config.model}: the embedding {table.name} cannot have scales")
         self._layouts: dict[Precision, StateLayout] = {"fast": self._outline.state_layout("fast")}
         weights.refuse_unused(config.layers, family.ignored)
         tally = self._tally = weights.tally

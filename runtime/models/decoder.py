@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 
 from woodstar.kv.layout import StateLayout
-from woodstar.pager.tensors import stored_bytes
 from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Precision, Stored
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.audio import AudioTower
@@ -113,9 +112,7 @@ class Decoder:
     def _rows(self, ids: Ints) -> Stored:
         table = self._table
         if self._resident_table is None:
-            data = np.empty((len(ids), stored_bytes(table.format, self.hidden)), np.uint8)
-            for row, token in enumerate(ids.tolist()):
-                data[row] = self._checkpoint.read(table.item(token))
+            data = self._checkpoint.read_items(table, ids.tolist())
         else:
             data = self._resident_table.reshape(self.vocabulary, -1)[ids]
         return Stored(table.format, (len(ids), self.hidden), data.reshape(-1))

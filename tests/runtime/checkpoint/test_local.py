@@ -46,6 +46,11 @@ def test_rows_are_read_alone(shards):
     checkpoint = open_checkpoint(shards[0])
     rows = checkpoint.read(checkpoint.tensors["layer.3.weight"].rows(1, 3))
     assert rows.tobytes() == TENSORS["layer.3.weight"][1:3].tobytes()
+    for indices in ([2], [3, 0, 3, 1]):
+        items = checkpoint.read_items(checkpoint.tensors["layer.3.weight"], indices)
+        np.testing.assert_array_equal(items.view(np.float32), TENSORS["layer.3.weight"][indices])
+    with pytest.raises(IndexError):
+        checkpoint.read_items(checkpoint.tensors["layer.3.weight"], [4])
 
 
 def test_a_hub_cache_folder_of_links_opens_from_the_top_or_from_inside(shards, tmp_path):
@@ -221,7 +226,8 @@ def test_a_file_that_changes_while_open_is_never_read(shards, change):
         os.truncate(shards[0], 10)
     else:
         os.utime(shards[0], ns=(0, 0))
-    for use in (lambda: checkpoint.read(tensor), checkpoint.check_unchanged, checkpoint.identity):
+    reads = lambda: checkpoint.read(tensor), lambda: checkpoint.read_items(tensor, [1, 2])
+    for use in (*reads, checkpoint.check_unchanged, checkpoint.identity):
         with pytest.raises(WoodstarError, match="changed while in use"):
             use()
 

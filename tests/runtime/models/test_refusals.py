@@ -160,6 +160,14 @@ def test_a_tensor_that_nothing_would_use_is_refused():
     assert_refused(altered(tiny.gguf(), tensors=tensors), "blk.1.ffn_up_shexp.weight has no place")
 
 
+def test_an_embedding_with_scales_is_refused():
+    folder, name = tiny.safetensors("olmoe", quantise="fp8"), "model.embed_tokens.weight"
+    tensors = dict(open_checkpoint(folder).tensors)
+    tensors[f"{name}_scale_inv"] = replace(tensors[name], shape=(3, 1))
+    tensors[name] = replace(tensors[name], format="F8_E4M3")
+    assert_refused(altered(folder, tensors=tensors), f"{name} cannot have scales")
+
+
 def test_experts_of_one_layer_must_share_a_type():
     folder, name = tiny.safetensors("deepseek_v3"), "model.layers.2.mlp.experts.5.up_proj.weight"
     tensors = dict(open_checkpoint(folder).tensors)
