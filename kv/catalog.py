@@ -169,7 +169,7 @@ def export(source: Source, path: Path, *, compress: bool) -> int:
 
 def _manifest(space: Path) -> Manifest | None:
     with suppress(OSError), files.open_plain(space / MANIFEST) as file:
-        return files.unseal(file.readall(), Manifest)
+        return files.unseal(files.read_sealed(file), Manifest)
     return None
 
 

@@ -15,6 +15,12 @@ class Turn:
     message: dict[str, Any]
     start: int  # where the turn begins in the conversation's keys
 
+    def __post_init__(self) -> None:
+        role, content = self.message.get("role"), self.message.get("content")
+        has_parts = role == "user" and isinstance(content, list)
+        if not (isinstance(role, str) and (has_parts or isinstance(content, str))):
+            raise ValueError("a message needs a role and content")
+
 
 @dataclass(frozen=True, slots=True)
 class Companion:
@@ -33,5 +39,7 @@ class Companion:
             raise ValueError("turns must start in order, inside the conversation")
         if len(self.checksums) > len(self.keys):
             raise ValueError("there are more rows than keys")
+        if not -(1 << 31) <= min(self.keys, default=0) <= max(self.keys, default=0) < 1 << 96:
+            raise ValueError("a key is out of range")
         if not all(0 <= checksum < 1 << 64 for checksum in self.snapshots.values()):
             raise ValueError("a snapshot's checksum is out of range")

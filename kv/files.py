@@ -17,6 +17,7 @@ from xxhash import xxh3_64_hexdigest
 T = TypeVar("T")
 
 TEMPORARY = ".tmp"
+LARGEST_SEALED = 256 << 20  # the companion of a million tokens takes about a quarter of this
 
 
 def open_plain(path: Path, flags: int = os.O_RDONLY) -> FileIO:
@@ -84,7 +85,16 @@ def replacing(path: Path, *, durable: bool) -> Iterator[FileIO]:
 def seal(value: object) -> bytes:
     """JSON after its checksum, on one line, twice: a cut or a flipped bit leaves a whole copy."""
     text = json.dumps(value, separators=(",", ":"), default=_as_object).encode()
-    return 2 * (xxh3_64_hexdigest(text).encode() + b" " + text + b"\n")
+    line = xxh3_64_hexdigest(text).encode() + b" " + text + b"\n"
+    _check_sealed_size(2 * len(line))
+    return 2 * line
+
+
+def read_sealed(file: FileIO, length: int | None = None) -> bytes:
+    """That many bytes from where the file stands, or all of it."""
+    length = size_of(file) if length is None else min(length, size_of(file))
+    _check_sealed_size(length)
+    return file.read(length)
 
 
 def unseal(data: bytes, kind: type[T]) -> T | None:
@@ -100,6 +110,11 @@ def unseal(data: bytes, kind: type[T]) -> T | None:
 
 def cause(error: OSError) -> str:
     return error.strerror or str(error)
+
+
+def _check_sealed_size(size: int) -> None:
+    if size > LARGEST_SEALED:
+        raise OSError(errno.EFBIG, f"its companion is larger than {LARGEST_SEALED >> 20} MiB")
 
 
 @cache

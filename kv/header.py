@@ -1,7 +1,7 @@
 """The 40 bytes that open every file of rows, and so the shape of its records."""
 
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +19,8 @@ _FIELDS = struct.Struct("<8s6iii")
 _LARGEST_RECORD = 64 << 20  # 25 times that of a 70B model with full float32 keys and values
 
 
-class UnknownFormat(WoodstarError):
-    """The bytes are no header of any release."""
+class UnknownFormat(WoodstarError, ValueError):
+    """The bytes are no header that this release knows."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,11 @@ class Header:
 
     @classmethod
     def native(cls, layout: StateLayout, magic: str) -> "Header":
-        parts = [astuple(part) for part in layout.planes] + list(map(astuple, layout.carried))
+        # Saved files hold this hash, so what goes into it can never change.
+        parts = [
+            *((p.layer, p.kind, p.heads, p.width, p.rotary, p.every) for p in layout.planes),
+            *((part.layer, part.name, part.size) for part in layout.carried),
+        ]
         shapes = xxh32_intdigest(repr(parts).encode()) >> 1
         geometry = len(layout.planes), layout.position_elements, shapes, len(layout.carried), 0
         return cls(magic, (*geometry, layout.vocabulary), np.dtype(layout.dtype).itemsize)
@@ -72,7 +76,7 @@ class Header:
         if name in ("COLIKV2", "COLIKV3"):
             raise WoodstarError(f"it is {name}, a lossy form of Colibri's; only {COLIBRI} is read")
         if name not in (COLIBRI, NATIVE, RUN):
-            raise UnknownFormat("it is not a saved conversation")
+            raise UnknownFormat("it is not a saved conversation, or is from a later release")
         if len(data) < HEADER_BYTES:
             raise UnknownFormat("it ends inside its header")
         numbers = _FIELDS.unpack_from(data)

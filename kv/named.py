@@ -155,7 +155,7 @@ class NamedFile:
                 if self.created and not rebuild:  # whoever removed the rows wants a new start
                     meta.replace(files.beside(meta, ".old"))
                 with files.open_plain(meta) as file:
-                    sealed = file.readall()
+                    sealed = files.read_sealed(file)
         self.found = survey(self._plain, sealed, rebuild)
 
     @staticmethod

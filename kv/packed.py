@@ -12,13 +12,14 @@ from pathlib import Path
 
 import zstandard
 
-from woodstar.kv.files import size_of
+from woodstar.kv.files import read_sealed, size_of
 from woodstar.kv.header import HEADER_BYTES, Header
 from woodstar.traces.errors import WoodstarError
 
 _SKIPPABLE = struct.Struct("<4sI")
 _SKIPPABLE_MAGIC = b"\x5a\x2a\x4d\x18"
 _CHUNK = 1 << 20
+_MOST_GROWTH = 1000  # by decompressing; real rows stay under 10
 
 
 def is_packed(file: FileIO) -> bool:
@@ -44,7 +45,7 @@ def unpack(packed: FileIO, plain: FileIO, folder: Path) -> bytes | None:
     magic, length = _SKIPPABLE.unpack(packed.read(_SKIPPABLE.size).ljust(_SKIPPABLE.size))
     companion = None
     if magic == _SKIPPABLE_MAGIC:
-        companion = packed.read(min(length, size_of(packed)))
+        companion = read_sealed(packed, length)
     else:
         packed.seek(0)
     reader = zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)
@@ -57,6 +58,8 @@ def unpack(packed: FileIO, plain: FileIO, folder: Path) -> bytes | None:
             output.write(start)
             while left and (chunk := reader.read(min(left, _CHUNK))):
                 left -= output.write(chunk)
+                if output.tell() > _MOST_GROWTH * size_of(packed):
+                    raise WoodstarError(f"it decompresses to over {_MOST_GROWTH} times its size")
         reader.read(1)  # the end of the frame has its checksum
     except zstandard.ZstdError as error:
         if companion is None:  # with one, each record is verified when it is loaded

@@ -18,6 +18,7 @@ SUFFIX = ".snapshot"
 _MAGIC = b"WOODSN1\0"
 _START = 16
 _CHUNK = 1 << 20
+_LARGEST = 4 << 30  # several times the carried state of any model
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ class Snapshot:
     def intact(self) -> bool:
         try:
             with open_plain(self.path) as file:
-                return self._verify(file)
+                return size_of(file) <= _LARGEST and self._verify(file)
         except OSError:
             return False
 

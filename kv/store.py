@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
 from time import perf_counter, time_ns
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +38,7 @@ class Manifest:
 
     identity: Identity
     layout: StateLayout
+    version: Literal[1] = 1
 
 
 @dataclass(slots=True)

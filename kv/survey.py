@@ -18,6 +18,8 @@ from woodstar.kv.keys import token_of
 from woodstar.kv.records import RecordFile, checksums
 from woodstar.traces.errors import WoodstarError
 
+_MOST_ADOPTED = 1 << 22  # positions, four times the longest context of any model
+
 
 @dataclass(slots=True)
 class Survey:
@@ -30,7 +32,7 @@ class Survey:
 def survey(file: FileIO, sealed: bytes | None, rebuild: bool) -> Survey:
     start = os.pread(file.fileno(), HEADER_BYTES, 0)
     count = Header.count(start)
-    saved = None if sealed is None else _parse_companion(sealed)
+    saved = None if sealed is None else unseal(sealed, Companion)
     if saved is None:
         if sealed is not None and not rebuild:
             raise WoodstarError(
@@ -61,13 +63,6 @@ def survey(file: FileIO, sealed: bytes | None, rebuild: bool) -> Survey:
     return Survey(saved, rows + records.count_verified(rows, sums[rows:]), count)
 
 
-def _parse_companion(sealed: bytes) -> Companion | None:
-    try:
-        return unseal(sealed, Companion)
-    except UnknownFormat:
-        return None
-
-
 def _allow_only_damage(start: bytes, expected: Header, rebuild: bool) -> None:
     """For a file whose header and first record both disagree with its companion."""
     if len(start) < HEADER_BYTES and expected.pack(0)[:8].startswith(start[:8]):
@@ -91,9 +86,11 @@ def _holds_other_ids(records: RecordFile, keys: list[int]) -> bool:
 
 def _adopt(records: RecordFile, saved: Companion, count: int) -> Survey:
     """Take in the records past the companion's last, up to the first that no model could write."""
-    known = len(saved.checksums)
+    known, present = len(saved.checksums), min(count, records.whole_records())
+    if present > _MOST_ADOPTED:
+        raise WoodstarError(f"it holds {present:,} positions, and the limit is {_MOST_ADOPTED:,}")
     keys, sums = saved.keys[:known], saved.checksums.copy()
-    for batch in records.read(known, min(count, records.whole_records())):
+    for batch in records.read(known, present):
         tokens = batch["token"]
         sane = (tokens >= 0) & (tokens < records.header.vocabulary)
         sane &= (np.abs(batch["values"]) <= np.finfo(np.float16).max).all(axis=1)

@@ -5,7 +5,9 @@ import os
 import resource
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import count, product
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -74,10 +76,15 @@ def assert_count_is_true(path):
     assert np.array_equal(records["values"], rows_of(MLA, records["id"].tolist()))
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_200_kills_at_random_moments_of_saving_lose_no_committed_turn(tmp_path, batch):
-    random, killed_in_a_save = np.random.default_rng(batch), 0
-    for seed in count(1000 * batch):
+def test_200_kills_at_random_moments_of_saving_lose_no_committed_turn(tmp_path):
+    """From a new process, which is far smaller than this one and so quicker to fork."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as outside:
+        outside.submit(kill_savers, tmp_path).result()
+
+
+def kill_savers(tmp_path):
+    random, killed_in_a_save = np.random.default_rng(0), 0
+    for seed in count():
         folder, layout = tmp_path / str(seed), list(LAYOUTS.values())[seed % 3]
         folder.mkdir()
         reader, writer = os.pipe()
@@ -110,7 +117,7 @@ def test_200_kills_at_random_moments_of_saving_lose_no_committed_turn(tmp_path, 
             assert conversation.save(state, []).problem is store.save(state).problem is None
         assert len(restored(store, layout, state.keys)) == len(state)
         killed_in_a_save += marks.endswith(b"(")
-        if killed_in_a_save == 50:
+        if killed_in_a_save == 200:
             break
 
 

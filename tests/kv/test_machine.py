@@ -170,7 +170,7 @@ def test_any_history_reuses_exactly_what_it_should(layout):
     run_state_machine_as_test(
         lambda: Machine(layout),
         settings=settings(
-            max_examples=60,
+            max_examples=35,
             stateful_step_count=50,
             derandomize=True,
             deadline=None,

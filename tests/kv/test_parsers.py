@@ -1,9 +1,11 @@
 """Whatever is in the files, opening gives valid state or a one-line error."""
 
 import json
+import os
 import shutil
 import struct
 import tempfile
+import tracemalloc
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from tests.kv.support import (
     write_conversation,
 )
 from woodstar.kv import catalog, files
+from woodstar.kv.header import Header
 from woodstar.kv.store import Store
 from woodstar.traces.errors import WoodstarError
 
@@ -134,6 +137,42 @@ def test_mangled_store_files(originals, pattern, edits):
         restored(store, GQA, KEYS)
         assert store.save(computed(GQA, KEYS)).problem is None
         assert len(restored(store, GQA, KEYS)) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "refusal"),
+    [
+        ("mla.meta", b"", "companion is larger than 256 MiB"),
+        ("packed", b"\x5a\x2a\x4d\x18\xff\xff\xff\xff", "companion is larger than 256 MiB"),
+        ("foreign", Header.for_conversation(MLA).pack(2**31 - 1), "the limit is 4,194,304"),
+    ],
+    ids=["companion", "packed", "rows"],
+)
+def test_a_file_of_an_absurd_size_is_refused_before_it_is_read(originals, name, start, refusal):
+    with copy_of(originals) as folder:
+        with (folder / name).open("r+b") as file:
+            file.write(start)
+            file.truncate(900 << 20)
+        tracemalloc.start()
+        try:
+            with pytest.raises(WoodstarError, match=refusal):
+                open_conversation(folder / name.removesuffix(".meta"), MLA)
+            assert tracemalloc.get_traced_memory()[1] < 16 << 20
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_store_whose_manifest_has_an_absurd_size_is_still_listed(originals):
+    with copy_of(originals / "store") as folder:
+        os.truncate(next(folder.glob("*/model")), 900 << 20)
+        assert [(each.model, each.positions) for each in catalog.list_store(folder)] == [("", 6)]
+
+
+def test_a_few_compressed_bytes_cannot_fill_the_disk(path):
+    header = Header.for_conversation(MLA).pack(200_000)
+    path.write_bytes(zstandard.compress(header + bytes(200_000 * 64)))
+    with pytest.raises(WoodstarError, match="over 1000 times its size"):
+        open_conversation(path, MLA)
 
 
 def test_a_compressed_header_that_claims_petabytes_is_refused_before_unpacking(path):
