@@ -7,7 +7,7 @@ Call an engine from its event loop only.
 
 import asyncio
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import fields, replace
@@ -15,7 +15,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 import numpy as np
@@ -64,7 +64,8 @@ class Engine:
         self._parts, self._worker, self._inbox = parts, worker, parts.scheduler.inbox
         self._loop = asyncio.get_running_loop()
         self._live: list[Request] = []
-        self._woken, self._stepped = anyio.Event(), anyio.Event()
+        self._awaited: defaultdict[Request, anyio.Event] = defaultdict(anyio.Event)
+        self._woken = anyio.Event()
         self._closing = False
         parts.scheduler.announce = partial(self._loop.call_soon_threadsafe, self._announce)
 
@@ -137,12 +138,11 @@ class Engine:
         """Checked ids. For tools or thinking, use `encode_messages`. Safe in any thread."""
         if isinstance(prompt, str):
             self.check_length(prompt)
-            ids = self.tokenizer.encode_prompt(prompt)
-        elif isinstance(next(iter(prompt), None), Mapping):
-            ids = self.encode_messages(cast(Sequence[Mapping[str, Any]], prompt))
-        else:
-            ids = list(cast(Sequence[int], prompt))
-        return list(map(self._checked, ids))
+            prompt = self.tokenizer.encode_prompt(prompt)
+        items: list[Any] = list(prompt)
+        if items and isinstance(items[0], Mapping):
+            items = self.encode_messages(items)
+        return list(map(self._checked, items))
 
     def encode_messages(self, messages: Sequence[Mapping[str, Any]], **framing: Any) -> list[int]:
         """`chat_format.encode`, after `check_length`. A template may cut what a model said."""
@@ -173,6 +173,14 @@ class Engine:
         if not (isinstance(token, int | np.integer) and 0 <= token < size):
             raise WoodstarError(f"token id {token!r:.40} is outside the vocabulary of {size}")
         return int(token)
+
+    def _checked_embedding(self, position: int, given: Floats) -> Floats:
+        hidden = self.architecture.hidden
+        with suppress(TypeError, ValueError):
+            vector = np.array(given, np.float32)
+            if vector.shape == (hidden,) and np.isfinite(vector).all():
+                return vector
+        raise WoodstarError(f"the embedding at {position} must be {hidden} finite numbers")
 
     async def read_audio(self, sound: "Sound") -> dict[str, str]:
         """A content part for a message, from a file or from `(samples, rate)`."""
@@ -225,7 +233,7 @@ class Engine:
                     blocks.popleft()
                     self.wake()
                 else:
-                    await self.stepped()
+                    await self.news(request)
             await generation.result()
             if request.cancelled:
                 raise WoodstarError("the engine was closed")
@@ -258,15 +266,14 @@ class Engine:
         if after is not None and isinstance(prompt, str):  # no second beginning-of-text token
             self.check_length(prompt)
             prompt = self.tokenizer.encode(prompt, special=True)
-        keys, vectors = self.encode(prompt), {}
-        hidden, context = self.architecture.hidden, self.plan.context
+        if after is not None and after.engine is not self:
+            raise WoodstarError("the prefix belongs to another engine")
+        keys, vectors, context = self.encode(prompt), {}, self.plan.context
         start = 0 if after is None else len(after)
         for position, given in (embeddings or {}).items():
-            vector = vectors[start + position] = np.array(given, np.float32)
-            if not 0 <= position < len(keys):
-                raise WoodstarError(f"an embedding at {position} is outside the prompt")
-            if vector.shape != (hidden,) or not np.isfinite(vector).all():
-                raise WoodstarError(f"the embedding at {position} must be {hidden} finite numbers")
+            if not (isinstance(position, int | np.integer) and 0 <= position < len(keys)):
+                raise WoodstarError(f"an embedding at {position!r} is outside the prompt")
+            vector = vectors[start + position] = self._checked_embedding(position, given)
             token = token_of(keys[position])
             keys[position] = content_key(token, vector.tobytes()) if hashed else tainted_key(token)
         if after is not None:
@@ -329,17 +336,18 @@ class Engine:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(lambda: self._woken.set())
 
-    async def stepped(self) -> None:
-        """Wait until requests may have new events."""
-        await self._stepped.wait()
+    async def news(self, request: Request) -> None:
+        """Wait until a request that is not done has something for its caller, or is done."""
+        await self._awaited[request].wait()
 
     def _post(self, work: Callable[[], None]) -> None:
         self._inbox.append(work)
         self.wake()
 
     def _announce(self) -> None:
-        self._stepped.set()
-        self._stepped = anyio.Event()
+        """Wake only those who have news, or each step would wake the whole queue."""
+        for request in [r for r in self._awaited if r.events or r.logits or r.done]:
+            self._awaited.pop(request).set()
 
     def _close(self) -> None:
         self._closing = True

@@ -18,13 +18,13 @@ class Prefix:
 
     def __init__(self, engine: "Engine", request: Request, keys: list[int]) -> None:
         self.keys, self.embeddings, self.branch = keys, request.embeddings, Branch()
-        self._engine = engine
+        self.engine = engine
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def release(self) -> None:
-        self._engine.forget(self.branch)
+        self.engine.forget(self.branch)
 
     __del__ = release
 
@@ -60,7 +60,7 @@ class Generation:
         request = self._request
         try:
             while not request.events and not request.done:
-                await self._engine.stepped()
+                await self._engine.news(request)
             if not request.events and request.committed:
                 await finished(request.committed)
         except BaseException:
@@ -114,7 +114,7 @@ class Generation:
         """Cancel, and wait until the engine has let go of the request."""
         self.cancel()
         while not self._request.done:
-            await self._engine.stepped()
+            await self._engine.news(self._request)
         if self._request.committed:
             await finished(self._request.committed)
 

@@ -112,7 +112,7 @@ def load(
     untouched = later_bytes(model.layout, options, plan.threads) + pager.ring.size
     memory = Memory(plan, architecture, pager, pool, untouched)
     pager.warm()
-    scheduler = Scheduler(model, chat_format.tokenizer, plan, memory, reuse)
+    scheduler = Scheduler(model, chat_format, plan, memory, reuse)
     return Parts(
         checkpoint, architecture, plan, chat_format, backend, pager, model, reuse, scheduler
     )

@@ -72,13 +72,17 @@ class Reuse:
         state.snapshot()
         if self.enabled:
             self.cache.insert(state)
-        save |= len(state.snapshots) > _KEPT_SNAPSHOTS
-        if save and self._store and state and not request.conversation:
-            write = self._writer.submit(self._save, self._store, state.fork(), request.id)
-            request.saves.append(self._watch(write))
+        if save or len(state.snapshots) > _KEPT_SNAPSHOTS:
+            self.save(request, state)
         state.drop_snapshots(_KEPT_SNAPSHOTS)
         if state.snapshots:  # or a long prompt's would take the experts' memory
             self._trim(self._spare(state))
+
+    def save(self, request: Request, state: State) -> None:
+        """Have the store write a fork of the state, unless a named file will."""
+        if self._store and state and not request.conversation:
+            write = self._writer.submit(self._write, self._store, state.fork(), request.id)
+            request.saves.append(self._watch(write))
 
     def retire(self, request: Request, state: State, branch: Branch | None = None) -> None:
         """Take over a state that has left its sample."""
@@ -151,7 +155,7 @@ class Reuse:
         self._writes.append(write)
         return write
 
-    def _save(self, store: Store, state: State, request: int) -> Transfer:
+    def _write(self, store: Store, state: State, request: int) -> Transfer:
         try:
             done = store.save(state, request)
         except Exception as error:  # nobody awaits this, and a failed save fails no request

@@ -4,6 +4,7 @@ Everything here runs on the compute thread; other threads only add to `inbox`. T
 always has room, since younger ones give theirs up, so pressure delays requests and fails none.
 """
 
+from bisect import insort
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -20,7 +21,7 @@ from woodstar.runtime.models import Model
 from woodstar.runtime.plan import LEAST_CHUNK, Plan
 from woodstar.runtime.request import Branch, Request, Sample
 from woodstar.runtime.reuse import Reuse
-from woodstar.runtime.text import Tokenizer
+from woodstar.runtime.text import ChatFormat
 from woodstar.runtime.watch import Abandoned, Watch
 from woodstar.traces.events import KvReuse, Phase, RequestEnd, RequestStart
 
@@ -33,16 +34,16 @@ class Scheduler:
     def __init__(
         self,
         model: Model,
-        tokenizer: Tokenizer,
+        chat_format: ChatFormat,
         plan: Plan,
         memory: Memory,
         reuse: Reuse,
     ) -> None:
-        self._model, self._tokenizer, self._plan = model, tokenizer, plan
+        self._model, self._chat_format, self._plan = model, chat_format, plan
         self._memory, self._reuse, self._emit = memory, reuse, memory.pager.hooks.emit
         self._carried = bool(reuse.pool.layout.carried)
         self._requests: list[Request] = []
-        self._waiting: list[Sample] = []
+        self._waiting: list[Sample] = []  # oldest first
         self._given_up: tuple[list[int], int] = [], 0  # a prompt, and its chunk for next time
         self.announce: Callable[[], object] = lambda: None  # tells callers of events in mid-step
         self.running: dict[Sample, State] = {}
@@ -53,7 +54,7 @@ class Scheduler:
         prompt, chunk = self._given_up
         request.chunk = chunk if request.keys == prompt else self._plan.most_chunk
         self._requests.append(request)
-        self._waiting.append(request.samples[0])
+        insort(self._waiting, request.samples[0], key=_age)
         self._emit(RequestStart(request.id, len(request.keys), list(map(token_of, request.keys))))
 
     def keep(self, sample: Sample, branch: Branch) -> None:
@@ -82,14 +83,15 @@ class Scheduler:
         if not (ready := self._reserve()):
             self._memory.prepare(rows=0)
             return "idle" if all(sample.request.paused for sample in self._waiting) else "news"
-        feeds = self._schedule(ready)
+        feeds: dict[Sample, Feed] = {}
         try:
+            feeds = self._schedule(ready)  # which moves experts, and so may fail as a read does
             logits = self._feed(feeds)
         except Abandoned:
             self._note_impatience(feeds)
             return "news"
         except Exception as error:
-            for request in {sample.request for sample in feeds}:
+            for request in {sample.request for sample in feeds or ready}:
                 self._end(request, error)
             return "news"
         row = 0
@@ -104,7 +106,7 @@ class Scheduler:
     def _admit(self) -> bool:
         """Give state to waiting samples, oldest first, for as long as there is room."""
         changed = False
-        for sample in sorted(self._waiting, key=_age):
+        for sample in self._waiting.copy():
             if sample.request.paused or sample.request.done or self._follows(sample):
                 continue
             if sum(not other.request.paused for other in self.running) >= self._plan.batch:
@@ -138,7 +140,7 @@ class Scheduler:
         state = self._reuse.match(request, keys)
         in_memory = len(state)
         paused = [other for other in self.running if other.request.paused]
-        if not self._make_room(state, len(keys) - in_memory, paused) and self.running:
+        if not self._make_room(request, state, len(keys) - in_memory, paused) and self.running:
             state.release()
             return False
         self._waiting.remove(sample)
@@ -147,7 +149,7 @@ class Scheduler:
         self._reuse.load(request, state, keys)
         if request.started is None:
             request.started_at = began
-            divergence = self._reuse.divergence(keys, len(state), self._tokenizer)
+            divergence = self._reuse.divergence(keys, len(state), self._chat_format.tokenizer)
             request.started = Started(len(keys), len(state), len(state) - in_memory, divergence)
             request.events.append(request.started)
             self._emit(KvReuse(request.id, len(state)))
@@ -161,7 +163,7 @@ class Scheduler:
         The same prompt again feeds its last id. Templates rewrite what follows the last turn once
         it is history, and users edit that turn. Where one prompt has branched, more may.
         """
-        turn_ends = [at for at, key in enumerate(keys) if key in self._tokenizer.stop_ids]
+        turn_ends = [at for at, key in enumerate(keys) if key in self._chat_format.turn_ends]
         return {len(keys) - 1, *turn_ends[-MARKED_TURNS:], divergence.position if divergence else 0}
 
     def _reserve(self) -> list[Sample]:
@@ -173,7 +175,7 @@ class Scheduler:
             if (state := self.running.get(sample)) is None:
                 continue
             count = sample.length - len(state)
-            if state.pages_needed(count) and not self._make_room(state, count, rest) and ready:
+            if not self._make_room(sample.request, state, count, rest) and ready:
                 self._preempt(sample)
                 break
             try:
@@ -183,12 +185,13 @@ class Scheduler:
                 self._end(sample.request, error)
         return [sample for sample in ready if sample in self.running]
 
-    def _make_room(self, state: State, count: int, victims: list[Sample]) -> bool:
+    def _make_room(self, request: Request, state: State, count: int, victims: list[Sample]) -> bool:
         """Free the pages for `count` more positions, preempting `victims` from the last."""
-        while not self._reuse.free(state.pages_needed(count)):
+        while (pages := state.pages_needed(count)) and not self._reuse.free(pages):
             if self._reuse.pool.free_pages >= state.pages_needed(count):
                 break  # whoever shared its last page has let go, so no copy is needed
             if len(state.snapshots) > 1:
+                self._reuse.save(request, state)
                 state.drop_snapshots(keep=1)
             elif victims:
                 self._preempt(victims.pop())
@@ -198,7 +201,7 @@ class Scheduler:
 
     def _preempt(self, sample: Sample) -> None:
         self._reuse.retire(sample.request, self.running.pop(sample))
-        self._waiting.append(sample)
+        insort(self._waiting, sample, key=_age)
 
     def _schedule(self, ready: list[Sample]) -> dict[Sample, Feed]:
         """A row for each stream, then a chunk of prompts, shortest first."""

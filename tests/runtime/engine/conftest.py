@@ -3,8 +3,9 @@ import math
 import pytest
 
 from tests.runtime.engine.support import HOST_BYTES
+from tests.support.command import woodstar  # noqa: F401
 from woodstar.pager import system
-from woodstar.runtime import plan, watch
+from woodstar.runtime import plan, scheduler, watch
 from woodstar.runtime.request import Sample
 
 
@@ -32,5 +33,6 @@ def _a_process_of_fixed_size(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_timed_progress(monkeypatch):
+def _nothing_depends_on_the_clock(monkeypatch):
+    monkeypatch.setattr(scheduler, "BURST_S", math.inf)
     monkeypatch.setattr(watch, "PROGRESS_INTERVAL_S", math.inf)

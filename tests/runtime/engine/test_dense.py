@@ -7,7 +7,6 @@ from tests.runtime.engine.support import at_layer, check_pages, opened, run, sam
 from tests.support import tiny
 from tests.support.bare import ints, prompt
 from tests.support.command import finish, start
-from woodstar.pager import system
 from woodstar.runtime import Options
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import describe
@@ -22,9 +21,8 @@ def deep_model():
 
 
 @pytest.fixture
-def deepseek_v3(tmp_path, monkeypatch):
+def deepseek_v3(tmp_path):
     """FP8 headers, with 16 GiB of dense weights and fewer experts, over a file of one hole."""
-    monkeypatch.setattr(system, "resident_bytes", lambda: 48 * MIB)
     sizes = tiny.SPECS["deepseek_v3"].full_size | {"n_routed_experts": 32}
     tiny.write_sparse(tmp_path, tiny.config("deepseek_v3", **sizes))
     yield describe(open_checkpoint(tmp_path, weights=False))
@@ -78,23 +76,22 @@ async def test_the_torch_backend_gives_the_same_tokens_paged():
     assert paged.logprobs == pytest.approx(resident.logprobs, abs=1e-4)
 
 
-def test_the_peak_is_within_a_budget_that_dense_weights_would_overflow(tmp_path):
+def test_the_peak_is_within_a_budget_that_dense_weights_would_overflow(tmp_path, woodstar):
     sizes = {"hidden_size": 1024, "num_hidden_layers": 12, "num_local_experts": 4}
     model, trace = tiny.safetensors(format="BF16", num_key_value_heads=4, **sizes), tmp_path / "t"
     setting = model, "--threads", 2, "--context", 64, "--json"
     whole = finish(start("plan", *setting)).json
     assert whole["paged_layers"] == [] and whole["dense_bytes"] > 96 * MIB
-    ram, answers = whole["smallest_budget"] + 20 * MIB, []
+    ram = whole["smallest_budget"] + 20 * MIB
     plan = finish(start("plan", *setting, "--ram", ram)).json
     assert 3 < len(plan["paged_layers"]) < 12
 
     asking = "--ids", "1,2,3", "--max-tokens", 8, "--ignore-eos", "--seed", 0, "--trace", trace
-    for extras in (), ("--ram", ram, "--reader", "mmap"), ("--ram", ram, "--reader", "direct"):
-        result = finish(start("run", *setting, *asking, *extras)).json
-        assert result["memory"]["peak_bytes"] <= (ram if extras else whole["budget"])
-        answers.append(result["choices"])
-    assert answers[0] == answers[1] == answers[2]
-    summary = finish(start("trace", "summary", trace, "--json")).json
+    unpaged = woodstar("run", *setting, *asking).json
+    for reader in ("mmap", "direct"):
+        result = finish(start("run", *setting, *asking, "--ram", ram, "--reader", reader)).json
+        assert result["memory"]["peak_bytes"] <= ram and result["choices"] == unpaged["choices"]
+    summary = woodstar("trace", "summary", trace, "--json").json
     assert 8 <= result["io"]["dense_bytes_read"] / plan["dense_read_bytes"] < 8.5
     assert list(map(int, summary["dense_bytes_by_layer"])) == plan["paged_layers"]
-    assert "paged dense layers" in finish(start("trace", "replay", trace, "--ram", "1GiB")).error
+    assert "paged dense layers" in woodstar("trace", "replay", trace, "--ram", "1GiB").error

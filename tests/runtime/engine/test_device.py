@@ -80,8 +80,11 @@ async def test_random_histories_with_restarts_and_named_files(some_family, tmp_p
     await test_machine.test_no_history_changes_a_bit_or_leaks_a_page(some_family, 1, tmp_path)
 
 
+async def test_pressure(tmp_path):
+    await test_reuse.test_under_pressure_requests_wait_and_none_fails(True, tmp_path)
+
+
 test_a_shared_prefix = test_reuse.test_requests_that_arrive_together_compute_their_prefix_once
-test_pressure = test_reuse.test_under_pressure_requests_wait_and_none_fails
 test_live_forks = test_reuse.test_a_live_state_forks_even_with_reuse_off
 test_embeddings = test_reuse.test_state_after_an_embedding_is_never_reused_or_saved_for_its_ids
 test_idle_state = test_reuse.test_idle_state_goes_to_disk_and_is_written_once

@@ -1,5 +1,8 @@
 import asyncio
+import errno
 import json
+import math
+import os
 import shutil
 import threading
 from dataclasses import asdict
@@ -29,6 +32,7 @@ from woodstar.runtime import (
     Sampling,
     Started,
     Token,
+    scheduler,
 )
 from woodstar.runtime.request import BACKLOG
 from woodstar.traces import events
@@ -116,11 +120,18 @@ async def test_bad_input_is_refused_before_it_is_queued():
             ("1.5", {"prompt": [1.5]}),
             ("999", {"prompt": [1], "sampling": Sampling(logit_bias={999: 1})}),
             ("outside the prompt", {"prompt": [1], "embeddings": {1: np.zeros(64)}}),
+            ("outside the prompt", {"prompt": [1], "embeddings": {0.5: np.zeros(64)}}),
             ("64 finite", {"prompt": [1], "embeddings": {0: np.zeros(63)}}),
+            ("64 finite", {"prompt": [1], "embeddings": {0: np.full(64, np.nan)}}),
+            ("64 finite", {"prompt": [1], "embeddings": {0: "words"}}),
         ):
             with pytest.raises(WoodstarError, match=cause):
                 engine.generate(**arguments)
         assert engine.queued == 0
+        assert engine.encode(iter([1, 2, 3])) == [1, 2, 3]
+        async with opened() as other:
+            with await other.prefill([1]) as prefix, pytest.raises(WoodstarError, match="another"):
+                engine.generate([1], after=prefix)
     with pytest.raises(WoodstarError, match="closed"):
         engine.generate([1])
     with pytest.raises(WoodstarError, match="no option named 'rma'"):
@@ -138,6 +149,25 @@ async def test_requests_share_steps_and_a_long_prefill_does_not_starve_a_stream(
         await checked(engine, stream, prompt(5))
     chunks = [batch for batch in batches[1:] if len(batch.ids) > 1]
     assert [len(batch.ids) for batch in chunks] == [1 + 128] * 7 + [1 + 104]
+
+
+@pytest.mark.parametrize(("burst_s", "trips"), [(0, 20), (math.inf, 2)])
+async def test_quick_tokens_share_a_trip_to_the_event_loop(burst_s, trips, monkeypatch):
+    monkeypatch.setattr(scheduler, "BURST_S", burst_s)
+    async with opened() as engine:
+        batches = watch(engine)
+        generation = engine.generate(prompt(5), sampling(20))
+        seen_after = {len(batches) async for event in generation if isinstance(event, Token)}
+    assert len(seen_after) == trips
+
+
+async def test_a_step_wakes_only_the_callers_that_it_has_news_for():
+    async with opened(chunk=8) as engine:
+        news, waits = engine.news, []
+        engine.news = lambda request: waits.append(request) or news(request)
+        prompts = [prompt(8, seed) for seed in range(100)]
+        await asyncio.gather(*(engine.generate(ids, sampling(1)).result() for ids in prompts))
+    assert len(waits) <= 3 * len(prompts)
 
 
 async def test_a_reader_who_lags_pauses_only_their_own_request():
@@ -219,7 +249,7 @@ async def test_leaving_the_loop_or_cancelling_the_task_cancels_the_request():
                 break
         kept = engine.generate(prompt(9), sampling(None))
         task = asyncio.create_task(kept.result())
-        await engine.stepped()
+        await engine.news(kept._request)
         task.cancel()
         await run(engine, prompt(3), sampling(2))
         assert engine.running == 0
@@ -241,6 +271,39 @@ async def test_a_failed_request_leaves_the_engine_serving():
         with pytest.raises(IndexError):
             await broken.result()
         await check_pages(engine)
+
+
+@pytest.mark.parametrize("failing", ["read", "resize"])
+async def test_a_fault_of_the_disk_fails_one_request_and_loses_no_state(failing):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    async with opened(expert_cache="200KiB", chunk=200) as engine:
+        await run(engine, prompt(50), sampling(1))
+        with pytest.MonkeyPatch.context() as patch:
+            if failing == "read":
+                patch.setattr(os, "preadv", fail)
+            else:
+                memory = engine._parts.scheduler._memory
+                patch.setattr(memory, "prepare", lambda rows, *_: rows and fail())
+            with pytest.raises((WoodstarError, OSError), match="Input/output error"):
+                await engine.generate(prompt(300), sampling()).result()
+        watch(engine)
+        assert (await run(engine, prompt(300))).usage.cached_tokens >= 50
+        await check_pages(engine)
+
+
+async def test_a_model_replaced_while_in_use_never_mixes_its_weights_or_its_state(tmp_path):
+    model = shutil.copytree(tiny.safetensors(), tmp_path / "model")
+    other = shutil.copy(tiny.safetensors(seed=1) / "model.safetensors", tmp_path)
+    async with opened(model, expert_cache="200KiB", cache_dir=tmp_path / "store") as engine:
+        engine.path = tiny.safetensors()
+        os.replace(other, model / "model.safetensors")
+        await run(engine, prompt(50))
+        with pytest.raises(WoodstarError, match="changed"):
+            await engine.open_conversation(tmp_path / "chat.coli_kv", rebuild=False)
+    async with opened(model, cache_dir=tmp_path / "store") as engine:
+        assert (await run(engine, prompt(50))).usage.cached_tokens == 0
 
 
 async def test_closing_cancels_what_runs_and_leaves_no_thread():

@@ -97,8 +97,11 @@ class Machine:
             assert result.usage.cached_tokens >= before - 1
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+# Seed 0 leaves out the named file, so that `cached_tokens` is known exactly.
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [("granitemoe", 0), ("glm_moe_dsa", 0), *((family, 1) for family in tiny.FAMILIES)],
+)
 async def test_no_history_changes_a_bit_or_leaks_a_page(family, seed, tmp_path):
     model = tiny.safetensors(family)
     machine = Machine(f"{family} {seed}", exact=not layout_of(model).carried)

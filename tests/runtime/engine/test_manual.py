@@ -19,6 +19,8 @@ def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
     program = opening + textwrap.indent("".join(others), " " * 8) + "asyncio.run(main())"
     if not real:
         program = program.replace(DEFAULT_MODEL, str(tiny.safetensors()))
+    program = program.replace("Sampling(max", "Sampling(seed=0, max")
+    program = program.replace("Sampling(n=", "Sampling(seed=0, n=")
     monkeypatch.chdir(tmp_path)
     exec(program.replace('ram="1GiB"', 'ram="1GiB", threads=1'), {})
     printed = capsys.readouterr().out

@@ -30,7 +30,8 @@ async def main():
         ids = random.Random(0).choices(range(256), k=4000)
         greedy = Sampling(max_tokens=8, temperature=0, ignore_eos=True)
         result = await engine.generate(ids, greedy).result()
-        crowd = [engine.generate(ids[k:][:150], Sampling(max_tokens=4, n=4)) for k in range(1, 5)]
+        few = Sampling(max_tokens=4, n=4, seed=0)
+        crowd = [engine.generate(ids[k:][:150], few) for k in range(1, 5)]
         await asyncio.gather(*(generation.result() for generation in crowd))
         async for block in engine.logits(ids[:200]):
             pass
@@ -61,11 +62,15 @@ def run_outside(model, environment=None, **settings):
     return line, peak and int(peak[1]) * 1024
 
 
+def smallest_outside(model, ram="100MiB", **settings):
+    """The budget that a new process names in refusing `ram`."""
+    refusal, _ = run_outside(model, ram=ram, **settings)
+    return int(re.search(r"a budget of at least (\d+)MiB", refusal)[1]) * MIB
+
+
 def check_budgets(model, tmp_path, extras):
-    refusals = {run_outside(model, ram="100MiB")[0] for _ in range(2)}
-    (refusal,) = refusals
-    smallest = int(re.search(r"at least (\d+)MiB", refusal)[1]) * MIB
-    assert "at least" in run_outside(model, ram=smallest - MIB)[0]
+    smallest = smallest_outside(model)
+    assert smallest_outside(model, ram=smallest - MIB) == smallest
     first_run = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_CACHE": HF_HUB_CACHE}
     answers = set()
     for extra, reader in extras:
@@ -87,8 +92,9 @@ def test_the_peak_is_within_the_budget_from_the_smallest_up_and_on_the_first_run
 def test_the_peak_is_within_the_budget_when_each_snapshot_takes_16_mib(tmp_path):
     sizes = {"linear_key_head_dim": 256, "linear_value_head_dim": 256, "linear_num_value_heads": 32}
     model = tiny.safetensors("qwen3_5_moe_text", **sizes)
-    smallest = int(re.search(r"at least (\d+)MiB", run_outside(model, ram="100MiB")[0])[1])
-    ram = (smallest + 40) * MIB  # far less than its sixteen samples would take together
+    ram = (
+        smallest_outside(model) + 40 * MIB
+    )  # far less than its sixteen samples would take together
     line, peak = run_outside(model, ram=ram, cache_dir=str(tmp_path))
     assert len(json.loads(line)) == 8 and ram * 0.6 < peak <= ram
 

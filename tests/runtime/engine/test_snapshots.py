@@ -21,7 +21,7 @@ from tests.runtime.engine.support import (
 )
 from tests.support import tiny
 from tests.support.bare import prompt
-from tests.support.tiny_tokenizer import EOS_ID
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS_ID
 from woodstar.runtime import Chat, Token, scheduler
 
 pytestmark = pytest.mark.anyio
@@ -81,6 +81,15 @@ async def test_a_template_that_rewrites_the_start_of_an_answer_costs_only_that_a
         assert await cached(engine, [*system, 257, EOS_ID, *opening]) == 21
 
 
+async def test_an_edited_turn_is_cheap_where_turns_end_in_no_stop_id(tmp_path):
+    (template := tmp_path / "t").write_text(CHAT_TEMPLATE.replace("<|end|>", "<|observation|>"))
+    history = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
+    async with opened(tiny.safetensors("gpt_oss"), chat_template=template) as engine:
+        asked, edited = (engine.encode([*history, {"role": "user", "content": c}]) for c in "xy")
+        await run(engine, asked)
+        assert await cached(engine, edited) == len(engine.encode(history)) - 2
+
+
 async def test_a_named_conversation_retries_and_undoes_from_its_own_snapshots(model, tmp_path):
     async def reused(generation):
         result = await checked(engine, generation, generation._request.keys)
@@ -128,6 +137,16 @@ async def test_with_no_room_inside_a_step_chunks_end_at_snapshots(model, tmp_pat
         for length in (360, 200, 40):
             assert await cached(engine, [*ids[:length], 280]) == length
         await check_pages(engine)
+
+
+async def test_snapshots_that_make_way_for_another_request_go_to_the_store_first(model, tmp_path):
+    async with opened(model, kv_cache=kv_cache(12, model), cache_dir=tmp_path) as engine:
+        prompts = [[256 + number, *IDS[:20]] for number in range(2)]
+        results = await asyncio.gather(*(run(engine, ids, sampling(100)) for ids in prompts))
+        for ids, result in zip(prompts, results, strict=True):
+            ids += result.choices[0].token_ids
+            for length in (21, 40, 80):
+                assert await cached(engine, [*ids[:length], 287], sampling(1)) == length
 
 
 async def test_a_long_prompts_snapshots_keep_to_the_share_of_idle_state():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.runtime.engine.support import opened, sampling
-from tests.runtime.engine.test_memory import linux, run_outside
+from tests.runtime.engine.test_memory import linux, run_outside, smallest_outside
 from tests.support import tiny
 from tests.support.bare import Bare, prompt
 from tests.support.device import NAME, PretendDevice
@@ -95,8 +95,7 @@ def test_the_parts_never_pass_the_budget(pretend):
 @linux
 def test_the_process_with_a_tier_in_its_own_memory_is_within_the_ram_budget():
     settings = {"backend": "torch", "vram": "112MiB", "threads": 1}
-    refusal, _ = run_outside(wide_model(), ram="100MiB", **settings)
-    ram = int(re.search(r"a budget of at least (\d+)MiB", refusal)[1]) * MIB
+    ram = smallest_outside(wide_model(), **settings)
     line, peak = run_outside(wide_model(), ram=ram, **settings)
     assert len(json.loads(line)) == 8 and ram * 0.6 < peak <= ram
 
