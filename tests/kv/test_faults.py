@@ -83,6 +83,7 @@ def test_200_kills_at_random_moments_of_saving_lose_no_committed_turn(tmp_path):
 
 
 def kill_savers(tmp_path):
+    os.fsync = lambda _: None  # a kill spares the page cache, and most would land in these waits
     random, killed_in_a_save = np.random.default_rng(0), 0
     for seed in count():
         folder, layout = tmp_path / str(seed), list(LAYOUTS.values())[seed % 3]

@@ -295,10 +295,10 @@ async def test_a_fault_of_the_disk_fails_one_request_and_loses_no_state(failing)
 
 async def test_a_model_replaced_while_in_use_never_mixes_its_weights_or_its_state(tmp_path):
     model = shutil.copytree(tiny.safetensors(), tmp_path / "model")
-    other = shutil.copy(tiny.safetensors(seed=1) / "model.safetensors", tmp_path)
+    other = shutil.copy(tiny.safetensors(seed=1) / "model.safetensors", tmp_path / "other")
     async with opened(model, expert_cache="200KiB", cache_dir=tmp_path / "store") as engine:
         engine.path = tiny.safetensors()
-        os.replace(other, model / "model.safetensors")
+        other.replace(model / "model.safetensors")
         await run(engine, prompt(50))
         with pytest.raises(WoodstarError, match="changed"):
             await engine.open_conversation(tmp_path / "chat.coli_kv", rebuild=False)
