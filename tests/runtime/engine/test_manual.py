@@ -1,6 +1,7 @@
-"""The examples in docs/python.md, as they stand there."""
+"""The examples in the pages on the Python API, reuse and memory, as they stand there."""
 
 import re
+import shlex
 import textwrap
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import pytest
 from tests.support import tiny
 from woodstar.runtime.options import DEFAULT_MODEL
 
-MANUAL = Path(__file__).parents[3] / "docs" / "python.md"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.real)])
 def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
-    first, *others = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    page = (DOCS / "python.md").read_text()
+    first, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     opening, _, _ = first.partition("\n\nasyncio.run")
     program = opening + textwrap.indent("".join(others), " " * 8) + "asyncio.run(main())"
     if not real:
@@ -25,3 +27,16 @@ def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
     exec(program.replace('ram="1GiB"', 'ram="1GiB", threads=1'), {})
     printed = capsys.readouterr().out
     assert "tokens a second" in printed and "resumed notes.coli_kv: 1 turn," in printed
+
+
+@pytest.mark.parametrize("page", ["reuse.md", "memory.md"])
+def test_the_documented_commands_run(page, woodstar, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("batch.jsonl").write_text('{"prompt": "One"}\n{"prompt": "Two"}\n')
+    lines = re.findall(r"^woodstar (.*)", (DOCS / page).read_text(), re.MULTILINE)
+    assert lines
+    for line in lines:
+        command, *rest = shlex.split(line.replace(DEFAULT_MODEL, ""))
+        rest += [] if command == "plan" else ["--max-tokens", 4, "--seed", 0]
+        ran = woodstar(command, tiny.safetensors(), *rest, "--threads", 1, stdin=b"Hello\n")
+        assert ran.status == 0 and ran.out, ran.err

@@ -140,7 +140,7 @@ async def test_with_no_room_inside_a_step_chunks_end_at_snapshots(model, tmp_pat
 
 
 async def test_snapshots_that_make_way_for_another_request_go_to_the_store_first(model, tmp_path):
-    async with opened(model, kv_cache=kv_cache(12, model), cache_dir=tmp_path) as engine:
+    async with opened(model, kv_cache=kv_cache(6, model), cache_dir=tmp_path) as engine:
         prompts = [[256 + number, *IDS[:20]] for number in range(2)]
         results = await asyncio.gather(*(run(engine, ids, sampling(100)) for ids in prompts))
         for ids, result in zip(prompts, results, strict=True):
