@@ -224,6 +224,14 @@ class Pager:
                 absent = deque(key for key in keys if key not in self._cache.slots)
                 self._submit(self._cache.admit(absent), "warm")
 
+    def empty(self) -> None:
+        """Drop all experts but one of each size, and have the cache's memory claimed on return."""
+        capacity = self.capacity
+        self.resize(self.geometry.smallest_capacity)
+        self.resize(capacity)
+        if self.reader == "direct":
+            self._slots.claim_again()
+
     def resize(self, capacity: int) -> None:
         """Change the capacity between steps. Memory above it is back with the OS on return."""
         self.capacity, usable = capacity, min(capacity, self._slots.limit)

@@ -101,11 +101,20 @@ class Slots:
             self._claimer = Thread(target=self._touch, args=[sizes], daemon=True)
             self._claimer.start()
 
+    def claim_again(self) -> None:
+        """Take it now, for pools that have just grown from their first slot."""
+        self._stop_claiming()
+        self._claimed, self._used = {pool: pool.slot_size for pool in self._claimed}, False
+        self.claim()
+        if self._claimer:
+            self._claimer.join()
+
     def _touch(self, sizes: Mapping[Pool, int]) -> None:
         for pool, size in sizes.items():
             while self._may_claim and (start := self._claimed[pool]) < size:
-                stop = self._claimed[pool] = min(start + CLAIM_BYTES, size)
+                stop = min(start + CLAIM_BYTES, size)
                 self._regions[pool].array[start:stop:PAGE] = 0
+                self._claimed[pool] = stop
 
     def _stop_claiming(self) -> bool:
         """Returns whether there was anything to stop."""
