@@ -17,17 +17,21 @@ from woodstar.runtime.sampling import Constraint, Sampling
 from woodstar.traces.errors import WoodstarError
 
 _BLOCK = 256
+_LOWEST = np.finfo(np.float32).min
 _COLDEST = 1e-5  # below this temperature, scaled logits could overflow: be greedy
 
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:
-    """Indices of the `count` largest values, unordered. Ties go to the lowest index."""
-    if count >= len(values):
-        return np.arange(len(values))
+    """Indices of the `count` largest values, unordered. Ties go to the lowest index.
+
+    Values of minus infinity are left out, since a constraint makes nearly all of them so.
+    """
     # At least `count` values reach the count-th largest peak of a block, and few others do.
     peaks = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
     bound = np.partition(peaks, -count)[-count] if count <= len(peaks) else -np.inf
-    found = np.flatnonzero(values >= bound)
+    found = np.flatnonzero(values >= max(bound, _LOWEST))
+    if len(found) <= count:
+        return found
     near = values[found]
     least = np.partition(near, -count)[-count]
     return np.concatenate([found[near > least], found[near == least]])[:count]
@@ -148,7 +152,7 @@ class Sampler:
             scores[list(bias)] += np.fromiter(bias.values(), np.float32)
         if mask is not None:
             scores[len(mask) :] = -np.inf
-            np.putmask(scores[: len(mask)], ~mask[: len(scores)], -np.inf)
+            np.copyto(scores[: len(mask)], -np.inf, where=~mask[: len(scores)])
         return scores
 
 

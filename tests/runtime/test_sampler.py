@@ -132,4 +132,5 @@ def test_sizes_are_read_as_people_type_them():
 def test_the_largest_of_many_blocks_are_those_of_a_stable_sort(count, levels):
     values = np.random.default_rng(count).integers(levels, size=5000).astype(np.float32)
     values[300:900] = -np.inf
-    assert sorted(largest(values, count)) == sorted(np.argsort(-values, kind="stable")[:count])
+    best = np.argsort(-values, kind="stable")[:count]
+    assert sorted(largest(values, count)) == sorted(best[np.isfinite(values[best])])
