@@ -244,13 +244,7 @@ class Engine:
 
     async def empty_expert_cache(self) -> None:
         """Drop all experts but one of each size, so that a benchmark starts from a known state."""
-
-        def empty() -> None:
-            capacity = self.pager.capacity
-            self.pager.resize(self.pager.geometry.smallest_capacity)
-            self.pager.resize(capacity)
-
-        await self._worker.run(empty)
+        await self._worker.run(self.pager.empty)
 
     # The rest serves `Generation`, `Prefix` and `Chat`.
 

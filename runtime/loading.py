@@ -13,7 +13,6 @@ from woodstar.kv.layout import Identity
 from woodstar.kv.pool import PagePool
 from woodstar.kv.shelf import default_folder
 from woodstar.kv.store import Store
-from woodstar.pager import system
 from woodstar.pager.pager import Pager
 from woodstar.runtime import backends, models
 from woodstar.runtime.backends.base import Backend
@@ -26,6 +25,7 @@ from woodstar.runtime.plan import Plan, later_bytes, make_plan
 from woodstar.runtime.reuse import Reuse
 from woodstar.runtime.scheduler import Scheduler
 from woodstar.runtime.text import ChatFormat, Tokenizer
+from woodstar.traces import system
 from woodstar.traces.file import TraceWriter
 from woodstar.traces.hooks import Hooks
 
@@ -88,9 +88,8 @@ def load(
         if options.trace is not None:
             stack.enter_context(TraceWriter(Path(options.trace), hooks, ids=options.trace_tokens))
         stack.push(paging.pop_all())
-    if plan.cache_share == 1:  # the disk can fill the cache while the kernels load
-        pager.resize(plan.most_expert_cache)
-        pager.warm()
+    pager.resize(round(plan.cache_share * pager.geometry.full_capacity))
+    pager.warm()  # on another core, while the kernels load
 
     chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
     chat_format.audio = architecture.audio

@@ -9,10 +9,10 @@ from time import perf_counter
 
 from woodstar.kv.pool import PagePool
 from woodstar.kv.state import State
-from woodstar.pager import system
 from woodstar.pager.pager import Pager
 from woodstar.runtime.models import Architecture
 from woodstar.runtime.plan import LEAST_CHUNK, SCRATCH_SHARE, SLACK_BYTES, Plan, scratch_bytes
+from woodstar.traces import system
 
 MEASURE_INTERVAL_S = 0.5
 
@@ -25,8 +25,9 @@ class Memory:
         self.pager = pager
         self._plan, self._architecture, self._pool = plan, architecture, pool
         self._scratch = self._least_scratch = scratch_bytes(architecture, LEAST_CHUNK, plan.batch)
+        filling = pager.fits and pager.resident_bytes  # slots count before their reads have ended
         measured, planned = self._measure() + untouched, plan.runtime_bytes + plan.dense_bytes
-        self._fixed = self._least_fixed = planned if pager.resident_bytes else measured
+        self._fixed = self._least_fixed = planned if filling else measured
         self._balance()
 
     def most_rows(self, limit: int, scoring: bool) -> int:
@@ -88,4 +89,5 @@ class Memory:
     def _measure(self) -> int:
         """The resident size without experts and KV. It is low while they have unwritten memory."""
         self._measured_at = perf_counter()
-        return system.resident_bytes() - self.pager.resident_bytes - self._pool.resident_bytes
+        known = self.pager.resident_bytes + self._pool.resident_bytes  # first, as it may be growing
+        return system.resident_bytes() - known

@@ -6,9 +6,9 @@ from tests.pager.experts import Experts, listen, resident_in, row
 from woodstar.pager import slots
 from woodstar.pager.cache import Geometry
 from woodstar.pager.pager import Pager
-from woodstar.pager.system import HUGE_PAGE
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Read
+from woodstar.traces.system import HUGE_PAGE
 
 READERS = ["direct", "mmap"]
 
@@ -156,3 +156,16 @@ def test_an_idle_cache_claims_its_memory_until_an_expert_is_read(tmp_path, monke
                 pager.resize(model.share(share))
                 model.step(pager, routes)
                 assert pager.resident_bytes <= model.share(share)
+
+
+def test_an_emptied_cache_holds_its_memory_and_spoils_no_expert(tmp_path, monkeypatch):
+    monkeypatch.setattr(slots, "UNCLAIMED_BYTES", 0)
+    model, random = Experts.write(tmp_path / "big.bin", [1 << 18] * 2), np.random.default_rng(0)
+    with Pager(model.extents, model.share(0.75)) as pager:
+        routes = model.routes(random, rows=4)
+        model.step(pager, routes)
+        pager.empty()
+        ((layer, expert),) = np.argwhere(pager.cached()).tolist()
+        assert mapped_bytes(pager) == pytest.approx(model.share(0.75), abs=HUGE_PAGE)
+        model.step(pager, {layer: np.array([[expert]], np.int32)})
+        model.step(pager, routes)

@@ -11,7 +11,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from woodstar.pager.system import peak_resident_bytes
 from woodstar.runtime.chat import Chat
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.events import Token
@@ -22,6 +21,7 @@ from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.cli.running import open_engine
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.system import peak_resident_bytes
 from woodstar.traces.totals import Counts
 
 MODES = {
@@ -63,7 +63,7 @@ class Cost:
     answer_tokens: int
     first_token_s: float  # opening the conversation's file included
     total_s: float  # saving included
-    load_s: float  # opening the engine, if this turn was its first; not part of the other times
+    load_s: float  # at an engine's first turn, opening it and claiming memory; not in other times
     prefill_expert_bytes: int
     expert_bytes: int
     kv_bytes_read: int
@@ -150,7 +150,9 @@ async def _converse(
         load_s = engine.load_s
         for number, said in turns:
             if not script.keep_cache:
+                began = perf_counter()
                 await engine.empty_expert_cache()
+                load_s += (perf_counter() - began) * bool(load_s)
                 saved = file.parent.iterdir() if file else ()
                 machine.drop_from_page_cache([*engine.checkpoint.files, *saved])
             before, prefill_before = _counts(engine)

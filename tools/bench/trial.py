@@ -105,6 +105,8 @@ async def ours(
         return Timed(fed, timing.prefill_s, result.choices[0].token_ids, timing.decode_s, read)
 
     async with open_engine(model, options, announce=False) as engine:
+        if not trial.warm:
+            await engine.empty_expert_cache()  # ends start-up, as the peer's ends before it answers
         await warm_up(trial, complete)
         read = -1
         while trial.warm and read < (read := engine.hooks.totals.overall().expert_bytes_read):
