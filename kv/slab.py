@@ -4,31 +4,21 @@ A huge page is asked for only where held blocks cover all of it, so it never add
 """
 
 import heapq
-import mmap
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-HUGE = 2 << 20
-
-# Advice that a system lacks is skipped. macOS has no huge pages here and its own way to free.
-_USE_HUGE = getattr(mmap, "MADV_HUGEPAGE", None)
-_AVOID_HUGE = getattr(mmap, "MADV_NOHUGEPAGE", None)
-_MAKE_HUGE_NOW = 25 if _USE_HUGE else None  # MADV_COLLAPSE, which `mmap` does not name
-_FREE = getattr(mmap, "MADV_FREE_REUSABLE", mmap.MADV_DONTNEED)
+from woodstar.traces.system import HUGE_PAGE as HUGE
+from woodstar.traces.system import PAGE, Region
 
 
 class Slab:
     def __init__(self, blocks: int, elements: int, dtype: str) -> None:
         self._block_bytes = elements * np.dtype(dtype).itemsize
         self._size = blocks * self._block_bytes
-        self._mapping = mmap.mmap(-1, self._size + HUGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._base = -np.frombuffer(self._mapping, np.uint8).ctypes.data % HUGE
-        self._advise(_AVOID_HUGE, -self._base, self._size + HUGE)
-        flat = np.frombuffer(self._mapping, dtype, blocks * elements, self._base)
-        self.array: NDArray[Any] = flat.reshape(blocks, elements)
+        self._region = Region(self._size)
+        self.array: NDArray[Any] = self._region.array.view(dtype).reshape(blocks, elements)
         self.holders = np.zeros(blocks, np.int32)
         self.used = 0
         self.resident_bytes = 0
@@ -38,7 +28,7 @@ class Slab:
         blocks = []
         for _ in range(count):
             block = heapq.heappop(self._freed) if self._freed else self.used
-            self.resident_bytes += len(self._own_units(block)) * mmap.PAGESIZE
+            self.resident_bytes += len(self._own_units(block)) * PAGE
             self.holders[block] = 1
             self.used += 1
             blocks.append(block)
@@ -53,20 +43,17 @@ class Slab:
         self.holders[block] -= 1
         if self.holders[block]:
             return
-        # Otherwise the kernel would later fill the hole to make a huge page again.
-        huge = self._units(block, HUGE)
-        self._advise(_AVOID_HUGE, huge.start * HUGE, len(huge) * HUGE)
-        own = self._own_units(block)
-        self._advise(_FREE, own.start * mmap.PAGESIZE, len(own) * mmap.PAGESIZE)
-        self.resident_bytes -= len(own) * mmap.PAGESIZE
+        huge, own = self._units(block, HUGE), self._own_units(block)
+        self._region.use_small_pages(huge.start * HUGE, min(huge.stop * HUGE, self._size))
+        self._region.release(own.start * PAGE, own.stop * PAGE)
+        self.resident_bytes -= len(own) * PAGE
         self.used -= 1
         heapq.heappush(self._freed, block)
 
     def _make_huge(self, huge: int, new_block: int) -> None:
         """A fault gives a huge page only where no small one ever was, and collapsing needs one."""
-        self._advise(_USE_HUGE, huge * HUGE, HUGE)
-        self._mapping[self._base + max(huge * HUGE, new_block * self._block_bytes)] = 0
-        self._advise(_MAKE_HUGE_NOW, huge * HUGE, HUGE)
+        self._region.array[max(huge * HUGE, new_block * self._block_bytes)] = 0
+        self._region.make_huge_page(huge * HUGE)
 
     def _units(self, block: int, unit: int) -> range:
         start = block * self._block_bytes
@@ -78,11 +65,6 @@ class Slab:
 
     def _own_units(self, block: int) -> range:
         """The OS pages under a free block that no held neighbour reaches into."""
-        units = self._units(block, mmap.PAGESIZE)
-        first, last = (bool(self._holders_in(units[end], mmap.PAGESIZE).any()) for end in (0, -1))
+        units = self._units(block, PAGE)
+        first, last = (bool(self._holders_in(units[end], PAGE).any()) for end in (0, -1))
         return range(units.start + first, units.stop - last)
-
-    def _advise(self, advice: int | None, start: int, length: int) -> None:
-        if advice is not None and length:
-            with suppress(OSError):  # a kernel may be built without huge pages, or have none free
-                self._mapping.madvise(advice, self._base + start, length)

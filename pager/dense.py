@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from woodstar.pager.disk import Disk, Load
 from woodstar.pager.slots import lay_out, span_of
 from woodstar.pager.steps import Steps
-from woodstar.pager.system import PAGE, Region
 from woodstar.pager.tensors import Extent
 from woodstar.traces.events import DENSE
+from woodstar.traces.system import PAGE, Region
 
 DenseExtents: TypeAlias = Mapping[int, Collection[Extent]]  # by layer
 

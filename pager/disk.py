@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from threading import Condition, Lock, Thread
 from time import perf_counter, sleep
 
-from woodstar.pager import system
 from woodstar.pager.readers import Piece, Reader
+from woodstar.traces import system
 from woodstar.traces.events import Cause, Read, Span
 from woodstar.traces.hooks import Hooks
 

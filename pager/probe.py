@@ -8,7 +8,7 @@ from time import perf_counter
 from woodstar.pager.disk import IO_THREADS, LARGEST_PIECE
 from woodstar.pager.readers import Piece, open_readers
 from woodstar.pager.slots import ExpertExtents, all_extents
-from woodstar.pager.system import PAGE, Region, round_up
+from woodstar.traces.system import PAGE, Region, round_up
 
 
 def disk_rate(extents: ExpertExtents, seconds: float = 0.2) -> float:

@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from woodstar.pager import system
 from woodstar.pager.tensors import Extent
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 MIRROR_SAMPLES = 64

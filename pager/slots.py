@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from woodstar.pager.cache import Cache, Geometry, Pool
 from woodstar.pager.readers import Piece, Reader
-from woodstar.pager.system import PAGE, Region, round_up, total_memory
 from woodstar.pager.tensors import Extent
+from woodstar.traces.system import PAGE, Region, round_up, total_memory
 
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
 

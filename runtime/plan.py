@@ -14,7 +14,6 @@ from pathlib import Path
 
 from woodstar.kv.layout import PAGE, StateLayout, pages_for
 from woodstar.kv.records import buffer_bytes
-from woodstar.pager import system
 from woodstar.pager.dense import pagings
 from woodstar.pager.slots import geometry_of
 from woodstar.runtime import backends
@@ -22,6 +21,7 @@ from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import Architecture, describe
 from woodstar.runtime.options import DEFAULT_MODEL, MIB, Options, format_size, parse_size
 from woodstar.runtime.vram import DevicePlan, plan_device
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 # Allowances, each above what was measured, so that the plan is the same from run to run.

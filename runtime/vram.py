@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from woodstar.kv.layout import pages_for
 from woodstar.pager.slots import geometry_of
-from woodstar.pager.system import round_up
 from woodstar.runtime import backends
 from woodstar.runtime.models import Architecture
 from woodstar.runtime.options import MIB, Options, format_size, parse_size
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.system import round_up
 
 # Allowances that have not been measured on a GPU.
 DRIVER_BYTES = {"cpu": 0, "cuda": 768 * MIB, "mps": 0}  # what torch's allocator does not see

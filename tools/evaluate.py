@@ -20,7 +20,6 @@ import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
-from woodstar.pager import system
 from woodstar.runtime.backends.base import Floats, Ints
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.engine import Engine
@@ -29,6 +28,7 @@ from woodstar.runtime.models import describe
 from woodstar.runtime.options import MIB, Options, format_size
 from woodstar.runtime.plan import plan_model
 from woodstar.runtime.text import Tokenizer
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 WINDOW = 512

@@ -21,11 +21,11 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.system import round_up
 from woodstar.pager.tensors import stored_bytes
 from woodstar.runtime.events import Progress
 from woodstar.runtime.options import MIB, format_size
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.system import round_up
 
 Bytes = NDArray[np.uint8]
 

@@ -17,12 +17,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woodstar.pager import gguf, safetensors, system
+from woodstar.pager import gguf, safetensors
 from woodstar.pager.headers import Source
 from woodstar.pager.tensors import Tensor
 from woodstar.runtime.checkpoint.derived import remember
 from woodstar.runtime.checkpoint.files import LocalFile, read_json
 from woodstar.runtime.checkpoint.naming import WHOLE, weight_map
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 SAMPLES, SAMPLE_BYTES = 10_000, 4096

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager.dense import Ring
-from woodstar.pager.system import PAGE
 from woodstar.pager.tensors import BLOCKS, SCALES, Tensor
 from woodstar.runtime.backends.base import (
     Array,
@@ -28,6 +27,7 @@ from woodstar.runtime.backends.base import (
 )
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.models.catalogue import Catalogue
+from woodstar.traces.system import PAGE
 
 # A role, with or without `.weight` or `.bias`, to its names in safetensors: the published first.
 # "blk" gives what the names in a layer begin with.

@@ -14,11 +14,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from woodstar.pager import system
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.events import Event, Prefilled, Result, Started, Token
 from woodstar.runtime.server.admission import Admission
 from woodstar.runtime.server.refusals import Json
+from woodstar.traces import system
 
 RECENT = 30
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)

@@ -10,7 +10,6 @@ from pathlib import Path
 import anyio
 import uvicorn
 
-from woodstar.pager import system
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.models import describe
@@ -18,6 +17,7 @@ from woodstar.runtime.options import Options
 from woodstar.runtime.server.app import build_app
 from woodstar.runtime.server.service import Service
 from woodstar.runtime.server.settings import Settings
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 GRACE_S = 1  # for clients to take the last bytes, when the server stops

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from woodstar.pager import system
 from woodstar.pager.slots import geometry_of
 from woodstar.pager.tensors import Extent
+from woodstar.traces import system
 from woodstar.traces.events import Span
 
 

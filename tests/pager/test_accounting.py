@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from tests.pager.experts import Experts, listen, row
-from woodstar.pager import system
 from woodstar.pager.disk import Disk
 from woodstar.pager.pager import Pager
+from woodstar.traces import system
 from woodstar.traces.events import Evict, Route, Span, Stall, Step
 
 

@@ -10,10 +10,10 @@ import pytest
 from tests.pager.experts import Experts, listen, row
 from woodstar.pager.dense import pagings
 from woodstar.pager.pager import Pager
-from woodstar.pager.system import PAGE
 from woodstar.pager.tensors import Extent
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import DENSE, Read, Span, Stall, Step
+from woodstar.traces.system import PAGE
 
 pytestmark = pytest.mark.timeout(120)
 LAYERS = 7

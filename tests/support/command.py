@@ -18,7 +18,7 @@ SLOWLY = ("--expert-cache", "200KiB", "--read-limit", "5MB/s")
 # For `python -c`: runs a command, then prints the peak resident size.
 _MEASURED = """
 import sys
-from woodstar.pager.system import peak_resident_bytes
+from woodstar.traces.system import peak_resident_bytes
 from woodstar.tools.cli import main
 assert main(sys.argv[1:]) == 0
 print(peak_resident_bytes())

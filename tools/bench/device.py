@@ -12,7 +12,6 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
-from woodstar.pager import system
 from woodstar.runtime.options import format_size
 from woodstar.runtime.vram import DRIVER_BYTES
 from woodstar.tools.bench import machine
@@ -30,6 +29,7 @@ from woodstar.tools.bench.trial import (
     warm_up,
 )
 from woodstar.tools.cli.console import notify, table
+from woodstar.traces import system
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from time import perf_counter
 
 import anyio
 
-from woodstar.pager.system import peak_resident_bytes
 from woodstar.runtime.options import Options, format_size
 from woodstar.runtime.sampling import Sampling
 from woodstar.tools.bench import machine
@@ -15,6 +14,7 @@ from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.cli.console import table
 from woodstar.tools.cli.running import open_engine
+from woodstar.traces.system import peak_resident_bytes
 
 MODES = {
     "fork": "one prefill, shared",

@@ -12,9 +12,9 @@ from time import perf_counter
 import numpy as np
 import psutil
 
-from woodstar.pager import system
 from woodstar.runtime.options import MIB, format_size
 from woodstar.tools.bench.child import Child
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 STREAM_BYTES = 1024 * MIB  # well past any processor's caches

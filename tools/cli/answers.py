@@ -58,7 +58,7 @@ def heading(choice: Choice) -> str:
 
 
 def as_json(engine: "Engine", result: Result) -> dict[str, Any]:
-    from woodstar.pager.system import peak_resident_bytes
+    from woodstar.traces.system import peak_resident_bytes
 
     return {
         "model": engine.name,
@@ -79,7 +79,7 @@ def speed(result: Result) -> str:
 
 def cost(engine: "Engine") -> str:
     """Of the whole process, so that reads which warmed the cache are counted too."""
-    from woodstar.pager.system import peak_resident_bytes
+    from woodstar.traces.system import peak_resident_bytes
 
     counts = engine.hooks.totals.overall()
     dense = f"{format_size(counts.dense_bytes_read)} of dense layers, "

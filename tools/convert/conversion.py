@@ -12,7 +12,6 @@ from pathlib import Path
 
 import gguf
 
-from woodstar.pager import system
 from woodstar.pager.tensors import Extent, Tensor
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
@@ -31,6 +30,7 @@ from woodstar.tools.writing import (
     partial_of,
     write_model,
 )
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}

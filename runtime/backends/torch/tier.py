@@ -17,9 +17,9 @@ from woodstar.pager.cache import Cache, Pool
 from woodstar.pager.pager import Pager
 from woodstar.pager.policies import find_policy
 from woodstar.pager.slots import Resident
-from woodstar.pager.system import round_up
 from woodstar.runtime.backends.base import Ints
 from woodstar.runtime.backends.torch.device import Uploader
+from woodstar.traces.system import round_up
 
 
 @dataclass(frozen=True, slots=True)

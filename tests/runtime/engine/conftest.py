@@ -4,9 +4,9 @@ import pytest
 
 from tests.runtime.engine.support import HOST_BYTES
 from tests.support.command import woodstar  # noqa: F401
-from woodstar.pager import system
 from woodstar.runtime import plan, scheduler, watch
 from woodstar.runtime.request import Sample
+from woodstar.traces import system
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from tests.runtime.engine.support import HOST_BYTES, opened, sampling, watch
 from tests.support import tiny
 from tests.support.bare import prompt
-from woodstar.pager import system
 from woodstar.runtime import Options, memory, plan_model
 from woodstar.runtime.options import DEFAULT_MODEL, MIB
 from woodstar.runtime.plan import SLACK_BYTES
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads VmHWM from /proc")

@@ -5,13 +5,13 @@ import psutil
 import pytest
 
 from tests.support import peer, tiny
-from woodstar.pager import system
 from woodstar.runtime.options import MIB, Options
 from woodstar.tools.bench import machine, speed
 from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.peer import flags_to_try
 from woodstar.tools.bench.subject import survey
 from woodstar.tools.bench.trial import Outcome, Speed, Trial, ours
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 SMALL = ("--prompt-tokens", 32, "--decode-tokens", 6, "--threads", 1, "--repeat", 1)

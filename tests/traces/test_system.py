@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.pager.experts import Experts, resident_in
-from woodstar.pager import system
 from woodstar.pager.pager import Pager
+from woodstar.traces import system
 
 MIB = 1 << 20
 
