@@ -205,10 +205,13 @@ class Chat:
             choice = request.samples[0].choice
             if choice is None or not request.prefilled_at:
                 return Transfer()
+            before = self._turns
             self.ids, self._turns = ids + choice.token_ids, transcript(choice.text)
             if self._file is None:
                 return Transfer()
-            self._file.routes = self._engine.pager.answer_routes(request.id, self._file.routes)
+            replaced = self._turns[: len(before)] != before  # as in `_save_edit`, its routes go too
+            earlier = [] if replaced else self._file.routes
+            self._file.routes = self._engine.pager.answer_routes(request.id, earlier)
             return self._file.save(state, self._turns, self.ids, edit=True, request=request.id)
 
         request = self._engine.request(ids, sampling)

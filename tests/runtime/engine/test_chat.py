@@ -9,6 +9,8 @@ import pytest
 from tests.runtime.engine.support import checked, opened, rows, run, sampling, watch
 from tests.support import tiny, tiny_tokenizer
 from tests.support.bare import prompt
+from woodstar.kv.companion import Companion
+from woodstar.kv.files import unseal
 from woodstar.runtime import Chat, ContextFull, Token
 from woodstar.traces.errors import WoodstarError
 
@@ -91,6 +93,20 @@ async def test_undo_retry_and_edit_pay_only_for_what_changed(path):
             await chat.undo()
         await say(engine, chat.send("anew", sampling()))
         assert said(chat) == ["be brief", "anew"]
+
+
+async def test_a_file_keeps_no_route_of_an_answer_that_was_taken_back(path):
+    def routed_tokens():
+        return len(unseal(Path(f"{path}.meta").read_bytes(), Companion).routes) / engine.plan.layers
+
+    async with opened(expert_cache="200KiB") as engine, Chat.open(engine, path) as chat:
+        for text in ("one", "two"):
+            await chat.send(text, sampling(5)).result()
+        assert routed_tokens() == 8  # an answer's last token is never fed
+        await chat.retry(sampling(3), text="2").result()
+        assert routed_tokens() == 2
+        await chat.undo()
+        assert routed_tokens() == 0
 
 
 async def test_an_undo_spares_an_earlier_turn_that_had_no_answer(path):
