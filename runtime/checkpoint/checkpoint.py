@@ -81,7 +81,9 @@ class Checkpoint:
             for offset in offsets if len(offsets) > 1 else ():
                 system.read_soon(file.fileno(), offset, size)
             for offset, item in zip(offsets, items, strict=True):
-                os.preadv(file.fileno(), [item.data], offset)
+                rest = item.data  # a read may be short, and one past the end raises on closing
+                while rest and (done := os.preadv(file.fileno(), [rest], offset)):
+                    rest, offset = rest[done:], offset + done
         return items[np.searchsorted(distinct, indices)]
 
     def check_unchanged(self) -> None:

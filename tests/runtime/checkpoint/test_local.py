@@ -53,6 +53,13 @@ def test_rows_are_read_alone(shards):
         checkpoint.read_items(checkpoint.tensors["layer.3.weight"], [4])
 
 
+def test_short_reads_of_rows_are_continued(shards, monkeypatch):
+    checkpoint, preadv = open_checkpoint(shards[0]), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, into, at: preadv(file, [into[0][:7]], at))
+    items = checkpoint.read_items(checkpoint.tensors["layer.4.weight"], [2, 1])
+    assert items.tobytes() == TENSORS["layer.4.weight"][[2, 1]].tobytes()
+
+
 def test_a_hub_cache_folder_of_links_opens_from_the_top_or_from_inside(shards, tmp_path):
     repo = tmp_path / "models--team--tiny"
     snapshot = repo / "snapshots" / "abc"
