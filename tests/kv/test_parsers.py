@@ -114,9 +114,8 @@ def test_a_companion_with_a_good_checksum_and_any_value_in_any_field(originals, 
             key = data.draw(
                 st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent)))
             )
-            if not (parent[key] and isinstance(parent[key], dict | list)) or data.draw(
-                st.booleans()
-            ):
+            has_members = parent[key] and isinstance(parent[key], dict | list)
+            if not has_members or data.draw(st.booleans()):
                 break
             parent = parent[key]
         parent[key] = data.draw(values)

@@ -92,9 +92,7 @@ def test_the_peak_is_within_the_budget_from_the_smallest_up_and_on_the_first_run
 def test_the_peak_is_within_the_budget_when_each_snapshot_takes_16_mib(tmp_path):
     sizes = {"linear_key_head_dim": 256, "linear_value_head_dim": 256, "linear_num_value_heads": 32}
     model = tiny.safetensors("qwen3_5_moe_text", **sizes)
-    ram = (
-        smallest_outside(model) + 40 * MIB
-    )  # far less than its sixteen samples would take together
+    ram = smallest_outside(model) + 40 * MIB  # far less than its sixteen samples take together
     line, peak = run_outside(model, ram=ram, cache_dir=str(tmp_path))
     assert len(json.loads(line)) == 8 and ram * 0.6 < peak <= ram
 
