@@ -75,6 +75,11 @@ def _from_trace(path: Path, max_visits: int | None) -> Routing:
     visits = routing.visits
     try:
         for batch in trace.batches():
+            if trace.settings.get("withheld_layers"):
+                raise WoodstarError(
+                    f"{path} withholds the layers that route by token id: "
+                    "to replay this model, record with --trace-ids"
+                )
             if table := batch.get(Resize):
                 sizes = zip(table["step"].tolist(), table["capacity"].tolist(), strict=True)
                 routing.capacities.update(sizes)

@@ -86,7 +86,10 @@ def load(
     with ExitStack() as paging:  # the trace closes after the pager, to hold its last reads
         paging.enter_context(pager)
         if options.trace is not None:
-            stack.enter_context(TraceWriter(Path(options.trace), hooks, ids=options.trace_tokens))
+            path, id_routed = Path(options.trace), architecture.id_routed
+            stack.enter_context(
+                TraceWriter(path, hooks, ids=options.trace_ids, id_routed=id_routed)
+            )
         stack.push(paging.pop_all())
     pager.resize(round(plan.cache_share * pager.geometry.full_capacity))
     pager.warm()  # on another core, while the kernels load
@@ -135,7 +138,8 @@ def _open_backend(
 
 def _warn_if_overcommitted(plan: Plan) -> None:
     free = system.available_memory() + system.resident_bytes()
-    if min(plan.budget, plan.runtime_bytes + plan.dense_bytes + plan.expert_bytes) > free:
+    needed = min(plan.budget, plan.runtime_bytes + plan.dense_bytes + plan.expert_bytes)
+    if needed > 1.02 * free:  # the system's figure is an estimate
         log.warning(
             "the budget is %s, but only %s is free: the system may swap or end this process",
             format_size(plan.budget),

@@ -66,7 +66,7 @@ class Options:
 
     chat_template: Path | str | None = None  # a Jinja file, in place of the checkpoint's
     trace: Path | str | None = None
-    trace_tokens: bool = False  # whether the trace may hold token ids
+    trace_ids: bool = False  # whether the trace may hold token ids
 
     def __post_init__(self) -> None:
         for name, allowed in (

@@ -14,6 +14,7 @@ Phase: TypeAlias = Literal["prefill", "decode", "idle"]
 Cause: TypeAlias = Literal["demand", "ahead", "prefetch", "warm"]
 NO_REQUEST = -1
 DENSE = -1  # in place of an expert: the layer's dense weights
+WITHHELD = -2  # in a trace, in place of an expert that would give a token id away
 
 
 class Span(NamedTuple):

@@ -6,7 +6,7 @@ a reader needs memory for one frame only. A frame holds a line of JSON, then its
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,16 +19,9 @@ import zstandard
 
 from woodstar.traces.columns import DTYPES, Batch, Table, schema
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import (
-    DENSE,
-    NO_REQUEST,
-    RECORDED,
-    Event,
-    RequestEnd,
-    RequestStart,
-    Route,
-)
+from woodstar.traces.events import NO_REQUEST, RECORDED, WITHHELD, Event, Route
 from woodstar.traces.hooks import Hooks
+from woodstar.traces.withholding import without_ids
 
 FORMAT, VERSION = "woodstar-trace", 1
 MAX_FRAME_BYTES, MAX_JSON_BYTES = 64 << 20, 1 << 20
@@ -40,16 +33,23 @@ _RANGES = {
     "request": (NO_REQUEST, 2**53),
     "layer": (0, MAX_LAYERS),
     "top_k": (1, 2**53),
-    "expert": (DENSE, MAX_EXPERTS),
-    **dict.fromkeys(("experts", "hits", "misses"), (0, MAX_EXPERTS)),
+    "experts": (0, MAX_EXPERTS),
+    **dict.fromkeys(("expert", "hits", "misses"), (WITHHELD, MAX_EXPERTS)),
 }
 
 
 class TraceWriter:
-    """Records `hooks` until closed. Token ids are left out unless `ids` asks for them."""
+    """Records `hooks` until closed.
 
-    def __init__(self, path: Path, hooks: Hooks, *, ids: bool = False) -> None:
-        self._path, self._hooks, self._ids = path, hooks, ids
+    Unless `ids` asks for them, token ids are left out, and so are the experts of the layers in
+    `id_routed`, which follow from the ids alone.
+    """
+
+    def __init__(
+        self, path: Path, hooks: Hooks, *, ids: bool = False, id_routed: Sequence[int] = ()
+    ) -> None:
+        self._path, self._hooks, self._ids, self._id_routed = path, hooks, ids, id_routed
+        self._own_settings = {"withheld_layers": list(id_routed)} if id_routed and not ids else {}
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._settings: dict[str, Any] | None = None
         self._failure: OSError | None = None
@@ -80,9 +80,7 @@ class TraceWriter:
     def _write_batch(self, batch: Batch) -> None:
         tables: dict[str, dict[str, Any]] = {}
         parts = []
-        for kind, table in batch.items():
-            if kind in (RequestStart, RequestEnd) and not self._ids:
-                table = {**table, "ids": table["ids"][:0], "ids_count": table["ids_count"] * 0}
+        for kind, table in (batch if self._ids else without_ids(batch, self._id_routed)).items():
             columns = tables[kind.__name__] = {}
             for name, values in table.items():
                 columns[name] = {"count": len(values)}
@@ -99,8 +97,8 @@ class TraceWriter:
             if self._closed:
                 return
             self._closed = "end" in header
-            if self._settings != self._hooks.settings:
-                header["settings"] = self._settings = dict(self._hooks.settings)
+            if self._settings != (settings := self._hooks.settings | self._own_settings):
+                header["settings"] = self._settings = settings
             text = json.dumps(header, default=str).encode()
             frame = self._compressor.compress(text + b"\n" + body)
             try:

@@ -129,12 +129,10 @@ class Totals:
         if routes := batch.get(Route):
             for name, column in ("routed", "experts"), ("hits", "hits"), ("misses", "misses"):
                 layers = np.repeat(routes["layer"], routes[f"{column}_count"])
-                self._add_experts(name, layers, routes[column], 1)
+                self._add_experts(name, layers, routes[column], np.ones_like(layers))
         if reads := batch.get(Read):
             dense, layers, lengths = reads["expert"] == DENSE, reads["layer"], reads["length"]
-            self._add_experts(
-                "bytes_read", layers[~dense], reads["expert"][~dense], lengths[~dense]
-            )
+            self._add_experts("bytes_read", layers, reads["expert"], lengths)
             for layer, length in zip(layers[dense].tolist(), lengths[dense].tolist(), strict=True):
                 self.dense_by_layer[layer] = self.dense_by_layer.get(layer, 0) + length
         while len(self.by_request) > REQUESTS_KEPT:
@@ -153,8 +151,10 @@ class Totals:
                     setattr(counts, name, getattr(counts, name) + _TYPE_OF[name](values[group]))
 
     def _add_experts(
-        self, name: str, layers: NDArray[Any], experts: NDArray[Any], amounts: NDArray[Any] | int
+        self, name: str, layers: NDArray[Any], experts: NDArray[Any], amounts: NDArray[Any]
     ) -> None:
+        if (unnamed := experts < 0).any():
+            layers, experts, amounts = layers[~unnamed], experts[~unnamed], amounts[~unnamed]
         if not len(experts):
             return
         height, width = self.by_expert[name].shape

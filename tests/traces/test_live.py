@@ -1,22 +1,25 @@
 """Hooks and traces around a real engine."""
 
-import re
 import textwrap
-from pathlib import Path
 
 import anyio
+import pytest
 
 from tests.support import tiny
+from tests.support.places import examples
 from woodstar.pager.replay import replay
 from woodstar.pager.routings import read_routing
 from woodstar.runtime import Engine, Sampling
 from woodstar.runtime.chat import Chat
+from woodstar.tools.reports import page
 from woodstar.tools.reports.summary import Summary
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import WITHHELD, Evict, Read, Route
+from woodstar.traces.file import Trace
 
 
 def test_the_documented_subscriber_sees_every_read():
-    page = (Path(__file__).parents[2] / "docs/profiling.md").read_text()
-    example = re.search(r"## Hooks\s+```python\n(.*?)```", page, re.S)[1]
+    example = examples("docs/profiling.md", "python", "## Hooks")[0]
     scope = {"model": tiny.gguf("granitemoe")}
     body = example.replace('ram="1GiB"', "threads=1") + "return hooks, reads"  # pytest is large
     exec("async def example():\n" + textwrap.indent(body, "    "), scope)
@@ -55,3 +58,34 @@ def test_a_resumed_chat_rehearses_its_answers_routes_and_replay_follows(tmp_path
     answered = [(visit.layer, visit.routes.tolist()) for visit in first.visits if visit.decode_rows]
     assert [(visit.layer, visit.routes.tolist()) for visit in second.rehearsed] == answered != []
     assert replay(second, second.capacities).misses == misses
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_experts_that_follow_from_token_ids_are_in_a_trace_only_if_ids_are(tmp_path, asked):
+    path = tmp_path / "trace"
+
+    async def run():
+        options = {"expert_cache": "200KiB", "trace": path, "trace_ids": asked}
+        async with Engine.open(tiny.safetensors("deepseek_v4"), threads=1, **options) as engine:
+            sampling = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
+            await engine.generate([4, 5, 6], sampling).result()
+        return engine.hooks.totals.overall(), engine.architecture.id_routed
+
+    live, hashed = anyio.run(run)
+    named = {True: set(), False: set()}  # by whether the layer is hashed
+    for batch in Trace(path).batches():
+        for kind, table in batch.items():
+            for name in table.keys() & {"experts", "hits", "misses", "expert", "offset"}:
+                layers = table["layer"].repeat(table.get(f"{name}_count", 1))
+                for layer, value in zip(layers, table[name], strict=True):
+                    if value != (0 if name == "offset" else WITHHELD):
+                        named[layer in hashed].add((kind, name))
+    assert {(Route, "experts"), (Route, "hits"), (Read, "offset"), (Evict, "expert")} < named[False]
+    assert bool(named[True]) == asked
+    counts = Summary.of(path).totals.overall()
+    for name in ("expert_hits", "expert_misses", "expert_bytes_read", "evictions"):
+        assert getattr(counts, name) == getattr(live, name)
+    assert ("--trace-ids" in page.render(path)) != asked
+    if not asked:
+        with pytest.raises(WoodstarError, match="record with --trace-ids"):
+            read_routing(path)

@@ -146,7 +146,7 @@ def model_options(
         kv_cache=kv_cache,
         dense_cache=dense_cache,
         trace=trace,
-        trace_tokens=trace_ids,
+        trace_ids=trace_ids,
     )
 
 

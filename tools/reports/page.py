@@ -21,10 +21,13 @@ def render(path: Path) -> str:
         pictures["turns"] = charts.by_turn(summary)
     if summary.latency(0.5):
         pictures["latency"] = charts.latency(summary)
+    withheld = summary.trace.settings.get("withheld_layers")
     if summary.totals.by_expert["routed"].any():
+        pictures["experts"] = charts.heat_maps(summary)
+    if "experts" in pictures and not withheld:
         routing = read_routing(path, REPLAYED_VISITS)
         trials = list(sweep(routing, usual_budgets(routing), POLICIES))
-        pictures |= {"experts": charts.heat_maps(summary), "hits": charts.hit_rates(trials)}
+        pictures["hits"] = charts.hit_rates(trials)
         replays = trial_rows(trials, [summary.disk_rate] if summary.disk_rate else [])
         if routing.truncated:
             replayed_steps = len({visit.step for visit in routing.visits})
@@ -36,6 +39,7 @@ def render(path: Path) -> str:
         phases=tables.phase_rows(summary),
         requests=tables.request_rows(summary, LISTED_REQUESTS),
         disk=tables.disk_line(summary),
+        withheld=withheld,
         replays=replays,
         replayed_steps=replayed_steps,
         settings=[["Setting", "Value"], *tables.setting_rows(summary.trace.settings)],

@@ -65,7 +65,7 @@ class HyperMixture(Mixture):
         super().__init__(config, weights, router, experts=experts, inner=inner, shared=1, gate=gate)
         self.connection = Connection(config, weights, "hc_ffn")
         self.chunk_floats += 2 * self.connection.row_floats  # its own, and a prediction's
-        self.table = None
+        self.hashed, self.table = hashed, None
         if hashed:
             shape = weights.of_layer(-1).tensor("token_embd.weight").shape[0], router.top_k
             self.table = weights.integers("ffn_gate_tid2eid.weight", *shape)

@@ -95,6 +95,7 @@ class Mixture(FeedForward):
 
     following: "Mixture | None" = None  # the next such layer, whose experts this one predicts
     last = False  # whether this layer runs for wanted rows only
+    hashed = False  # whether a token's id alone decides its experts
 
     def __init__(
         self,
