@@ -33,7 +33,8 @@ def _tensors(source: Source, entries: dict[str, Any], data_start: int) -> Iterat
         try:
             like = checked[entry["dtype"], *entry["shape"]]
             (begin, end), length = entry["data_offsets"], like.extent.length
-            fits = type(begin) is int and 0 <= begin == end - length
+            whole = {type(begin), type(end), *map(type, entry["shape"])} == {int}  # 2.0 == 2
+            fits = whole and 0 <= begin == end - length
         except (KeyError, OverflowError, TypeError, ValueError):
             fits = False
         if fits and data_start + begin + length <= source.size:
