@@ -320,7 +320,10 @@ class Engine:
                 rebuild=rebuild,
                 hooks=self.hooks,
             )
-            self.pager.rehearse(file.routes)
+            with ExitStack() as unless_done:  # a user's policy may raise
+                unless_done.enter_context(file)
+                self.pager.rehearse(file.routes)
+                unless_done.pop_all()
             return file
 
         return await self._worker.run(open_file)
