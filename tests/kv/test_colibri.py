@@ -1,18 +1,18 @@
 """Against a conversation that Colibri saved, with the model that it ran."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.kv.support import empty, open_conversation
 from tests.support.bare import Bare, ints
+from tests.support.places import OUTSIDE_DATA
 from woodstar.runtime.backends.base import Placement
 from woodstar.runtime.models import Batch
 from woodstar.traces.errors import WoodstarError
 
-COLIBRI = Path(__file__).parents[3] / "shared" / "data" / "colibri"
+COLIBRI = OUTSIDE_DATA / "colibri"
 pytestmark = pytest.mark.skipif(not COLIBRI.exists(), reason="needs the file that Colibri wrote")
 
 

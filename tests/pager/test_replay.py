@@ -1,12 +1,11 @@
 import os
-import re
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.pager.experts import Experts
+from tests.support.places import OUTSIDE_DATA, examples
 from woodstar.pager.cache import Geometry
 from woodstar.pager.forecast import Forecast
 from woodstar.pager.pager import Pager
@@ -16,7 +15,6 @@ from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Span
 from woodstar.traces.file import TraceWriter
 
-REPO = Path(__file__).parents[2]
 CSV = """\
 # route_trace v1
 # arch=toy n_layer=2 n_expert=4 n_expert_used=2
@@ -36,10 +34,7 @@ turn,phase,step,layer,slot,expert
 
 @pytest.fixture
 def documented_policy(tmp_path):
-    text = (REPO / "docs/paging.md").read_text()
-    (tmp_path / "decayed.py").write_text(
-        re.search(r"```python\n(# decayed.py.*?)```", text, re.S)[1]
-    )
+    (tmp_path / "decayed.py").write_text(examples("docs/paging.md", "python", "Your own policy")[0])
     return f"{tmp_path / 'decayed.py'}:Decayed"
 
 
@@ -135,7 +130,7 @@ def test_the_default_learns_what_follows_a_token(monkeypatch):
 def test_real_routing_gives_the_rates_of_an_independent_simulator(
     name, share, lru, next_use, belady
 ):
-    path = REPO.parent / f"shared/data/routes/{name}.route.csv"
+    path = OUTSIDE_DATA / f"routes/{name}.route.csv"
     if not path.exists():
         pytest.skip("the public route files are not here")
     routing = read_routing(path)

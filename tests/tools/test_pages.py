@@ -11,15 +11,11 @@ import pytest
 
 from tests.support import tiny
 from tests.support.families.inkling import CHAT_TEMPLATE
+from tests.support.places import examples
 from tests.support.sounds import write_sound
 
-DOCS = Path(__file__).parents[2] / "docs"
 # The budgets are left out, since this process holds other tests' memory.
 STAND_INS = {r"\$?MODEL": "model", r"--ram \w+": "", "cuda": "cpu", r"--vram \w+": "--vram 128MiB"}
-
-
-def examples(page, language):
-    return "".join(re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +40,7 @@ def copy_model(family):
 )
 def test_the_commands_run(woodstar, page, family, count):
     copy_model(family)
-    commands = re.findall(r"^woodstar (.*)", examples(page, "sh"), re.MULTILINE)
+    commands = re.findall(r"^woodstar (.*)", "".join(examples(f"docs/{page}", "sh")), re.MULTILINE)
     assert len(commands) == count
     for command in commands:
         for pattern, stand_in in STAND_INS.items():
@@ -61,7 +57,7 @@ from woodstar.runtime import Chat, Engine
 
 async def main():
     async with Engine.open("model", threads=1) as engine:
-{textwrap.indent(examples("audio.md", "python"), " " * 8)}
+{textwrap.indent("".join(examples("docs/audio.md", "python")), " " * 8)}
     return result
 result = asyncio.run(main())
 """

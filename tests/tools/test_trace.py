@@ -3,11 +3,11 @@ import re
 from collections import Counter
 from dataclasses import asdict
 from itertools import pairwise
-from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from tests.support.places import examples
 from tests.traces.recording import record
 from woodstar.tools.cli import main
 
@@ -67,11 +67,11 @@ def test_pandas_loads_the_csv(path, trace):
 
 
 def test_the_documented_commands_and_pandas_example_run(path, trace, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/profiling.md").read_text()
+    page = "docs/profiling.md"
     monkeypatch.chdir(path.parent)
-    for command in re.findall(r"^woodstar trace ((?!report)[^#]*)#", page, re.M):
+    for command in re.findall(r"^woodstar trace ((?!report)[^#]*)#", examples(page, "sh")[0], re.M):
         trace(*command.split())
-    load, query = re.search(r"## Exports.*?```python\n(.*?)```", page, re.S)[1].splitlines()
+    load, query = examples(page, "python", "## Exports")[0].splitlines()
     exec(load, scope := {"pandas": pd})
     assert eval(query, scope).to_dict() == {(0, "demand"): 3000, (1, "prefetch"): 3000}
 

@@ -9,6 +9,7 @@ import pytest
 from tests.runtime.engine.support import checked, opened, rows, run, sampling, watch
 from tests.support import tiny, tiny_tokenizer
 from tests.support.bare import prompt
+from tests.support.places import OUTSIDE_DATA
 from woodstar.kv.companion import Companion
 from woodstar.kv.files import unseal
 from woodstar.runtime import Chat, ContextFull, Token
@@ -16,7 +17,7 @@ from woodstar.traces.errors import WoodstarError
 
 pytestmark = pytest.mark.anyio
 
-COLIBRI = Path(__file__).parents[4] / "shared" / "data" / "colibri"
+COLIBRI = OUTSIDE_DATA / "colibri"
 needs_colibri = pytest.mark.skipif(not COLIBRI.exists(), reason="no file written by Colibri here")
 
 

@@ -8,15 +8,13 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
+from tests.support.places import examples
 from woodstar.runtime.options import DEFAULT_MODEL
-
-DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.real)])
 def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
-    page = (DOCS / "python.md").read_text()
-    first, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    first, *others = examples("docs/python.md", "python")
     opening, _, _ = first.partition("\n\nasyncio.run")
     program = opening + textwrap.indent("".join(others), " " * 8) + "asyncio.run(main())"
     if not real:
@@ -33,7 +31,7 @@ def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
 def test_the_documented_commands_run(page, woodstar, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("batch.jsonl").write_text('{"prompt": "One"}\n{"prompt": "Two"}\n')
-    lines = re.findall(r"^woodstar (.*)", (DOCS / page).read_text(), re.MULTILINE)
+    lines = re.findall(r"^woodstar (.*)", "".join(examples(f"docs/{page}", "sh")), re.MULTILINE)
     assert lines
     for line in lines:
         command, *rest = shlex.split(line.replace(DEFAULT_MODEL, ""))

@@ -1,14 +1,14 @@
 """A sparse model and a conversation that Colibri saved with it."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.bare import Bare
+from tests.support.places import OUTSIDE_DATA
 
-FOLDER = Path(__file__).parents[4] / "shared" / "data" / "colibri"
+FOLDER = OUTSIDE_DATA / "colibri"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="needs the shared Colibri conversation")
 
 

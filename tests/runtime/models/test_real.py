@@ -4,20 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import peer, tiny
 from tests.support.bare import Bare, prompt, reference_logits
+from tests.support.places import OUTSIDE_DATA
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import Tokenizer
 
 pytestmark = pytest.mark.real
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-QUESTIONS = Path(__file__).parents[4] / "shared" / "data" / "mt_bench.jsonl"
+QUESTIONS = OUTSIDE_DATA / "mt_bench.jsonl"
 CASES = [(name, each) for name in tiny.GGUF_FAMILIES for each in tiny.SPECS[name].converted]
 # The converter refuses a tokenizer that it has not seen, and for DeepSeek V3.2 one with no BOS.
 CONVERT = """

@@ -8,19 +8,17 @@ from pathlib import Path
 import pytest
 import typer
 
-from tests.support import tiny
+from tests.support import places, tiny
 from tests.support.server import running
 from woodstar.tools.cli.app import app
 
-REPO = Path(__file__).parents[3]
 CLI, SERVER = "docs/cli.md", "docs/server.md"
 WOODSTAR = typer.main.get_command(app)
 
 
 def examples(page, program="woodstar"):
     """The arguments of each call of `program` in a page's shell blocks."""
-    blocks = re.findall(r"```sh\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
-    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    lines = "".join(places.examples(page, "sh")).replace("\\\n", "").splitlines()
     calls = [shlex.split(line, comments=True) for line in lines]
     return [call[1:] for call in calls if call[:1] == [program]]
 
@@ -64,6 +62,6 @@ def test_the_manual_names_every_option_of_these_commands_and_no_other():
     names = ("run", "chat", "serve", "plan", "convert", "eval", "synth")
     commands = [*map(WOODSTAR.commands.get, names), *WOODSTAR.commands["bench"].commands.values()]
     flags = {flag for command in commands for option in command.params for flag in option.opts}
-    text = (REPO / CLI).read_text() + (REPO / SERVER).read_text()
+    text = (places.REPO / CLI).read_text() + (places.REPO / SERVER).read_text()
     manual = set(re.findall(r"(?<=[` ])--[a-z-]+", text)) - {"--help"}
     assert manual == {flag for flag in flags if flag.startswith("--")}
