@@ -15,6 +15,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.pager.answers import REHEARSED_TOKENS, Answers
 from woodstar.pager.cache import Cache
 from woodstar.pager.dense import DenseExtents, Ring
 from woodstar.pager.disk import IO_THREADS, Disk, Load
@@ -24,14 +25,12 @@ from woodstar.pager.readers import open_readers
 from woodstar.pager.slots import ExpertExtents, Resident, Slots, all_extents, geometry_of
 from woodstar.pager.steps import NOBODY, Steps
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import Cause, Evict, Prefetch, Rehearsal, Resize, Route, Span
+from woodstar.traces.events import Cause, Evict, Prefetch, Resize, Route, Span
 from woodstar.traces.hooks import Hooks
-
-REHEARSED_TOKENS = 32
 
 
 class Pager:
-    """One thread at a time may call it; `cached` and `answer_routes` are safe from any.
+    """One thread at a time may call it; `cached` is safe from any.
 
     `read_limit` is in bytes a second for each drive. `mirrors` are folders on other drives that
     hold copies of the checkpoint's files. The layers in `dense` take turns in `ring`, whose memory
@@ -63,8 +62,8 @@ class Pager:
         ranking = find_policy(policy)(geometry.layers, geometry.experts)
         self._cache = Cache(geometry, ranking, self._evicted)
         self._slots = Slots(expert_extents, self._cache)
-        self._remembered = REHEARSED_TOKENS * len(expert_extents)
-        self._steps = Steps(self.hooks, self._remembered)
+        self._steps = Steps(self.hooks, REHEARSED_TOKENS * len(expert_extents))
+        self.answers = Answers(geometry, self._cache, self._steps, self.hooks)
         self._lookahead = Lookahead()
         self._ready: dict[int, dict[int, Resident]] = {layer: {} for layer in expert_extents}
         self._loads: dict[int, Load] = {}
@@ -190,25 +189,6 @@ class Pager:
             keys = (first + expert for expert in likely if 0 <= expert < self._cache.experts)
             self._guesses_waiting.extend(key for key in keys if key not in self._loads)
             self._admit()
-
-    def answer_routes(self, request: int, earlier: Sequence[list[int]] = ()) -> list[list[int]]:
-        """The last of `earlier` and of a request's decoded rows, each as [layer, *experts].
-
-        Answers route unlike prompts, so a new process that will `rehearse` these knows, during
-        its first prefill, which experts to keep.
-        """
-        decoded = [] if self.fits else list(self._steps.decoded)
-        own = [[route.layer, *route.experts] for route in decoded if route.request == request]
-        return [*earlier, *own][-self._remembered :]
-
-    def rehearse(self, rows: Sequence[Sequence[int]]) -> None:
-        """Show `answer_routes` to the policy, between steps. Rows of another model are skipped."""
-        count = self.geometry.experts
-        for layer, *experts in filter(None, rows[-self._remembered :]):
-            valid = 0 < len(experts) <= count and 0 <= min(experts) <= max(experts) < count
-            if valid and layer in self._ready:
-                self._cache.observe(layer, np.array([experts], np.int32))
-                self.hooks.emit(Rehearsal(self._steps.number, layer, experts))
 
     def warm(self) -> None:
         """If every expert fits, read them all in idle disk time. The first step does this too.

@@ -211,7 +211,7 @@ class Chat:
                 return Transfer()
             replaced = self._turns[: len(before)] != before  # as in `_save_edit`, its routes go too
             earlier = [] if replaced else self._file.routes
-            self._file.routes = self._engine.pager.answer_routes(request.id, earlier)
+            self._file.routes = self._engine.pager.answers.routes(request.id, earlier)
             return self._file.save(state, self._turns, self.ids, edit=True, request=request.id)
 
         request = self._engine.request(ids, sampling)

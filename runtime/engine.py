@@ -322,7 +322,7 @@ class Engine:
             )
             with ExitStack() as unless_done:  # a user's policy may raise
                 unless_done.enter_context(file)
-                self.pager.rehearse(file.routes)
+                self.pager.answers.rehearse(file.routes)
                 unless_done.pop_all()
             return file
 
