@@ -89,12 +89,18 @@ class Disk:
         self._lock = Lock()
         self._work = Condition(self._lock)
         self._progress = Condition(self._lock)
+        self._drives = [_Drive(reader) for reader in readers]
         self._threads = [
             Thread(target=self._serve, args=(drive,), name="woodstar-read", daemon=True)
-            for drive in [_Drive(reader) for reader in readers] * threads
+            for drive in self._drives * threads
         ]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second, as lately seen."""
+        return sum(drive.rate for drive in self._drives)
 
     def submit(self, loads: Sequence[Load]) -> None:
         with self._lock:

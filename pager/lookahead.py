@@ -12,7 +12,8 @@ from woodstar.pager.policies import Ints
 
 WORTH_READING, SURE = 0.5, 0.95  # shares of predictions that come true
 SMOOTHING = 0.03
-WORTH_PREDICTING = 128 << 10  # missed bytes a layer; with fewer, predicting costs more
+WORTH_PREDICTING_S = 0.00075  # of reading a layer's misses; cached experts' work hides less
+MANY_ROWS = 16  # a step so large is worth predicting, whatever the last ones missed
 PROBE_STEPS = 16
 SEVERAL_ROWS = -1
 
@@ -27,9 +28,10 @@ class Lookahead:
         self._depth = 2
         self._open: dict[int, int] = {}  # the kind of each prediction not yet scored, by expert
 
-    def wanted(self, step: int, rows: int) -> bool:
-        pays = self._overall >= WORTH_READING and self._missed_bytes >= WORTH_PREDICTING
-        return pays or rows > 1 or step % PROBE_STEPS == 0
+    def wanted(self, step: int, rows: int, disk_rate: float) -> bool:
+        if rows < MANY_ROWS and self._missed_bytes < WORTH_PREDICTING_S * disk_rate:
+            return False
+        return rows > 1 or self._overall >= WORTH_READING or step % PROBE_STEPS == 0
 
     def choose(self, predicted: Ints, cached: Container[int]) -> list[int]:
         """The experts to read, most likely first."""

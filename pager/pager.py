@@ -177,7 +177,7 @@ class Pager:
             not self._cache.fits
             and self._prefetch
             and layer in self._ready
-            and self._lookahead.wanted(self._steps.number, self._cache.rows)
+            and self._lookahead.wanted(self._steps.number, self._cache.rows, self._disk.rate)
         )
 
     def lookahead(self, layer: int, predicted: Ints, above: Collection[int] = ()) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.pager.experts import Experts, listen, row
-from woodstar.pager.disk import UNSURE_IN_FLIGHT
+from woodstar.pager.disk import UNSURE_IN_FLIGHT, Disk
+from woodstar.pager.lookahead import Lookahead
 from woodstar.pager.pager import Pager
 from woodstar.pager.probe import disk_rate
 from woodstar.pager.readers import Reader
@@ -104,6 +105,7 @@ def test_a_prefill_reads_the_next_layer_while_it_computes_this_one(model):
 
 def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_path, monkeypatch):
     monkeypatch.setattr("woodstar.pager.lookahead.SMOOTHING", 0.15)  # so that it learns sooner
+    monkeypatch.setattr(Disk, "rate", 1e6)
     model = Experts.write(tmp_path / "experts.bin", [30_000] * 4, experts=16)
     random = np.random.default_rng(0)
 
@@ -124,7 +126,25 @@ def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_p
         assert share_of_steps_wanting_it(right=True, steps=64) == 1
 
 
-def test_no_lookahead_is_wanted_while_everything_hits(model):
+@pytest.mark.parametrize(
+    ("missed", "rate", "rows", "wanted"),
+    [
+        (1e6, 5e9, 1, False),
+        (1e6, 5e9, 4, False),
+        (1e6, 5e9, 200, True),
+        (1e6, 1e9, 1, True),
+        (15e6, 5e9, 1, True),
+    ],
+)
+def test_decode_predicts_only_misses_that_take_the_disk_a_while(missed, rate, rows, wanted):
+    lookahead = Lookahead()
+    for _ in range(500):
+        lookahead.note_misses(missed)
+    assert {lookahead.wanted(step, rows, rate) for step in range(32)} == {wanted}
+
+
+def test_no_lookahead_is_wanted_while_everything_hits(model, monkeypatch):
+    monkeypatch.setattr(Disk, "rate", 1e8)
     with Pager(model.extents, model.share(0.5)) as pager:
         for _ in range(97):
             model.step(pager, dict.fromkeys(model.extents, row(0, 1)))
