@@ -1,3 +1,4 @@
+import io
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -77,14 +78,25 @@ def test_speed_runs_without_a_peer(woodstar):
     assert min(result["limits"].values()) > 0
 
 
-def test_a_squeeze_holds_memory_and_gives_it_back(monkeypatch):
+def test_a_squeeze_takes_memory_until_only_its_room_is_left(monkeypatch):
+    start, held = system.resident_bytes(), []
+    monkeypatch.setattr(
+        system, "available_memory", lambda: start + 512 * MIB - system.resident_bytes()
+    )
+    monkeypatch.setattr(system, "prefer_oom_kill", lambda: None)
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    machine._hold_all_but(lambda _: held.append(system.resident_bytes() - start), 256 * MIB)
+    assert held == [pytest.approx(256 * MIB, abs=machine.SQUEEZE_TOLERANCE)]
+
+
+def test_a_squeeze_lasts_as_long_as_its_block(monkeypatch):
     if psutil.swap_memory().total:
         pytest.skip("swap is on")
     monkeypatch.setattr(machine, "LEAST_SQUEEZED", 0)
     before = set(psutil.Process().children())
     with machine.squeezed(system.available_memory() - 512 * MIB):
         (balloon,) = set(psutil.Process().children()) - before
-        assert balloon.memory_info().rss > 128 * MIB
+        assert balloon.is_running()
     assert not balloon.is_running()
 
 
