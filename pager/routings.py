@@ -75,7 +75,7 @@ def _from_trace(path: Path, max_visits: int | None) -> Routing:
     visits = routing.visits
     try:
         for batch in trace.batches():
-            if trace.settings.get("withheld_layers"):
+            if any((table["experts"] < 0).any() for table in batch.values() if "experts" in table):
                 raise WoodstarError(
                     f"{path} withholds the layers that route by token id: "
                     "to replay this model, record with --trace-ids"

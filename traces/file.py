@@ -33,8 +33,7 @@ _RANGES = {
     "request": (NO_REQUEST, 2**53),
     "layer": (0, MAX_LAYERS),
     "top_k": (1, 2**53),
-    "experts": (0, MAX_EXPERTS),
-    **dict.fromkeys(("expert", "hits", "misses"), (WITHHELD, MAX_EXPERTS)),
+    **dict.fromkeys(("expert", "experts", "hits", "misses"), (WITHHELD, MAX_EXPERTS)),
 }
 
 

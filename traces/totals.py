@@ -102,7 +102,7 @@ def _phases(kind: type[Event], table: Table) -> NDArray[np.int64]:
 
 
 class Totals:
-    """`by_expert[name]` is [layers, experts], as far as seen; sum its rows for a layer's total."""
+    """`by_expert[name]` is [layers, experts], as far as seen. `by_layer` adds withheld experts."""
 
     def __init__(self) -> None:
         self.by_phase = {phase: Counts() for phase in PHASES}
@@ -111,6 +111,7 @@ class Totals:
             name: np.zeros((0, 0), np.int64) for name in ("routed", "hits", "misses", "bytes_read")
         }
         self.dense_by_layer: dict[int, int] = {}  # bytes read
+        self._withheld = {name: np.zeros(0, np.int64) for name in self.by_expert}  # by layer
 
     def overall(self) -> Counts:
         return _total(self.by_phase.values())
@@ -120,7 +121,7 @@ class Totals:
         return _total(counts for name, counts in list(phases.items()) if phase in (None, name))
 
     def by_layer(self, name: str) -> NDArray[np.int64]:
-        return np.asarray(self.by_expert[name].sum(axis=1))
+        return np.asarray(self.by_expert[name].sum(axis=1) + self._withheld[name])
 
     def add(self, batch: Batch) -> None:
         for kind, table in batch.items():
@@ -132,7 +133,8 @@ class Totals:
                 self._add_experts(name, layers, routes[column], np.ones_like(layers))
         if reads := batch.get(Read):
             dense, layers, lengths = reads["expert"] == DENSE, reads["layer"], reads["length"]
-            self._add_experts("bytes_read", layers, reads["expert"], lengths)
+            experts = reads["expert"][~dense]
+            self._add_experts("bytes_read", layers[~dense], experts, lengths[~dense])
             for layer, length in zip(layers[dense].tolist(), lengths[dense].tolist(), strict=True):
                 self.dense_by_layer[layer] = self.dense_by_layer.get(layer, 0) + length
         while len(self.by_request) > REQUESTS_KEPT:
@@ -153,14 +155,16 @@ class Totals:
     def _add_experts(
         self, name: str, layers: NDArray[Any], experts: NDArray[Any], amounts: NDArray[Any]
     ) -> None:
-        if (unnamed := experts < 0).any():
-            layers, experts, amounts = layers[~unnamed], experts[~unnamed], amounts[~unnamed]
         if not len(experts):
             return
         height, width = self.by_expert[name].shape
         growth = (0, max(0, layers.max() + 1 - height)), (0, max(0, experts.max() + 1 - width))
         if growth != ((0, 0), (0, 0)):
             self.by_expert = {key: np.pad(grid, growth) for key, grid in self.by_expert.items()}
+            self._withheld = {key: np.pad(sums, growth[0]) for key, sums in self._withheld.items()}
+        if (withheld := experts < 0).any():
+            np.add.at(self._withheld[name], layers[withheld], amounts[withheld])
+            layers, experts, amounts = layers[~withheld], experts[~withheld], amounts[~withheld]
         grid = self.by_expert[name]
         np.add.at(grid.reshape(-1), layers * grid.shape[1] + experts, amounts)
 

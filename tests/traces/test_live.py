@@ -65,26 +65,26 @@ def test_experts_that_follow_from_token_ids_are_in_a_trace_only_if_ids_are(tmp_p
     path = tmp_path / "trace"
 
     async def run():
-        options = {"expert_cache": "200KiB", "trace": path, "trace_ids": asked}
+        options = {"expert_cache": "600KiB", "prefetch": False, "trace": path, "trace_ids": asked}
         async with Engine.open(tiny.safetensors("deepseek_v4"), threads=1, **options) as engine:
             sampling = Sampling(max_tokens=12, temperature=0, ignore_eos=True)
             await engine.generate([4, 5, 6], sampling).result()
-        return engine.hooks.totals.overall(), engine.architecture.id_routed
+        return engine.hooks.totals, engine.architecture.id_routed
 
     live, hashed = anyio.run(run)
     named = {True: set(), False: set()}  # by whether the layer is hashed
     for batch in Trace(path).batches():
         for kind, table in batch.items():
-            for name in table.keys() & {"experts", "hits", "misses", "expert", "offset"}:
+            for name in table.keys() & {"experts", "hits", "misses", "expert", "file", "offset"}:
                 layers = table["layer"].repeat(table.get(f"{name}_count", 1))
                 for layer, value in zip(layers, table[name], strict=True):
-                    if value != (0 if name == "offset" else WITHHELD):
+                    if value != {"file": "", "offset": 0}.get(name, WITHHELD):
                         named[layer in hashed].add((kind, name))
     assert {(Route, "experts"), (Route, "hits"), (Read, "offset"), (Evict, "expert")} < named[False]
     assert bool(named[True]) == asked
-    counts = Summary.of(path).totals.overall()
-    for name in ("expert_hits", "expert_misses", "expert_bytes_read", "evictions"):
-        assert getattr(counts, name) == getattr(live, name)
+    totals = Summary.of(path).totals
+    for name in live.by_expert:
+        assert totals.by_layer(name).tolist() == live.by_layer(name).tolist()
     assert ("--trace-ids" in page.render(path)) != asked
     if not asked:
         with pytest.raises(WoodstarError, match="record with --trace-ids"):
