@@ -47,6 +47,11 @@ class Hooks:
         self.flush()
         return self._totals
 
+    def forget(self, request: int) -> None:
+        """Free a request's own totals. It stays in the overall ones."""
+        with self._lock:
+            self._totals.by_request.pop(request, None)
+
     def subscribe(self, callback: Callable[[E], object], *kinds: type[E]) -> "Subscription":
         """Call `callback` with each later event of these kinds, or of all kinds, in order."""
 

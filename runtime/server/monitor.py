@@ -102,6 +102,8 @@ class Monitor(Collector):
         try:
             yield record
         finally:
+            if len(self._ended) == RECENT:
+                self._engine.hooks.forget(self._ended[0].id)
             self._ended.append(self._live.pop(id))
             self._requests.labels(record.state).inc()
             for kind in ("prompt", "cached", "completion"):

@@ -12,7 +12,9 @@ from tests.support import tiny
 from tests.support.command import SLOWLY, woodstar  # noqa: F401
 from tests.support.server import running, spawned, until
 from woodstar.runtime.server import serving
+from woodstar.runtime.server.monitor import RECENT
 from woodstar.runtime.server.settings import Settings
+from woodstar.traces.events import NO_REQUEST
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"messages": HELLO, "ignore_eos": True, "stream": True}
@@ -196,3 +198,12 @@ def test_a_port_in_use_is_named_before_the_model_is_looked_for(woodstar):  # noq
     with serving.listen(Settings(port=0)) as taken:
         port = taken.getsockname()[1]
         assert f":{port}: Address already in use" in woodstar("serve", "none", "--port", port).error
+
+
+def test_a_server_keeps_totals_only_for_the_requests_that_it_lists():
+    with running(tiny.safetensors(), {}) as server:
+        for _ in range(RECENT + 10):
+            server.chat("Hello", max_tokens=1)
+        until(lambda: not server.service.admission.tickets)
+        listed = {request["id"] for request in server.requests()}
+        assert server.service.engine.hooks.totals.by_request.keys() - {NO_REQUEST} == listed
