@@ -2,12 +2,32 @@
 
 from woodstar.runtime.replies.formats import FORMATS, ReplyFormat, detect
 from woodstar.runtime.replies.parser import ReplyParser
-from woodstar.runtime.replies.parts import Call, Part, Text, Thought, Tool
+from woodstar.runtime.replies.parts import (
+    INPUT,
+    Call,
+    CallBroken,
+    CallDelta,
+    CallProgress,
+    CallStart,
+    InputGrammar,
+    Part,
+    Piece,
+    Text,
+    Thought,
+    Tool,
+)
 
 __all__ = [
     "FORMATS",
+    "INPUT",
     "Call",
+    "CallBroken",
+    "CallDelta",
+    "CallProgress",
+    "CallStart",
+    "InputGrammar",
     "Part",
+    "Piece",
     "ReplyFormat",
     "ReplyParser",
     "Text",

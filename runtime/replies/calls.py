@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from woodstar.runtime.replies.formats import Calls, pieces, type_fields
-from woodstar.runtime.replies.parts import JSON_TYPES, Call, Text, Tool, as_json
+from woodstar.runtime.replies.parts import INPUT, JSON_TYPES, Call, Text, Tool, as_json
 
 NAME = r"[\w.\-/]+"
 MOST_FALSE_STARTS = 64  # each may search the rest of the text, and a model can write them in a loop
@@ -112,7 +112,10 @@ class _Reader:
         if not (isinstance(name, str) and re.fullmatch(NAME, name) and isinstance(arguments, dict)):
             raise ValueError
         json.dumps(arguments, allow_nan=False)  # which no client could read
-        return Call(name, arguments)
+        free_form = name in self._tools and self._tools[name].free_form
+        if free_form and not isinstance(arguments.get(INPUT), str):
+            raise ValueError
+        return Call(name, arguments, free_form=free_form)
 
     def _object(self) -> dict[str, Any]:
         self._match(_SPACE)

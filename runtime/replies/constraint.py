@@ -7,6 +7,7 @@ that spell a format's markers count as text here, and no other control token can
 import re
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -49,6 +50,21 @@ class _Vocabulary:
         return self._tokenizer.encode_shielded(_LEAD + self._shield(text))[self._lead :]
 
 
+@dataclass(frozen=True)
+class Compiled:
+    """A request's rules, ready to run. Each call makes one sample's constraint."""
+
+    make: Callable[[], Constraint]
+    sample_bytes: int
+
+    def __call__(self) -> Constraint:
+        return self.make()
+
+    def held_bytes(self, samples: int) -> int:
+        """The most memory that the constraints of this many samples hold together."""
+        return samples * self.sample_bytes
+
+
 class Constraints:
     """Made once for a model, since it holds a second form of the vocabulary."""
 
@@ -61,7 +77,7 @@ class Constraints:
             self._trie = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=stops)
             self._vocabulary.tokens.clear()
 
-    def compile(self, opening: Opening, rules: Rules) -> Callable[[], Constraint] | None:
+    def compile(self, opening: Opening, rules: Rules) -> Compiled | None:
         """What makes each sample's constraint, or None if the rules leave the model free."""
         span = self._format.reasoning
         budget = rules.thinking_budget if span and opening in ("free", "reasoning") else None
@@ -83,7 +99,7 @@ class Constraints:
             parser, ending = ReplyParser(self._format, opening), self._vocabulary(span.end.rstrip())
             return _Budgeted(guided, self._tokenizer, parser, budget, ending)
 
-        return constraint
+        return Compiled(constraint, (256 << 10) + 64 * len(repr(rules)) if matcher else 0)
 
 
 class _Guided:

@@ -13,7 +13,16 @@ from typing import Literal, TypeAlias
 
 from woodstar.runtime.replies.calls import read_calls
 from woodstar.runtime.replies.formats import Opening, ReplyFormat
-from woodstar.runtime.replies.parts import Part, Text, Thought, Tool
+from woodstar.runtime.replies.parts import (
+    Call,
+    CallDelta,
+    CallStart,
+    Part,
+    Piece,
+    Text,
+    Thought,
+    Tool,
+)
 
 # "between" is outside every span: at the start, and after reasoning or a marked answer.
 Place: TypeAlias = Literal["between", "reasoning", "text", "calls"]
@@ -73,7 +82,15 @@ class ReplyParser:
     def push(self, text: str) -> list[Part]:
         return self._take(text, last=False)
 
-    def finish(self) -> list[Part]:
+    def stream(self, text: str) -> list[Piece]:
+        """As `push`, with the progress of each call before the call itself."""
+        return _with_progress(self.push(text))
+
+    def finish_stream(self, *, cut_off: bool = False) -> list[Piece]:
+        return _with_progress(self.finish(cut_off=cut_off))
+
+    def finish(self, *, cut_off: bool = False) -> list[Part]:
+        """`cut_off`: whether something other than the model's own stop token ended the reply."""
         parts = self._take("", last=True)
         if self._calls:
             text = "".join(self._calls).removesuffix(self._answer_end)
@@ -125,3 +142,13 @@ class ReplyParser:
             return ""
         self.place, self._padding = exits.targets[match[0]]
         return text[end if self.place == "calls" else match.end() :]
+
+
+def _with_progress(parts: list[Part]) -> list[Piece]:
+    pieces: list[Piece] = []
+    for part in parts:
+        if isinstance(part, Call):
+            pieces += [CallStart(part.id, part.name, part.free_form)]
+            pieces += [CallDelta(part.id, part.payload)]
+        pieces.append(part)
+    return pieces
