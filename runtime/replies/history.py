@@ -41,6 +41,8 @@ class History:
         tools: Sequence[Tool] = (),
         think: bool | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        effort: str | None = None,
     ) -> list[int]:
         chat = list(_results_in_order([normalise(message, audio=False) for message in messages]))
         if self._format.call_id:
@@ -54,7 +56,9 @@ class History:
         if tools and not self._shows_tools:
             chat = self._with_tools_described(chat, tools)
         declared = [tool.declaration() for tool in tools if self._shows_tools]
-        return self._chat.encode(chat, tools=declared, think=think, template_kwargs=template_kwargs)
+        return self._chat.encode(
+            chat, tools=declared, think=think, effort=effort, template_kwargs=template_kwargs
+        )
 
     def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
         with suppress(WoodstarError):

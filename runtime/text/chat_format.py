@@ -7,7 +7,7 @@ typed into a message stays text. Only the template can open or close a turn.
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from woodstar.runtime.text.messages import Message, fold_system, map_arguments, 
 from woodstar.runtime.text.settings import read_templates
 from woodstar.runtime.text.shield import SHIELD
 from woodstar.runtime.text.template import Template
+from woodstar.runtime.text.thinking import Thinking
 from woodstar.runtime.text.tokenizer import Tokenizer
 from woodstar.traces.errors import WoodstarError
 
@@ -62,7 +63,7 @@ class ChatFormat:
     def turn_ends(self) -> frozenset[int]:
         """The stop ids, and the control token that closes a user's turn, such as gpt-oss's."""
         try:
-            text = self._render([{"role": "user", "content": _PROBE}], None, None, None)
+            text = self._render([{"role": "user", "content": _PROBE}], None, None, None, None)
             closing = self.tokenizer.encode_shielded(text.partition(_PROBE)[2])[:1]
         except WoodstarError:
             closing = []
@@ -74,10 +75,14 @@ class ChatFormat:
         *,
         tools: Sequence[Any] | None = None,
         think: bool | None = None,
+        effort: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The prompt for the next answer. `think=None` leaves thinking as the template has it."""
-        return self._encode(self._render(messages, tools, think, template_kwargs), messages)
+        """The prompt for the next answer. `think=None` leaves thinking as the template has it.
+
+        `effort` is one of `EFFORTS`, and selects the nearest level that the template has.
+        """
+        return self._encode(self._render(messages, tools, think, effort, template_kwargs), messages)
 
     def render(
         self,
@@ -85,10 +90,11 @@ class ChatFormat:
         *,
         tools: Sequence[Any] | None = None,
         think: bool | None = None,
+        effort: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """The text that `encode` encodes, for reading."""
-        return self._render(messages, tools, think, template_kwargs).replace(SHIELD, "")
+        return self._render(messages, tools, think, effort, template_kwargs).replace(SHIELD, "")
 
     def extend(
         self,
@@ -98,6 +104,7 @@ class ChatFormat:
         *,
         tools: Sequence[Any] | None = None,
         think: bool | None = None,
+        effort: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt that goes on from `ids`, which end with the transcript's last answer.
@@ -110,7 +117,7 @@ class ChatFormat:
             raise WoodstarError("a conversation can only go on after an answer")
         calls = transcript[-1].get("tool_calls")
         answer = {"role": "assistant", "content": _PROBE, "tool_calls": calls}
-        text = self._render([*transcript[:-1], answer, *new], tools, think, template_kwargs)
+        text = self._render([*transcript[:-1], answer, *new], tools, think, effort, template_kwargs)
         _, found, rest = text.partition(_PROBE)
         if not found:
             raise WoodstarError(f"{self._template(tools).origin} leaves out the model's answers")
@@ -139,6 +146,7 @@ class ChatFormat:
         messages: Sequence[Message],
         tools: Sequence[Any] | None,
         think: bool | None,
+        effort: str | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> str:
         template, extra = self._template(tools), template_kwargs or {}
@@ -146,7 +154,7 @@ class ChatFormat:
             raise WoodstarError("a chat needs at least one message")
         if taken := {"messages", "tools"} & set(extra):
             raise WoodstarError(f"template arguments cannot replace {taken.pop()!r}")
-        settings = {**self._defaults, **_thinking_switches(template.source, think)}
+        settings = {**self._defaults, **self._thinking.switches(think, effort)}
         chat = self._normalise(messages)
 
         def attempt() -> str:
@@ -189,20 +197,19 @@ class ChatFormat:
 
     def _shows_every_system(self, *roles: str) -> bool:
         chat = [{"role": role, "content": f"{_PROBE}{role}{i}"} for i, role in enumerate(roles)]
-        try:
-            text = self._template(None).render({**self._defaults, "messages": chat})
-        except WoodstarError:
-            return False
+        text = self._attempt(messages=chat)
         return all(message["content"] in text for message in chat if message["role"] == "system")
 
+    @cached_property
+    def _thinking(self) -> Thinking:
+        question = {"role": "user", "content": "?"}
+        return Thinking(self.source, partial(self._attempt, messages=[question]))
 
-def _thinking_switches(source: str, think: bool | None) -> dict[str, Any]:
-    if think is None:
-        return {}
-    switches: dict[str, Any] = {"enable_thinking": think, "thinking": think}
-    if not think and "enable_thinking" not in source:  # then the least effort is the nearest
-        switches["reasoning_effort"] = "none" if '"none"' in source else "low"
-    return switches
+    def _attempt(self, **variables: Any) -> str:
+        try:
+            return self._template(None).render({**self._defaults, **variables})
+        except WoodstarError:
+            return ""
 
 
 def _as_json(arguments: Any) -> str:
