@@ -16,6 +16,7 @@ from woodstar.kv.runs import Names, Run, digest_of, position_of, snapshot_in
 from woodstar.kv.shelf import MANIFEST, Shelf
 from woodstar.kv.snapshot import Snapshot
 from woodstar.kv.store import Manifest
+from woodstar.traces.atomic import TEMPORARY
 from woodstar.traces.errors import WoodstarError
 
 _ID_CHARACTERS = 12
@@ -70,7 +71,7 @@ def store_bytes(folder: Path) -> int:
 def damaged_in_store(folder: Path) -> tuple[int, list[Path]]:
     """Read every file. Returns how many there are, and those that fail their checksums."""
     paths = [Path(entry.path) for entry in Shelf(folder).entries()]
-    paths = [path for path in paths if path.suffix != files.TEMPORARY]
+    paths = [path for path in paths if path.suffix != TEMPORARY]
     return len(paths), [path for path in paths if not _intact(path) and path.exists()]
 
 

@@ -4,19 +4,20 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from functools import cache
 from io import FileIO
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from xxhash import xxh3_64_hexdigest
 
+from woodstar.traces.atomic import atomic_write
+
 T = TypeVar("T")
 
-TEMPORARY = ".tmp"
 LARGEST_SEALED = 256 << 20  # the companion of a million tokens takes about a quarter of this
 
 
@@ -42,11 +43,11 @@ def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
-def size_of(file: FileIO) -> int:
+def size_of(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size
 
 
-def read_into(file: FileIO, buffer: Any, offset: int) -> int:
+def read_into(file: BinaryIO, buffer: Any, offset: int) -> int:
     """Fill the buffer unless the file ends first. Returns the bytes read."""
     view, done = memoryview(buffer).cast("B"), 0
     while done < len(view) and (count := os.preadv(file.fileno(), [view[done:]], offset + done)):
@@ -54,32 +55,15 @@ def read_into(file: FileIO, buffer: Any, offset: int) -> int:
     return done
 
 
-def write_at(file: FileIO, buffer: Any, offset: int) -> None:
+def write_at(file: BinaryIO, buffer: Any, offset: int) -> None:
     view, done = memoryview(buffer).cast("B"), 0
     while done < len(view):
         done += os.pwrite(file.fileno(), view[done:], offset + done)
 
 
-@contextmanager
-def replacing(path: Path, *, durable: bool) -> Iterator[FileIO]:
-    """A new file that takes the place of `path` on success. The caller keeps other writers out."""
-    temporary = beside(path, TEMPORARY)
-    temporary.unlink(missing_ok=True)
-    try:
-        with create(temporary) as file:
-            yield file
-            if durable:
-                os.fsync(file)
-        temporary.replace(path)
-    except BaseException:
-        temporary.unlink(missing_ok=True)
-        raise
-    if durable:
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def replacing(path: Path, *, sync: bool) -> AbstractContextManager[BinaryIO]:
+    """A private file that takes the place of `path`. The caller's lock keeps other writers out."""
+    return atomic_write(path, mode=0o600, sync=sync, sole_writer=True)
 
 
 def seal(value: object) -> bytes:

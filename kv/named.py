@@ -13,6 +13,7 @@ from dataclasses import replace
 from glob import escape
 from io import FileIO
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,7 +102,7 @@ class NamedFile:
             snapshots = {at: new.snapshots[at] for at in lengths if at in new.snapshots}
             for length in lengths - snapshots.keys():
                 snapshots[length] = xxh3_64_intdigest(carried[length].data)
-                self.snapshot(snapshots[length]).write(carried[length], durable=True)
+                self.snapshot(snapshots[length]).write(carried[length], sync=True)
                 written += Snapshot.file_bytes(carried[length])
             new = replace(new, checksums=checksums, snapshots=snapshots)
         except OSError as error:
@@ -170,15 +171,15 @@ class NamedFile:
     def _write_companion(self, new: Companion) -> int:
         sealed = b"" if self.compressed else files.seal(new)
         if sealed:
-            with files.replacing(files.beside(self.path, companion.SUFFIX), durable=True) as file:
-                files.write_at(file, sealed, 0)
+            with files.replacing(files.beside(self.path, companion.SUFFIX), sync=True) as file:
+                file.write(sealed)
         self.found.companion, self.found.adopted = new, False
         return len(sealed)
 
-    def _repack(self, plain: FileIO, new: Companion) -> int:
+    def _repack(self, plain: BinaryIO, new: Companion) -> int:
         """Replace the file at `path` with one that is locked before it gets the name."""
         with ExitStack() as on_failure:
-            with files.replacing(self.path, durable=True) as file:
+            with files.replacing(self.path, sync=True) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 locked = on_failure.enter_context(FileIO(os.dup(file.fileno())))
                 packed.pack(plain, files.seal(new), file)

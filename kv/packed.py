@@ -9,6 +9,7 @@ import struct
 import tempfile
 from io import FileIO
 from pathlib import Path
+from typing import BinaryIO
 
 import zstandard
 
@@ -32,12 +33,11 @@ def working_file(folder: Path) -> FileIO:
     return tempfile.TemporaryFile(buffering=0, dir=parent)
 
 
-def pack(plain: FileIO, companion: bytes, packed: FileIO) -> None:
+def pack(plain: BinaryIO, companion: bytes, packed: BinaryIO) -> None:
     plain.seek(0)
-    with open(packed.fileno(), "wb", closefd=False) as output:
-        output.write(_SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(companion)) + companion)
-        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        compressor.copy_stream(plain, output, size_of(plain), _CHUNK, _CHUNK)
+    packed.write(_SKIPPABLE.pack(_SKIPPABLE_MAGIC, len(companion)) + companion)
+    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+    compressor.copy_stream(plain, packed, size_of(plain), _CHUNK, _CHUNK)
 
 
 def unpack(packed: FileIO, plain: FileIO, folder: Path) -> bytes | None:

@@ -7,9 +7,8 @@ takes little memory and leaves the engine's threads alone.
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from io import FileIO
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +33,7 @@ def buffer_bytes(layout: StateLayout) -> int:
 
 @dataclass(frozen=True, slots=True)
 class RecordFile:
-    file: FileIO
+    file: BinaryIO
     header: Header
     start: int = HEADER_BYTES  # where the first record lies
 

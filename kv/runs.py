@@ -144,7 +144,7 @@ class Run:
         """Not synced: a run that a power cut tears fails its checksums, and is written again."""
         start = header.pack(len(prints)) + bytes.fromhex(parent).ljust(DIGEST_BYTES, b"\0")
         table = np.empty(len(prints), _ENTRY)
-        with files.replacing(path, durable=False) as file:
+        with files.replacing(path, sync=False) as file:
             checksums = RecordFile(file, header, _TABLE + table.nbytes).write(0, rows)
             table["fingerprint"] = prints
             table["checksum"] = np.array(checksums, np.uint64) ^ _binding(path, start, prints)

@@ -18,6 +18,7 @@ from platformdirs import user_cache_path
 
 from woodstar.kv import files
 from woodstar.kv.runs import NAME
+from woodstar.traces.atomic import TEMPORARY
 
 MANIFEST = "model"
 _SPACE = re.compile("[0-9a-f]{32}")
@@ -102,7 +103,7 @@ class Shelf:
         used = sum(entry.bytes for entry in entries)
         target = target if used > limit else used
         for entry in entries:
-            abandoned = entry.path.endswith(files.TEMPORARY) or entry.used_ns < before_ns
+            abandoned = entry.path.endswith(TEMPORARY) or entry.used_ns < before_ns
             if abandoned or (used > target and entry.path not in kept):
                 Path(entry.path).unlink(missing_ok=True)
                 used -= entry.bytes

@@ -30,8 +30,8 @@ class Snapshot:
     def file_bytes(values: NDArray[np.float32]) -> int:
         return _START + values.nbytes
 
-    def write(self, values: NDArray[np.float32], *, durable: bool) -> None:
-        with replacing(self.path, durable=durable) as file:
+    def write(self, values: NDArray[np.float32], *, sync: bool) -> None:
+        with replacing(self.path, sync=sync) as file:
             write_at(file, _MAGIC + xxh3_64(values.data, self.seed).digest(), 0)
             write_at(file, values, _START)
 

@@ -152,7 +152,7 @@ class Store:
         with self._shelf.locked():
             if not snapshot.path.exists():
                 self._make_room(Snapshot.file_bytes(values), visit)
-                snapshot.write(values, durable=False)
+                snapshot.write(values, sync=False)
                 visit.bytes += Snapshot.file_bytes(values)
             visit.through(snapshot.path)
 
@@ -164,8 +164,8 @@ class Store:
         with suppress(OSError), files.open_plain(self._space / MANIFEST) as file:
             if file.read(len(self._manifest)) == self._manifest:
                 return
-        with files.replacing(self._space / MANIFEST, durable=False) as file:
-            files.write_at(file, self._manifest, 0)
+        with files.replacing(self._space / MANIFEST, sync=False) as file:
+            file.write(self._manifest)
 
 
 def _follow(names: Names, start: int, visit: _Pass) -> int:

@@ -6,7 +6,6 @@ so a stale or damaged one is never used. A cache that cannot be written costs on
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,8 @@ from typing import NamedTuple
 
 import platformdirs
 import xxhash
+
+from woodstar.traces.atomic import TEMPORARY, atomic_write
 
 MOST_ENTRIES = 64  # nothing says when a model is deleted, so the least recently used go
 
@@ -32,7 +33,8 @@ def remember(
     name = f"{kind}-{xxhash.xxh3_128_hexdigest(repr(key).encode())}"
     folder = platformdirs.user_cache_path("woodstar") / "derived" / name
     with suppress(OSError):
-        saved = {path.name: path.read_bytes() for path in folder.iterdir()}
+        whole = (path for path in folder.iterdir() if path.suffix != TEMPORARY)
+        saved = {path.name: path.read_bytes() for path in whole}
         if saved.pop("checksum", None) == _checksum(saved):
             with suppress(OSError):
                 os.utime(folder)
@@ -51,10 +53,9 @@ def _checksum(files: Mapping[str, bytes]) -> bytes:
 
 def _save(folder: Path, files: Mapping[str, bytes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-        for name, content in files.items():  # another process may be reading the same entry
-            Path(staging, name).write_bytes(content)
-            Path(staging, name).replace(folder / name)
+    for name, content in files.items():  # another process may be reading the same entry
+        with atomic_write(folder / name, sync=False) as file:
+            file.write(content)
     with suppress(OSError):  # another process may be removing them too
         others = sorted(set(folder.parent.iterdir()) - {folder}, key=os.path.getmtime, reverse=True)
         for entry in others[MOST_ENTRIES - 1 :]:

@@ -1,0 +1,62 @@
+"""Publishing a file atomically: its name leads to all of it, or to what was there before."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+TEMPORARY = ".tmp"
+
+
+@contextmanager
+def atomic_write(
+    path: Path,
+    *,
+    mode: int = 0o666,
+    sync: bool = True,
+    overwrite: bool = True,
+    sole_writer: bool = False,
+) -> Iterator[BinaryIO]:
+    """A new file that is published as `path` when the block ends, and removed if the block raises.
+
+    A `sole_writer` keeps other writers out itself. It always uses the same temporary name, so it
+    clears away what a killed writer left.
+    """
+    stem = path.name if sole_writer else f"{path.name[:48]}.{os.urandom(4).hex()}"
+    temporary = path.with_name(stem + TEMPORARY)
+    temporary.unlink(missing_ok=True)
+    try:
+        with open(temporary, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            publish(file, path, sync=sync, overwrite=overwrite)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def publish(file: IO[Any], path: Path, *, sync: bool = True, overwrite: bool = True) -> None:
+    """Move a finished, still open file to `path`. With `sync`, it then survives a power cut.
+
+    Without `overwrite`, a name that is taken raises FileExistsError and both files stay.
+    """
+    file.flush()
+    if sync:
+        os.fsync(file.fileno())
+    finished = Path(file.name)
+    if not overwrite:
+        with suppress(OSError):  # FAT has no hard links, so only the check below guards it.
+            path.hardlink_to(finished)
+        if os.path.lexists(path) and not os.path.samestat(path.lstat(), finished.stat()):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+    finished.replace(path)
+    if not overwrite:
+        finished.unlink(missing_ok=True)  # A rename onto a link to the same file keeps both names.
+    if sync:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
