@@ -1,6 +1,7 @@
 """What a checkpoint's headers say about its model: enough to plan memory, and to refuse it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from woodstar.kv.layout import StateLayout
@@ -9,7 +10,7 @@ from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.checkpoint import collector_paused
-from woodstar.runtime.models.config import GGUF_KEYS, Config
+from woodstar.runtime.models.config import GGUF_FIXED, GGUF_KEYS, Config
 from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.model import Model
@@ -25,6 +26,8 @@ class Architecture:
         self._family, self._config = family, config
         check_quantisation(config)
         config.choice("hidden_act", (family.activation,))
+        for key, value in (GGUF_FIXED if config.gguf else {"is_causal": True}).items():
+            config.choice(key, (value,))
         if config.layers > len(checkpoint.tensors):
             raise config.refuse("num_hidden_layers", "the number of layers in the weights")
         self._weights = partial(Weights, checkpoint, join_scales(checkpoint), family.names)
@@ -105,6 +108,7 @@ def recognise(checkpoint: Checkpoint) -> tuple[Family, Config]:
     if gguf:
         own = {key.removeprefix(f"{name}."): value for key, value in values.items()}
         config = Config(checkpoint.name, own, True, {**GGUF_KEYS, **family.gguf_keys}, f"{name}.")
+        config = replace(config, values={**own, **family.repair(config, checkpoint.tensors)})
     else:
         inner = Config(checkpoint.name, values, False, {}).section(family.section).values
         merged = {**family.defaults, **values, **inner}

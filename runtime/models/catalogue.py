@@ -4,10 +4,10 @@ A role is a tensor's name in GGUF, such as `attn_q.weight`; a family's table giv
 Nothing here reads a weight.
 """
 
-import re
 from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from operator import add
 from typing import Self, TypeAlias
 
@@ -18,7 +18,6 @@ from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.traces.errors import WoodstarError
 
 ExpertExtents: TypeAlias = list[tuple[Extent, ...]]  # gate, up and down, then any scales
-_LAYER = re.compile(r"(?:blk|[\w.]*layers)\.(\d+)\.")
 
 
 @dataclass
@@ -65,8 +64,11 @@ class Catalogue:
             if role in self._names
             else (self._names.get(stem, ()), f".{suffix}")
         )
-        prefixes = [""] if self.layer < 0 else [p.format(self.layer) for p in self._names["blk"]]
-        return [prefix + name + ending for prefix in prefixes for name in names]
+        return [prefix + name + ending for prefix in self._prefixes() for name in names]
+
+    def _prefixes(self) -> list[str]:
+        patterns = ("blk.{}.",) if self.checkpoint.kind == "gguf" else self._names["blk"]
+        return [""] if self.layer < 0 else [pattern.format(self.layer) for pattern in patterns]
 
     def _refuse(self, name: str, fault: str) -> WoodstarError:
         return WoodstarError(f"{self.checkpoint.name}: the tensor {name} {fault}")
@@ -142,16 +144,20 @@ class Catalogue:
         return list(map(self._find(names, (count, *shape)).item, range(count)))
 
     def ignore(self, *roles: str) -> None:
-        """Accept these tensors' weights and biases, if the file has them, without using them."""
-        for role in roles:
-            self.tally.names.update(self._candidates(f"{role}.weight"))
-            self.tally.names.update(self._candidates(f"{role}.bias"))
+        """Accept these tensors, if the file has them, without using them."""
+        self.tally.names.update(name for role in roles for name in self._candidates(role))
+
+    def predicts_ahead(self) -> bool:
+        """Whether this layer is for multi-token prediction, as its first projection shows."""
+        return "nextn.eh_proj.weight" in self
 
     def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
         """A tensor that no layer asked for is arithmetic that would be silently left out."""
+        if self.checkpoint.kind != "gguf":  # Old files hold what every reader derives instead.
+            for layer in range(layers):
+                self.of_layer(layer).ignore("rope_freqs.weight")
+        for extra in takewhile(Catalogue.predicts_ahead, map(self.of_layer, count(layers))):
+            ignored += tuple(extra._prefixes())
         for name in sorted(self._tensors.keys() - self.tally.names):
-            layer = _LAYER.match(name)
-            predicts_ahead = layer is not None and int(layer[1]) >= layers
-            derived = name.endswith("rotary_emb.inv_freq")
-            if not (predicts_ahead or derived or name.startswith(ignored)):
+            if not name.startswith(ignored):
                 raise self._refuse(name, "has no place in this architecture")

@@ -19,6 +19,16 @@ GGUF_KEYS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
 }
+# llama.cpp applies these to any architecture, and Woodstar computes only these values.
+GGUF_FIXED = {
+    "attention.causal": True,
+    "attention.key_length_swa": None,
+    "attention.temperature_scale": None,
+    "prism.hadamard.version": None,
+    "rope.dimension_count_swa": None,
+    "rope.scale_linear": 1.0,
+    "rope.scaling.attn_factor": 1.0,
+}
 # Counts that set time or memory, and that no tensor's shape confirms. Each is far above real use.
 MOST = {"hc_sinkhorn_iters": 1000, "index_topk": 2**20, "sliding_window": 2**24}
 # Float32 holds the product of any number within these and an ordinary activation.
@@ -84,6 +94,11 @@ class Config:
         if not isinstance(values, dict):
             raise self.refuse(key, "an object")
         return replace(self, values=values, aliases={}, prefix=f"{self.prefix}{key}.")
+
+    @property
+    def rope_key(self) -> str:
+        """The section that describes the rotation. An empty `rope_scaling` counts as absent."""
+        return "rope_parameters" if self.get("rope_scaling", {}) == {} else "rope_scaling"
 
     @property
     def hidden(self) -> int:

@@ -1,6 +1,6 @@
 """What a family's file provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from woodstar.runtime.models.config import Config
@@ -20,3 +20,5 @@ class Family:
     section: str = ""  # where a multimodal config.json keeps the language model's settings
     extensions: tuple[str, ...] = ()  # loaded before the weights, so that the budget counts them
     ignored: tuple[str, ...] = ()  # how the names of tensors that are never used begin
+    # Corrects a GGUF's settings, given its tensors' names, where published files misstate them.
+    repair: Callable[[Config, Collection[str]], Mapping[str, object]] = lambda config, names: {}

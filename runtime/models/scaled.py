@@ -66,6 +66,8 @@ def join_scales(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     for ending, of_weights, joined in _ENDINGS:
         for name in [name for name in tensors if name.endswith(ending)]:
             stem = name.removesuffix(ending)
+            if of_weights != joined and stem + joined in tensors:
+                continue  # Joining would hide that tensor, so the pair is left to be refused.
             if name in tensors and (weights := tensors.pop(stem + of_weights, None)):
                 tensors.pop(f"{stem}.weight_shape", None)
                 tensors[stem + joined] = _join(checkpoint.name, weights, tensors.pop(name))

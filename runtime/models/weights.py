@@ -44,6 +44,8 @@ COMMON_NAMES: Names = {
     "attn_v": "self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
+    "nextn.eh_proj": "eh_proj",
+    "rope_freqs.weight": "self_attn.rotary_emb.inv_freq",
 }
 MLP_NAMES: Names = {  # as most of transformers' families have them
     "ffn_gate": "mlp.gate_proj",
@@ -179,7 +181,7 @@ class Weights(Catalogue):
     def part(self, role: str, *shape: int, bias: bool = False) -> Part:
         """A linear map. It has a bias if the file holds one; `bias` says that it must."""
         tensor = self.tensor(f"{role}.weight", *shape)
-        biased = bias or f"{role}.bias" in self
+        biased = bias or (len(shape) == 2 and role != "token_embd" and f"{role}.bias" in self)
         return Part(self._keep(tensor), self.floats(f"{role}.bias", shape[0]) if biased else None)
 
     def stack(self, *parts: Part, exact: bool = False) -> Matrix:

@@ -70,7 +70,7 @@ def _require(found: Survey, key: str, expressible: bool) -> None:
 
 
 def _rope(found: Survey) -> dict[str, Any]:
-    name = "rope_scaling" if "rope_scaling" in found.config else "rope_parameters"
+    name = found.config.rope_key
     read = {key.removeprefix(f"{name}."): value for key, value in found.settings.items()}
     values = {"rope_theta": found.settings[f"{name}.rope_theta"]}
     if read.get("rope_type", read.get("type")) == "yarn":

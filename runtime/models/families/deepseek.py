@@ -1,6 +1,6 @@
 """DeepSeek V2, V3 (so Kimi K2, K2.5, Moonlight) and V3.2: latent attention and shared experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from woodstar.runtime.backends.base import Router
@@ -56,6 +56,8 @@ V3_DEFAULTS = {
     "topk_group": 4,
 }
 _GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
+# For V2 and for V3: the width, experts and experts in use, and how many of the 8 groups are used.
+_GROUPS_USED = (([5120, 160, 6], 3), ([7168, 256, 8], 4))
 _OUTERMOST = ("blk", "token_embd", "output_norm", "output")
 
 
@@ -78,9 +80,8 @@ def sigmoid_router(config: Config, layer: Weights, experts: int) -> Router:
 
 
 def _gguf_router(config: Config, layer: Weights, experts: int) -> Router:
-    """V2, V3 and GLM share one architecture. GLM's files may name no gating: their bias tells."""
-    unnamed = GGUF_SIGMOID if "exp_probs_b.bias" in layer else _GGUF_SOFTMAX
-    if config.get("expert_gating_func", unnamed) != _GGUF_SOFTMAX:
+    """V2, V3 and GLM share one architecture."""
+    if config.get("expert_gating_func") != _GGUF_SOFTMAX:
         return sigmoid_router(config, layer, experts)
     normalise = config.flag("norm_topk_prob")
     return read_router(config, layer, experts, "softmax", normalise=normalise, group_score_terms=1)
@@ -138,6 +139,17 @@ def _gguf(config: Config, weights: Weights) -> Decoder:
     return latent_decoder(config, weights, _gguf_router)
 
 
+def _repair(config: Config, names: Collection[str]) -> dict[str, object]:
+    """GLM's files may name no gating, and DeepSeek's early ones no groups of experts."""
+    biased = any(name.endswith("exp_probs_b.bias") for name in names)
+    unstated = {"expert_gating_func": GGUF_SIGMOID if biased else _GGUF_SOFTMAX}
+    shape = [config.get(key) for key in ("hidden_size", "n_routed_experts", "num_experts_per_tok")]
+    for known, used in _GROUPS_USED:
+        if shape == known and "n_group" not in config:
+            unstated |= {"expert_group_count": 8, "expert_group_used_count": used}
+    return {key: value for key, value in unstated.items() if key not in config}
+
+
 V2 = Family("deepseek_v2", _v2, NAMES, GGUF_KEYS, {"n_shared_experts": 2, "rms_norm_eps": 1e-6})
 V3 = Family("deepseek_v3", v3, NAMES, GGUF_KEYS, V3_DEFAULTS)
 V32 = Family("deepseek_v32", _v32, NAMES, GGUF_KEYS, V3_DEFAULTS)
@@ -150,7 +162,7 @@ K25 = replace(
     section="text_config",
     ignored=("vision_tower.", "mm_projector."),
 )
-GGUF = Family("deepseek2", _gguf, NAMES, GGUF_KEYS)
+GGUF = Family("deepseek2", _gguf, NAMES, GGUF_KEYS, repair=_repair)
 
 MODEL_TYPES = {
     "deepseek_v2": V2,

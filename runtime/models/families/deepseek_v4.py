@@ -1,5 +1,6 @@
 """DeepSeek V4: compressed attention, hyper-connections, and hash routing in the first layers."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -130,7 +131,7 @@ def _rope(config: Config, *, compressed: bool) -> Rope:
         values = {k: v for k, v in config.values.items() if compressed or ".scaling." not in k}
         values |= {"rope.freq_base": theta, "rope.scaling.yarn_attn_factor": 1.0}
         return read_rope(replace(config, values=values), "qk_rope_head_dim")
-    given = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    given = config.section(config.rope_key)
     if "main" in given:  # as transformers saves them
         own = dict(given.section("compress" if compressed else "main").values)
     else:
@@ -177,6 +178,11 @@ def build(config: Config, weights: Weights) -> Decoder:
     return HyperDecoder(config, weights, block)
 
 
+def _repair(config: Config, names: Collection[str]) -> dict[str, object]:
+    """Published files announce a multi-token prediction layer, but neither hold nor count it."""
+    return {} if any(".nextn." in name for name in names) else {"nextn_predict_layers": 0}
+
+
 V4 = Family(
     "deepseek_v4",
     build,
@@ -185,6 +191,7 @@ V4 = Family(
     DEFAULTS,
     extensions=("hyper", "compression"),
     ignored=("mtp.", "model.mtp."),
+    repair=_repair,
 )
 MODEL_TYPES = {"deepseek_v4": V4}
 GGUF_ARCHITECTURES = {"deepseek4": V4}

@@ -74,6 +74,8 @@ def build(config: Config, weights: Weights) -> Decoder:
     if config.gguf:
         config = replace(config, values={**_GGUF_DEFAULTS, **config.values})
     rope, sliding = read_rope(config, "head_dim"), _sliding(config)
+    config.choice("rope.dimension_count", (rope.width,))
+    config.choice("rope.freq_base_swa", (config.get("rope_theta"),))
     experts, inner = config.count("num_local_experts"), config.count("intermediate_size")
     gate = Gate(config.number("swiglu_limit", 7.0), config.number("swiglu_alpha", 1.702), 1.0)
 

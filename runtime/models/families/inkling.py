@@ -44,7 +44,12 @@ NAMES: Names = {
     "ffn_gate_up_shexp.weight": "mlp.shared_experts.shared_w13_weight",
     "ffn_down_shexp.weight": "mlp.shared_experts.shared_w2_weight",
 }
-JSON_KEYS = {"conv_kernel_size": "sconv_kernel_size", "max_position_embeddings": "model_max_length"}
+JSON_KEYS = {
+    "conv_kernel_size": "sconv_kernel_size",
+    "logits_mup_width_multiplier": "embedding_multiplier",
+    "max_position_embeddings": "model_max_length",
+    "sliding_window_size": "sliding_window",
+}
 DEFAULTS = {
     "audio_token_id": 200053,
     "conv_kernel_size": 4,

@@ -108,7 +108,8 @@ def _delta(config: Config, layer: Weights) -> DeltaAttention:
         first = layer.part(f"{role}_a", width, hidden)
         return Projection(first, layer.matrix(f"{role}_b", inner, width))
 
-    rate, bias = read_rate(config, layer, heads), layer.vector("ssm_dt.bias", inner)
+    rate = read_rate(config, layer, heads, padded=not config.gguf)  # Kimi K3's files pad it.
+    bias = layer.vector("ssm_dt.bias", inner)
     if "ssm_conv1d.weight" in layer:
         taps = [layer.floats("ssm_conv1d.weight", 3 * inner, positions)]
     else:

@@ -40,6 +40,7 @@ def _decoder(
 ) -> Decoder:
     experts = config.count("num_experts")
     rope = read_rope(config, "head_dim", config.hidden // config.count("num_attention_heads"))
+    config.choice("rope.dimension_count", (rope.width,))
 
     def block(layer: Weights) -> Block:
         if "ffn_gate.weight" in layer:
@@ -64,6 +65,7 @@ def _qwen3(config: Config, weights: Weights) -> Decoder:
 
 def _olmoe(config: Config, weights: Weights) -> Decoder:
     config.choice("clip_qkv", (None,))
+    config.choice("sliding_window", (None,))
     return _decoder(
         config,
         weights,

@@ -43,9 +43,9 @@ def read_sizes(config: Config, key_width: str, taps: str) -> tuple[int, int]:
     return config.count(key_width), config.count(taps)
 
 
-def read_rate(config: Config, weights: Weights, heads: int) -> Array:
+def read_rate(config: Config, weights: Weights, heads: int, *, padded: bool = False) -> Array:
     """Safetensors hold the log of each head's rate of decay, and GGUF its negative."""
-    length = max(weights.tensor("ssm_a").shape[0], heads)  # Kimi K3 pads it
+    length = max(weights.tensor("ssm_a").shape[0], heads) if padded else heads
     stored = weights.floats("ssm_a", length)[:heads]
     return weights.array(-stored if config.gguf else np.exp(stored))
 

@@ -10,7 +10,10 @@ from woodstar.runtime.models.layers.rope import Rope
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 
-ROLES = ("indexer.attn_k", "indexer.proj", "indexer.attn_q_b", "indexer.k_norm")
+ROLES = (
+    *(f"indexer.{name}.weight" for name in ("attn_k", "proj", "attn_q_b", "k_norm")),
+    "indexer.k_norm.bias",
+)
 
 
 class Indexer:

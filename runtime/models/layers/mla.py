@@ -61,7 +61,7 @@ class LatentAttention(Attention):
         if "attn_k_b.weight" in weights or "attn_v_b.weight" in weights:
             self.into_latent = weights.matrix("attn_k_b", heads, rank, plain)
             self.out_of_latent = weights.matrix("attn_v_b", heads, value, rank)
-            weights.ignore("attn_kv_b")
+            weights.ignore("attn_kv_b.weight")  # Some files keep it beside its two halves.
         else:
             self.into_latent, self.out_of_latent = weights.split_heads(
                 "attn_kv_b", heads, plain, value, rank

@@ -54,10 +54,8 @@ def read_rope(
         raise config.refuse(key, "even and at most 4096")
     if config.gguf:
         rope = replace(config, aliases=GGUF_KEYS)
-        config.choice("attention.temperature_scale", (None,))
-        config.choice("rope.scaling.attn_factor", (1.0,))
     else:
-        rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+        rope = config.section(config.rope_key)
         for unknown in sorted(rope.values.keys() - _KNOWN):
             rope.choice(unknown, (None,))
     for settings in (config, rope):
@@ -66,16 +64,18 @@ def read_rope(
     frequencies = theta ** -(np.arange(0, width, 2) / width)
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", ("default", "none", "yarn"))
     if kind == "yarn":
-        return _yarn(rope, frequencies, theta, config.count("max_position_embeddings"))
+        return _yarn(config, rope, frequencies, theta)
     if kind == "default":
         rope.choice("factor", (1.0,))  # GGUF takes a factor with no type to mean linear scaling
     return Rope(frequencies.astype(np.float32))
 
 
-def _yarn(rope: Config, frequencies: NDArray[np.float64], theta: float, context: int) -> Rope:
+def _yarn(config: Config, rope: Config, frequencies: NDArray[np.float64], theta: float) -> Rope:
     """Slow pairs turn `factor` times slower, fast pairs are kept, and those between are blended."""
     rope.choice("extrapolation_factor", (1.0,))
+    context = config.count("max_position_embeddings")
     trained = rope.count("original_max_position_embeddings", context)
+    config.choice("original_max_position_embeddings", (trained,))  # The references disagree.
     factor = rope.number("factor", context / trained)
     pairs = len(frequencies)
 

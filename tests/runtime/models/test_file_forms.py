@@ -10,6 +10,7 @@ import pytest
 from tests.support import tiny, tiny_gguf
 from tests.support.bare import Bare, prompt, reference_logits, reference_model
 from tests.support.tiny import write_gguf
+from woodstar.runtime.models.families import deepseek
 
 IDS = prompt(70)
 
@@ -71,10 +72,32 @@ def test_early_gguf_of_mixtral_has_a_tensor_for_each_expert(tmp_path):
 def test_layers_for_multi_token_prediction_are_ignored(tmp_path):
     longer = tiny.config("deepseek_v3", num_hidden_layers=4)
     tensors, plain = tiny.weights(longer), tiny.safetensors("deepseek_v3")
+    tensors["model.layers.3.eh_proj.weight"] = np.ones((64, 128), np.float32)
     config = tiny.config("deepseek_v3", num_nextn_predict_layers=1)
     assert_matches(tiny.write_safetensors(tmp_path / "model", config, tensors), plain)
     extra = {"nextn_predict_layers": 1}
     assert_matches(write_gguf(tmp_path / "m.gguf", longer, tensors, "F32", metadata=extra), plain)
+
+
+def test_a_gguf_of_deepseek_v4_that_announces_a_prediction_layer_runs_every_layer(tmp_path):
+    config, extra = tiny.config("deepseek_v4"), {"nextn_predict_layers": 1}
+    path = write_gguf(tmp_path / "m.gguf", config, tiny.weights(config), "F32", metadata=extra)
+    assert_matches(path, tiny.safetensors("deepseek_v4"))
+
+
+def test_early_gguf_of_deepseek_v3_gets_its_groups_of_experts(tmp_path, monkeypatch):
+    monkeypatch.setattr(deepseek, "_GROUPS_USED", [([64, 24, 3], 2)])
+    options = {"n_routed_experts": 24, "n_group": 8}
+    config = tiny.config("deepseek_v3", **options)
+    unlisted = {"expert_group_count": None, "expert_group_used_count": None}
+    path = write_gguf(tmp_path / "m.gguf", config, tiny.weights(config), "F32", metadata=unlisted)
+    assert_matches(path, tiny.safetensors("deepseek_v3", **options))
+
+
+def test_an_empty_rope_scaling_leaves_the_rotation_to_rope_parameters():
+    rope = {"rope_type": "default", "rope_theta": 90.0}
+    folder = tiny.safetensors("qwen3_moe", rope_scaling={}, rope_parameters=rope)
+    assert_matches(folder, folder)
 
 
 @pytest.mark.parametrize("family", tiny.GGUF_FAMILIES)

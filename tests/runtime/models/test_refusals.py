@@ -11,7 +11,6 @@ import pytest
 from tests.support import tiny
 from tests.support.bare import Bare, ints, reference_model
 from tests.support.families.latent import YARN
-from tests.support.tiny import write_gguf
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.models import describe
 from woodstar.traces.errors import WoodstarError
@@ -73,6 +72,9 @@ def test_describing_reads_no_weight(family, make, monkeypatch):
         ("deepseek_v32", {"index_topk": 10**9}, "index_topk is 1000000000"),
         ("gpt_oss", {"sliding_window": 10**9}, "sliding_window is 1000000000"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv is 8.0"),
+        ("olmoe", {"sliding_window": 20}, "sliding_window is 20"),
+        ("mixtral", {"is_causal": False}, "is_causal is False"),
+        ("deepseek_v3", {"original_max_position_embeddings": 64}, "embeddings is 64"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 4}, "layer_types is"),
         ("gpt_oss", {"sliding_window": 0}, "sliding_window is 0"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types is ['dense']"),
@@ -86,20 +88,26 @@ def test_a_setting_is_refused_by_name(family, config, naming):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"),
+    ("family", "key", "value"),
     [
-        ("expert_gating_func", 4),
-        ("rope.scaling.type", "longrope"),
-        ("attention.temperature_scale", 0.1),
-        ("attention.kv_lora_rank", None),
+        ("deepseek_v3", "expert_gating_func", 4),
+        ("deepseek_v3", "rope.scaling.type", "longrope"),
+        ("deepseek_v3", "attention.temperature_scale", 0.1),
+        ("deepseek_v3", "attention.kv_lora_rank", None),
+        ("mixtral", "rope.scale_linear", 4.0),
+        ("qwen3_moe", "attention.causal", False),
+        ("qwen3_moe", "rope.dimension_count", 16),
+        ("gpt_oss", "rope.freq_base_swa", 90.0),
+        ("gpt_oss", "rope.dimension_count_swa", 8),
     ],
 )
-def test_a_gguf_setting_is_refused_by_its_own_name(key, value, tmp_path):
-    config = tiny.config("deepseek_v3")
-    path = write_gguf(
-        tmp_path / "m.gguf", config, tiny.weights(config), "F32", metadata={key: value}
-    )
-    assert_refused(open_checkpoint(path), f"deepseek2.{key} is")
+def test_a_gguf_setting_is_refused_by_its_own_name(family, key, value):
+    key = f"{tiny.SPECS[family].gguf.architecture}.{key}"
+    assert_refused(altered(tiny.gguf(family), {key: value}), f"{key} is")
+
+
+def test_weights_that_a_transform_has_rotated_are_refused():
+    assert_refused(altered(tiny.gguf(), {"prism.hadamard.version": 1}), "hadamard.version is 1")
 
 
 def test_a_dense_llama_is_refused_for_its_lack_of_experts():
