@@ -48,6 +48,7 @@ class Architecture:
         self.id_routed = [mixture.layer for mixture in self._outline.mixtures if mixture.hashed]
         self.audio = self._outline.audio.format if self._outline.audio else None
         self.formats = frozenset(tally.formats)
+        self.extensions = frozenset(tally.extensions)
         self.expert_extents = tally.experts
         self.dense_extents = tally.pageable  # what a layer would give up if it were paged
         # The most that weights other than routed experts take, while loading or afterwards.
@@ -82,7 +83,7 @@ class Architecture:
             if progress:
                 progress("load", done, total)
 
-        for name in self._family.extensions:
+        for name in sorted(self.extensions):  # before the weights, so that the budget counts them
             backend.extension(name)
         weights = self._weights(backend.precision, backend, report, self._tally.pooled_bytes, ring)
         decoder = self._family.build(self._config, weights)

@@ -26,6 +26,7 @@ class Tally:
 
     names: set[str] = field(default_factory=set)
     formats: set[str] = field(default_factory=lambda: {"F32"})
+    extensions: set[str] = field(default_factory=set)
     kept_bytes: int = 0
     pooled_bytes: int = 0  # the share of those in small matrices, which lie in one buffer
     transient_bytes: int = 0  # the most that loading holds for a moment beside what it keeps

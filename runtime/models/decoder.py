@@ -69,6 +69,7 @@ class Decoder:
         tied = "output.weight" not in weights and config.flag("tie_word_embeddings", config.gguf)
         output = weights.part("token_embd" if tied else "output", self.vocabulary, self.hidden)
         self._resident_table = output.stored.data if tied else None
+        self.row_bytes_on_disk = 0 if tied else self._table.extent.length // self.vocabulary
         self.output = weights.stack(output)
 
         layers = [block.feed_forward for block in self.blocks]

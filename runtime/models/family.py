@@ -18,7 +18,6 @@ class Family:
     json_keys: Mapping[str, str] = field(default_factory=dict)  # a shared key to this family's own
     activation: str = "silu"  # the one `hidden_act` that it computes
     section: str = ""  # where a multimodal config.json keeps the language model's settings
-    extensions: tuple[str, ...] = ()  # loaded before the weights, so that the budget counts them
     ignored: tuple[str, ...] = ()  # how the names of tensors that are never used begin
     # Corrects a GGUF's settings, given its tensors' names, where published files misstate them.
     repair: Callable[[Config, Collection[str]], Mapping[str, object]] = lambda config, names: {}

@@ -107,6 +107,7 @@ class Weights(Catalogue):
         return shifted
 
     def extension(self, name: str) -> Any:
+        self.tally.extensions.add(name)
         return self._backend and self._backend.extension(name)
 
     def reserve(self, kept: int, transient: int = 0) -> None:

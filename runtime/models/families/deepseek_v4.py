@@ -189,7 +189,6 @@ V4 = Family(
     NAMES,
     GGUF_KEYS,
     DEFAULTS,
-    extensions=("hyper", "compression"),
     ignored=("mtp.", "model.mtp."),
     repair=_repair,
 )

@@ -156,7 +156,6 @@ INKLING = Family(
     DEFAULTS,
     JSON_KEYS,
     section="text_config",
-    extensions=relative.EXTENSIONS,
     ignored=("model.visual.", "model.mtp."),
 )
 MODEL_TYPES = {"inkling_mm_model": INKLING}

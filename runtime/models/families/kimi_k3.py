@@ -5,7 +5,6 @@ from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import kimi_linear
 from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers import delta
 from woodstar.runtime.models.layers.pooled import (
     PooledAttention,
     PooledDecoder,
@@ -65,7 +64,6 @@ K3 = Family(
     kimi_linear.JSON_KEYS,
     activation="situ",
     section="text_config",
-    extensions=(*delta.EXTENSIONS, "residuals"),
     ignored=("vision_tower.", "mm_projector."),
 )
 MODEL_TYPES = {"kimi_k3": K3}

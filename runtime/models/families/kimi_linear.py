@@ -11,7 +11,6 @@ from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import deepseek
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.layers.delta import (
-    EXTENSIONS,
     DeltaAttention,
     Projection,
     read_rate,
@@ -159,6 +158,6 @@ def build(config: Config, weights: Weights) -> Decoder:
     return Decoder(config, weights, block)
 
 
-LINEAR = Family("kimi_linear", build, NAMES, GGUF_KEYS, DEFAULTS, JSON_KEYS, extensions=EXTENSIONS)
+LINEAR = Family("kimi_linear", build, NAMES, GGUF_KEYS, DEFAULTS, JSON_KEYS)
 MODEL_TYPES = {"kimi_linear": LINEAR}
 GGUF_ARCHITECTURES = {"kimi-linear": LINEAR}

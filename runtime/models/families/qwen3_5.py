@@ -5,7 +5,6 @@ from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.layers.delta import (
-    EXTENSIONS,
     DeltaAttention,
     Projection,
     read_rate,
@@ -125,7 +124,6 @@ QWEN = Family(
     GGUF_KEYS,
     {"rms_norm_eps": 1e-6},
     section="text_config",
-    extensions=EXTENSIONS,
     ignored=("model.visual.", "mtp."),
 )
 MODEL_TYPES = {"qwen3_5_moe": QWEN, "qwen3_5_moe_text": QWEN}

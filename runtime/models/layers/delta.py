@@ -21,8 +21,6 @@ from woodstar.runtime.models.layers.convolution import ShortConvolution
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Part, Weights
 
-EXTENSIONS = ("elementwise", "recurrent")
-
 
 @dataclass(frozen=True)
 class Projection:

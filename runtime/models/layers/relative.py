@@ -15,8 +15,6 @@ from woodstar.runtime.models.layers.mlp import Mixture
 from woodstar.runtime.models.step import Step, Tile
 from woodstar.runtime.models.weights import Weights
 
-EXTENSIONS = ("elementwise", "recurrent")
-
 
 def _convolution(config: Config, weights: Weights, columns: int, *roles: str) -> ShortConvolution:
     """Adds to each column its convolution. Each role has that many columns, side by side."""
