@@ -57,6 +57,7 @@ class Pager:
         self.hooks = hooks or Hooks()
         self.geometry = geometry = geometry_of(expert_extents)
         self.capacity = 0
+        self._settled: list[int] | None = None  # the quotas, unless the last resize failed
         self._prefetch = prefetch
         self._warming = False
         ranking = find_policy(policy)(geometry.layers, geometry.experts)
@@ -213,22 +214,25 @@ class Pager:
             self._slots.claim_again()
 
     def resize(self, capacity: int) -> None:
-        """Change the capacity between steps. Memory above it is back with the OS on return."""
-        self.capacity, usable = capacity, min(capacity, self._slots.limit)
-        before, after = [pool.quota for pool in self._cache.pools], self._cache.quotas(usable)
-        if after == before and self._cache.pools:
-            return
-        if after < before:
-            self._abandon_layer()
-            self._judge_guesses(None, ())
-            self._cancel(self._loads)
-            self._reap(wait=True)
-            self._warming = False
-        for key, former_slot in self._cache.resize(usable):
-            self._slots.move(key, former_slot, self._readers[0])
-            self._make_ready(key)
-        self._slots.trim()
-        self.hooks.emit(Resize(self._steps.number, usable))
+        """Change the capacity between steps. Memory above it is back with the OS on return.
+
+        If it raises, every expert that is still cached is whole, and it may be called again.
+        """
+        usable = min(capacity, self._slots.limit)
+        quotas = self._cache.quotas(usable)
+        if quotas != self._settled:
+            self._settled = None
+            if quotas < [pool.quota for pool in self._cache.pools]:
+                self._abandon_layer()
+                self._judge_guesses(None, ())
+                self._cancel(self._loads)
+                self._reap(wait=True)
+                self._warming = False
+            moves = self._cache.resize(usable)
+            self.hooks.emit(Resize(self._steps.number, usable))
+            self._move(moves)
+            self._slots.trim()
+        self.capacity, self._settled = capacity, quotas
 
     def close(self) -> None:
         self._disk.close()
@@ -237,6 +241,17 @@ class Pager:
         self._ready.clear()
         self._slots.close()
         self.ring.close()
+
+    def _move(self, moves: list[tuple[int, int]]) -> None:
+        """Bring experts' bytes to their new slots. After a failure, the rest are evicted."""
+        try:
+            while moves:
+                self._slots.move(*moves[-1], self._readers[0])
+                self._make_ready(moves.pop()[0])
+        finally:
+            for key, _ in moves:
+                self._cache.discard(key)
+                self._evicted(key)
 
     def _near(self, layer: int, above: Collection[int]) -> Collection[int]:
         """The experts that need no read."""

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from woodstar.pager.cache import Cache, Geometry, Pool
 from woodstar.pager.readers import Piece, Reader
 from woodstar.pager.tensors import Extent
+from woodstar.traces.errors import WoodstarError
 from woodstar.traces.system import PAGE, Region, round_up, total_memory
 
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
@@ -152,7 +153,10 @@ class Slots:
         """Match the memory to the pools' quotas."""
         claiming = self._stop_claiming()
         for pool, region in self._regions.items():
-            region.release(pool.quota * pool.slot_size, len(region.array))
+            try:
+                region.release(pool.quota * pool.slot_size, len(region.array))
+            except OSError as error:
+                raise WoodstarError(f"Cannot shrink the expert cache: {error.strerror}") from error
             region.use_huge_pages(pool.quota * pool.slot_size)
             self._claimed[pool] = min(self._claimed[pool], pool.quota * pool.slot_size)
         if claiming:

@@ -82,9 +82,10 @@ class Memory:
         return self._plan.budget - self._fixed - self._pool.resident_bytes
 
     def _balance(self, coming_kv: int = 0) -> None:
-        plan, self._kv = self._plan, self._pool.resident_bytes
+        plan, self._kv = self._plan, -1  # if the resize fails, the next `prepare` tries again
         capacity = self._shared() - self._scratch - coming_kv
         self.pager.resize(min(max(capacity, plan.least_expert_cache), plan.most_expert_cache))
+        self._kv = self._pool.resident_bytes
 
     def _measure(self) -> int:
         """The resident size without experts and KV. It is low while they have unwritten memory."""

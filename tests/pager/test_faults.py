@@ -1,12 +1,16 @@
 import errno
 import os
+from random import Random
 
 import numpy as np
 import pytest
 
-from tests.pager.experts import Experts, row
+from tests.pager.experts import Experts, resident_in, row
 from woodstar.pager.pager import Pager
+from woodstar.pager.policies import LRU
+from woodstar.pager.readers import READERS as READER_CLASSES
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.system import Region
 
 pytestmark = pytest.mark.timeout(120)
 READERS = ["direct", "mmap"]
@@ -55,6 +59,96 @@ def test_a_policy_that_raises_during_a_resize_leaves_the_cache_sound(model, monk
         prefill(model, pager)
         pager.resize(model.share(0.3))
         prefill(model, pager)
+
+
+class Saboteur:
+    """Fails a seeded share of the calls that it wraps, some of them after they have done harm."""
+
+    def __init__(self, monkeypatch, seed):
+        self.chance, self.struck = 0.0, set()
+        self._monkeypatch, self._seed = monkeypatch, seed
+
+    def wrap(self, owner, name, weight=1, harm=lambda *_: None):
+        real, draw = getattr(owner, name), Random(f"{name} {self._seed}")
+
+        def sometimes(*arguments):
+            if draw.random() < weight * self.chance:
+                self.struck.add(name)
+                harm(*arguments)
+                raise OSError(errno.ENOMEM, "sabotaged")
+            return real(*arguments)
+
+        self._monkeypatch.setattr(owner, name, sometimes)
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("seed", range(4))
+def test_whatever_fails_no_step_gets_wrong_bytes_and_the_pager_recovers(
+    model, monkeypatch, reader, seed
+):
+    def blank(region, start, length, *_):
+        release(region, start, start + length)
+
+    def scribble(_, buffers, offset):
+        buffers[0][:] = bytes(len(buffers[0]))
+
+    random, saboteur, release = (
+        np.random.default_rng(seed),
+        Saboteur(monkeypatch, seed),
+        Region.release,
+    )
+    saboteur.wrap(os, "preadv", harm=scribble)
+    saboteur.wrap(Region, "map_file", harm=blank)
+    saboteur.wrap(Region, "populate")
+    saboteur.wrap(Region, "release", weight=4)
+    saboteur.wrap(READER_CLASSES[reader], "move", weight=4)
+    saboteur.wrap(LRU, "observe")
+    saboteur.wrap(LRU, "worth", weight=2)
+    dense = dict(enumerate(model.extents[3][:3]))
+    with Pager(model.extents, model.share(1), dense=dense, reader=reader, policy="lru") as pager:
+
+        def step():
+            routes = model.routes(random, random.choice([1, 1, 3, 20]))
+            layer = int(random.integers(3))
+            pager.ring.turn_to(layer)
+            for extent in dense[layer]:
+                expected = model.data[extent.offset :][: extent.length]
+                assert np.array_equal(pager.ring.place(layer, extent), expected)
+            model.step(pager, routes, routes if random.random() < 0.5 else model.routes(random))
+
+        def resize():
+            pager.resize(model.share(random.choice([0, 0.2, 0.4, 0.6, 0.9, 1])))
+
+        for _ in range(300):
+            saboteur.chance = random.choice([0, 0.01, 0.04])
+            try:
+                random.choice([step, resize, pager.empty], p=[0.6, 0.37, 0.03])()
+            except (OSError, WoodstarError) as error:
+                assert "sabotaged" in str(error)
+            finally:
+                saboteur.chance = 0
+        for share in 0, 0.5, 1:  # with one slot in a pool, a slot that leaked would show
+            pager.resize(model.share(share))
+            prefill(model, pager)
+        assert pager.cached()[1:].all()
+    own = {"preadv"} if reader == "direct" else {"map_file", "populate"}
+    assert saboteur.struck == own | {"release", "move", "observe", "worth"}
+
+
+def test_memory_that_a_failed_resize_kept_goes_back_when_it_is_repeated(model, monkeypatch):
+    with Pager(model.extents, model.share(1)) as pager:
+        prefill(model, pager)
+        regions = {
+            r.region for layer in (1, 3) for wave in pager.fetch(layer, row(0)) for r in wave
+        }
+        saboteur = Saboteur(monkeypatch, 0)
+        saboteur.wrap(Region, "release")
+        saboteur.chance = 1
+        with pytest.raises(WoodstarError, match="Cannot shrink the expert cache"):
+            pager.resize(model.share(0.2))
+        saboteur.chance = 0
+        pager.resize(model.share(0.2))
+        assert resident_in(*regions) <= model.share(0.2)
 
 
 def test_short_reads_are_continued(model, monkeypatch):
