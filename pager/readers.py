@@ -1,21 +1,25 @@
 """The two ways to bring part of a file into a slot: copy it there, or map it there.
 
-Files are opened once and held, so one that is renamed or replaced keeps giving the weights that
-the run began with. One that is changed in place fails every later read: weights are never mixed.
+Files are held open, so one that is renamed or replaced keeps giving the weights that the run began
+with. Those that the process has no descriptor to spare for are opened for each read, and must still
+be the same file. A file that was changed fails every later read: weights are never mixed.
 """
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import psutil
 
 from woodstar.pager.tensors import Extent
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 MIRROR_SAMPLES = 64
+T = TypeVar("T")
 
 
 class Piece(NamedTuple):
@@ -28,23 +32,44 @@ class Piece(NamedTuple):
     start: int
 
 
-class OpenFile:
-    def __init__(self, path: Path, direct: bool) -> None:
+class WeightsFile:
+    def __init__(self, path: Path, direct: bool, hold: bool) -> None:
         self.name = str(path)
+        self._path, self._direct = path, direct
+        self._held: int | None = self._open()
+        self._stamp = _stamp(self._held)
+        self.size = self._stamp[0]
+        if not hold:
+            self.close()
+
+    def use(self, work: Callable[..., T], *arguments: object) -> T:
+        """Call `work(descriptor, *arguments)`, then raise if the file is no longer the same."""
+        descriptor = self._open() if self._held is None else self._held
         try:
-            self.descriptor = system.open_direct(path) if direct else os.open(path, os.O_RDONLY)
+            return work(descriptor, *arguments)
+        finally:
+            unchanged = _stamp(descriptor) == self._stamp
+            if descriptor != self._held:
+                os.close(descriptor)
+            if not unchanged:
+                raise WoodstarError(f"{self.name} was changed while in use; load the model again")
+
+    def close(self) -> None:
+        if self._held is not None:
+            os.close(self._held)
+            self._held = None
+
+    def _open(self) -> int:
+        path = self._path
+        try:
+            return system.open_direct(path) if self._direct else os.open(path, os.O_RDONLY)
         except OSError as error:
             raise WoodstarError(f"Cannot open {path}: {error.strerror}") from error
-        self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
 
-    def verify(self) -> None:
-        if self._current_stamp() != self._stamp:
-            raise WoodstarError(f"{self.name} was changed while in use; load the model again")
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns
+def _stamp(descriptor: int) -> tuple[int, int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 class Reader:
@@ -52,14 +77,14 @@ class Reader:
 
     name: str
 
-    def __init__(self, paths: Iterable[Path], mirror: Path | None = None) -> None:
-        self.files: dict[Path, OpenFile] = {}
+    def __init__(self, paths: Iterable[Path], mirror: Path | None, most_held: int) -> None:
+        self.files: dict[Path, WeightsFile] = {}
         copies = {path: _copy_of(path, mirror) if mirror else path for path in paths}
         if mirror and all(copy == path for path, copy in copies.items()):
             raise WoodstarError(f"The mirror {mirror} holds no copy of the model's files")
         try:
-            for path, copy in copies.items():
-                self.files[path] = OpenFile(copy, direct=self.name == "direct")
+            for index, (path, copy) in enumerate(copies.items()):
+                self.files[path] = WeightsFile(copy, self.name == "direct", index < most_held)
         except WoodstarError:
             self.close()
             raise
@@ -68,14 +93,11 @@ class Reader:
         """Fill the piece and return how many bytes that took."""
         file = self.files[piece.path]
         try:
-            length = self._fill(file, piece)
+            return file.use(self._fill, piece)
         except OSError as error:
-            file.verify()
             raise WoodstarError(
                 f"Cannot read {file.name} at byte {piece.offset}: {error.strerror}"
             ) from error
-        file.verify()
-        return length
 
     def move(self, piece: Piece, source: int) -> None:
         """Fill the piece from `source` in its region, where the same bytes already are."""
@@ -86,9 +108,9 @@ class Reader:
 
     def close(self) -> None:
         while self.files:
-            os.close(self.files.popitem()[1].descriptor)
+            self.files.popitem()[1].close()
 
-    def _fill(self, file: OpenFile, piece: Piece) -> int:
+    def _fill(self, descriptor: int, piece: Piece) -> int:
         raise NotImplementedError
 
 
@@ -99,12 +121,12 @@ class DirectReader(Reader):
         memory = piece.region.array
         memory[piece.start : piece.start + piece.length] = memory[source : source + piece.length]
 
-    def _fill(self, file: OpenFile, piece: Piece) -> int:
+    def _fill(self, descriptor: int, piece: Piece) -> int:
         memory = piece.region.array[piece.start : piece.start + system.round_up(piece.length)].data
         done = 0
         while done < piece.length:
             resume = done // system.PAGE * system.PAGE  # direct reads start on a boundary
-            reached = resume + os.preadv(file.descriptor, [memory[resume:]], piece.offset + resume)
+            reached = resume + os.preadv(descriptor, [memory[resume:]], piece.offset + resume)
             if reached <= done:
                 raise OSError(errno.EIO, "the read came back short")
             done = reached
@@ -117,23 +139,23 @@ class MmapReader(Reader):
     name = "mmap"
 
     def move(self, piece: Piece, source: int) -> None:
-        self._map(self.files[piece.path], piece)
+        self.files[piece.path].use(self._map, piece)
 
     def verify_resident(self) -> None:
         for file in self.files.values():
-            file.verify()
+            file.use(lambda _: None)
 
-    def _fill(self, file: OpenFile, piece: Piece) -> int:
-        self._map(file, piece)
+    def _fill(self, descriptor: int, piece: Piece) -> int:
+        self._map(descriptor, piece)
         piece.region.populate(piece.start, piece.length)
-        return min(system.round_up(piece.length), file.size - piece.offset)
+        return min(system.round_up(piece.length), self.files[piece.path].size - piece.offset)
 
-    def _map(self, file: OpenFile, piece: Piece) -> None:
+    def _map(self, descriptor: int, piece: Piece) -> None:
         try:
-            piece.region.map_file(piece.start, piece.length, file.descriptor, piece.offset)
+            piece.region.map_file(piece.start, piece.length, descriptor, piece.offset)
         except OSError as error:  # a limit on the number of mappings, or the file system
             raise WoodstarError(
-                f"Cannot map {file.name}: {error.strerror}; use the direct reader"
+                f"Cannot map {self.files[piece.path].name}: {error.strerror}; use the direct reader"
             ) from error
 
 
@@ -149,8 +171,11 @@ def open_readers(name: str, extents: Iterable[Extent], mirrors: Iterable[Path]) 
     ends: dict[Path, int] = {}
     for extent in extents:
         ends[extent.path] = max(ends.get(extent.path, 0), extent.offset + extent.length)
+    drives = None, *mirrors
+    # Half of the free descriptors stay free, for sockets, saved state and reads of other files.
+    most_held = (os.sysconf("SC_OPEN_MAX") - psutil.Process().num_fds()) // 2 // len(drives)
     with ExitStack() as opened:
-        readers = [opened.enter_context(closing(kind(ends, place))) for place in (None, *mirrors)]
+        readers = [opened.enter_context(closing(kind(ends, each, most_held))) for each in drives]
         for path, file in readers[0].files.items():
             if file.size < ends[path]:
                 raise WoodstarError(f"{path} is cut short: {file.size} of {ends[path]} bytes")
@@ -169,9 +194,6 @@ def _copy_of(path: Path, mirror: Path) -> Path:
 
 
 def _samples(path: Path) -> tuple[int, list[bytes]]:
-    file = OpenFile(path, direct=False)
-    try:
-        offsets = (file.size * index // MIRROR_SAMPLES for index in range(MIRROR_SAMPLES))
-        return file.size, [os.pread(file.descriptor, system.PAGE, offset) for offset in offsets]
-    finally:
-        os.close(file.descriptor)
+    file = WeightsFile(path, direct=False, hold=False)
+    offsets = [file.size * index // MIRROR_SAMPLES for index in range(MIRROR_SAMPLES)]
+    return file.size, file.use(lambda opened: [os.pread(opened, system.PAGE, at) for at in offsets])
