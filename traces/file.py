@@ -21,6 +21,7 @@ from woodstar.traces.columns import DTYPES, Batch, Table, schema
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import NO_REQUEST, RECORDED, WITHHELD, Event, Route
 from woodstar.traces.hooks import Hooks
+from woodstar.traces.outputs import check_output
 from woodstar.traces.withholding import without_ids
 
 FORMAT, VERSION = "woodstar-trace", 1
@@ -28,6 +29,7 @@ MAX_FRAME_BYTES, MAX_JSON_BYTES = 64 << 20, 1 << 20
 MAX_LAYERS, MAX_EXPERTS = 512, 8192
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _FEED_BYTES = 1024  # zstd can blow this up to 32 MiB at most
+_MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 _KINDS = {kind.__name__: kind for kind in RECORDED}
 _RANGES = {
     "request": (NO_REQUEST, 2**53),
@@ -54,7 +56,8 @@ class TraceWriter:
         self._failure: OSError | None = None
         self._lock, self._closed = Lock(), False  # on a stalled disk, batches outlast `close`
         try:
-            _refuse_to_overwrite(path)
+            if not (path.is_fifo() or path.is_char_device()):  # A stream holds nothing to lose.
+                check_output(path, "a trace", _is_readable_trace)
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         except OSError as error:
             raise WoodstarError(f"Cannot write the trace {path}: {error.strerror}") from error
@@ -116,12 +119,12 @@ def is_trace(path: Path) -> bool:
         raise WoodstarError(f"Cannot read {path}: {error.strerror}") from error
 
 
-def _refuse_to_overwrite(path: Path) -> None:
-    if path.is_file() and path.stat().st_size:
-        try:
-            next(Trace(path).batches(), None)
-        except WoodstarError:
-            raise WoodstarError(f"{path} exists and is not a trace; choose another name") from None
+def _is_readable_trace(path: Path) -> bool:
+    try:
+        next(Trace(path).batches(), None)
+    except WoodstarError:
+        return False
+    return True
 
 
 @dataclass
@@ -142,19 +145,12 @@ class Trace:
             frames = _frames(file)
             try:
                 self._begin(_parse(next(frames, b"")[:MAX_JSON_BYTES]))
-            except (ValueError, TypeError, KeyError, RecursionError):
+            except _MALFORMED:
                 raise WoodstarError(f"{self.path} is not a Woodstar trace") from None
             for frame in frames:
                 try:
                     batch = self._decode(frame)
-                except (
-                    ArithmeticError,
-                    AttributeError,
-                    LookupError,
-                    RecursionError,
-                    TypeError,
-                    ValueError,
-                ) as error:
+                except _MALFORMED as error:
                     raise WoodstarError(f"{self.path} holds a malformed batch: {error!r}") from None
                 yield batch
 
