@@ -70,6 +70,7 @@ class _Buffer:
 class Ring:
     def __init__(self, extents: DenseExtents, disk: Disk, steps: Steps) -> None:
         self._disk, self._steps = disk, steps
+        self.reading_embeddings = steps.reading_embeddings
         self._buffers = [
             _Buffer(layers, Region(max(span_of(extents[layer]) for layer in layers), huge=True))
             for layers in _dealt(extents)

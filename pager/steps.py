@@ -1,14 +1,16 @@
 """The current step: whose rows it holds, and where its time goes."""
 
 from collections import deque
-from collections.abc import Container, Sequence
-from itertools import accumulate
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from time import perf_counter
 
 from woodstar.pager.disk import Disk, Load
 from woodstar.pager.policies import Ints
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import NO_REQUEST, Phase, Route, Span, Stall, Step
+from woodstar.traces.events import NO_REQUEST, EmbeddingRead, Phase, Route, Span, Stall, Step
 from woodstar.traces.hooks import Hooks
 
 NOBODY = Span(NO_REQUEST, "idle", 0)
@@ -56,6 +58,21 @@ class Steps:
             self._hooks.emit(Stall(*self.origin(owner), load.layer, load.expert, seconds))
         if not load.arrived:
             raise load.error or WoodstarError("The pager was closed during a step")
+
+    @contextmanager
+    def reading_embeddings(self, ids: list[int], row_bytes: int) -> Iterator[None]:
+        """Report the rows that this thread reads meanwhile, each for its first request."""
+        began, before = perf_counter(), system.thread_device_bytes()
+        yield
+        seconds, physical = perf_counter() - began, system.thread_device_bytes() - before
+        ends = [*accumulate(span.rows for span in self.spans[:-1]), len(ids)]
+        distinct = [len(set(ids[:end])) for end in [0, *ends]]
+        for span, (earlier, so_far) in zip(self.spans, pairwise(distinct), strict=True):
+            if rows := so_far - earlier:
+                total = distinct[-1]
+                own = physical * so_far // total - physical * earlier // total
+                sizes = rows * row_bytes, own, seconds * rows / total
+                self._hooks.emit(EmbeddingRead(*self.origin(span), *sizes))
 
     def routed(
         self, layer: int, top_k: int, chosen: list[int], rows: Ints | None, cached: Container[int]

@@ -108,6 +108,15 @@ class Read(InLayer):
 
 
 @dataclass(slots=True)
+class EmbeddingRead(InStep):
+    """Rows of an embedding table that stays on disk. Their places would give token ids away."""
+
+    length: int  # bytes asked for
+    physical: int  # bytes that the OS says came from the device
+    seconds: float
+
+
+@dataclass(slots=True)
 class Prefetch(InLayer):
     """The verdict on a guess, once the router has spoken. `length` bytes were read ahead."""
 
@@ -176,6 +185,7 @@ RECORDED: tuple[type[Event], ...] = (
     Step,
     Route,
     Read,
+    EmbeddingRead,
     Prefetch,
     Evict,
     Stall,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from woodstar.traces.columns import Batch, Table
 from woodstar.traces.events import (
     DENSE,
+    EmbeddingRead,
     Event,
     Evict,
     KvLoad,
@@ -34,6 +35,7 @@ class Counts:
     expert_misses: int = 0
     expert_bytes_read: int = 0
     dense_bytes_read: int = 0
+    embedding_bytes_read: int = 0
     physical_bytes_read: int = 0
     reads: int = 0
     evictions: int = 0
@@ -53,7 +55,7 @@ class Counts:
 
     @property
     def weight_bytes_read(self) -> int:
-        return self.expert_bytes_read + self.dense_bytes_read
+        return self.expert_bytes_read + self.dense_bytes_read + self.embedding_bytes_read
 
     @property
     def seconds(self) -> float:
@@ -77,6 +79,8 @@ def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
             "dense_bytes_read": table["length"] * (table["expert"] == DENSE),
             "physical_bytes_read": table["physical"],
         }
+    if kind is EmbeddingRead:
+        return {"embedding_bytes_read": table["length"], "physical_bytes_read": table["physical"]}
     if kind is Prefetch:
         return {
             "prefetch_used_bytes": table["length"] * table["used"],

@@ -1,10 +1,12 @@
 """A loaded model: the one loop that every family runs."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from woodstar.kv.layout import Plane
 from woodstar.pager.dense import Ring
-from woodstar.runtime.backends.base import Backend, Floats, Ints, Placement
+from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch, check_ids
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.step import ExpertSource, Step, Tile
@@ -19,6 +21,7 @@ class Model:
         self._decoder = decoder
         self._backend = backend
         self._pager = pager
+        self._ring = ring
         self._turn_to = ring.turn_to if ring else lambda layer: None
         self.layout = decoder.state_layout(backend.precision)
 
@@ -29,7 +32,7 @@ class Model:
         """
         decoder, backend = self._decoder, self._backend
         batch.check(self.layout, decoder.hidden)
-        x = decoder.embed(backend, batch.ids, batch.embeddings)
+        x = self._embed(batch.ids, batch.embeddings)
         if decoder.audio:
             decoder.audio.embed(backend, batch.frames, x)
         step = Step(backend, self._pager, self.layout, batch, x)
@@ -57,7 +60,14 @@ class Model:
         decoder, backend, ids = self._decoder, self._backend, ids.astype(np.int32)
         check_ids(ids, decoder.vocabulary)
         placement = Placement(positions, np.zeros_like(ids), np.empty((1, 0), np.int32))
-        tile = Tile(backend, decoder.embed(backend, ids, {}), placement, slice(0, len(ids)))
+        tile = Tile(backend, self._embed(ids, {}), placement, slice(0, len(ids)))
         self._turn_to(0)
         rows = decoder.blocks[0].attention.stored_rows(tile)
         return {plane: backend.numpy(values) for plane, values in rows.items()}
+
+    def _embed(self, ids: Ints, given: Mapping[int, Floats]) -> Array:
+        decoder, row_bytes = self._decoder, self._decoder.row_bytes_on_disk
+        if self._ring is None or not row_bytes:
+            return decoder.embed(self._backend, ids, given)
+        with self._ring.reading_embeddings(ids.tolist(), row_bytes):
+            return decoder.embed(self._backend, ids, given)

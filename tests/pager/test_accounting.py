@@ -118,3 +118,17 @@ def test_a_steps_disk_wait_is_its_stalls_and_every_miss_past_the_capacity_evicts
     assert step.disk_wait_s == pytest.approx(sum(e.seconds for e in others if type(e) is Stall))
     assert step.disk_wait_s > 0
     assert sum(type(event) is Evict for event in others) == 3
+
+
+def test_embedding_rows_go_to_the_first_request_that_uses_them_and_agree_with_the_os(cold):
+    spans = [Span(1, "decode", 1), Span(2, "decode", 1), Span(3, "prefill", 3)]
+    with Pager({}, 0) as pager, cold.path.open("rb", buffering=0) as file:
+        pager.begin_step(spans)
+        before = device_bytes()
+        with pager.ring.reading_embeddings([5, 5, 5, 8, 9], 1000):
+            for token in 5, 8, 9:
+                os.pread(file.fileno(), 1000, token * 1_000_000)
+        read = device_bytes() - before
+    totals = pager.hooks.totals
+    assert [totals.request(n).embedding_bytes_read for n in (1, 2, 3)] == [1000, 0, 2000]
+    assert totals.overall().physical_bytes_read == read > 0

@@ -21,6 +21,7 @@ def turn(request, at):
         e.KvLoad(request, 1, 64, 0.0, time=at),
         e.Resize(request, 3000, time=at),
         e.Rehearsal(request, 0, [1, 3], time=at),
+        e.EmbeddingRead(*here, 0, 0, 0.0, time=at),
         e.Route(*here, 0, 2, [0, 1], [0], [1], time=at),
         e.Evict(*here, 1, 3, time=at),
         e.Read(*here, 0, 1, "demand", "=m.gguf", 0, 1000, 1000, at, at, 1, time=at + 2),

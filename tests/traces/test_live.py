@@ -89,3 +89,16 @@ def test_experts_that_follow_from_token_ids_are_in_a_trace_only_if_ids_are(tmp_p
     if not asked:
         with pytest.raises(WoodstarError, match="record with --trace-ids"):
             read_routing(path)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_embedding_rows_that_are_read_are_in_the_trace(tmp_path, tied):
+    async def run():
+        model = tiny.safetensors(tie_word_embeddings=tied)
+        async with Engine.open(model, threads=1, trace=tmp_path / "trace") as engine:
+            await engine.generate([4, 5, 4], Sampling(max_tokens=6, ignore_eos=True)).result()
+        return 0 if tied else 4 * engine.architecture.hidden
+
+    row_bytes, phases = anyio.run(run), Summary.of(tmp_path / "trace").totals.by_phase
+    assert phases["prefill"].embedding_bytes_read == 2 * row_bytes
+    assert phases["decode"].embedding_bytes_read == 5 * row_bytes
