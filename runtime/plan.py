@@ -27,6 +27,7 @@ from woodstar.traces.errors import WoodstarError
 # Allowances, each above what was measured, so that the plan is the same from run to run.
 PROCESS_BYTES = 104 * MIB  # Python and the libraries of any of our commands
 NUMBA_BYTES = 144 * MIB  # torch's size depends on its build, so it is imported and measured
+COMPILING_BYTES = 80 * MIB  # beside Numba's, in the child that compiles before anything is loaded
 TOKENIZER_BYTES = 900  # for each token of the vocabulary, at the peak of loading
 SLACK_BYTES = 16 * MIB  # requests, threads, and code that is first run later
 
@@ -136,13 +137,16 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     beside_process = _opening_bytes(architecture, options) + later_bytes(layout, options, threads)
     beside_process += device.ram_bytes if device else 0
     runtime = max(PROCESS_BYTES, resident) + beside_process
-    # A host program above the allowance differs a little each run: name a budget that allows it.
-    next_time = max(PROCESS_BYTES, system.round_up(resident + 8 * MIB, 8 * MIB)) + beside_process
-    smallest = system.round_up(next_time + min(by_dense_bytes) + least_shared, MIB)
+    least = runtime + min(by_dense_bytes) + least_shared
+    compiler = (NUMBA_BYTES + COMPILING_BYTES) * (options.backend == "cpu")
+    # A host program's size differs a little each run, so the budget that is named allows for more.
+    next_time = system.round_up(resident + 8 * MIB, 8 * MIB)
+    growth = max(PROCESS_BYTES, next_time) - max(PROCESS_BYTES, resident)
+    smallest = system.round_up(max(least + growth, next_time + compiler), MIB)
     budget = default_budget() if options.ram is None else parse_size(options.ram)
     if device and device.name == "mps" and options.ram is None:
         budget -= device.budget  # they are one memory
-    if budget < runtime + min(by_dense_bytes) + least_shared:
+    if budget < max(least, resident + compiler):
         given = "the free memory allows" if options.ram is None else "not"
         raise WoodstarError(
             f"{name} needs a budget of at least {smallest // MIB}MiB with a context of "

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.backends.cpu import sizes
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 FORMATS = frozenset(
@@ -42,6 +43,22 @@ def import_torch() -> None:
         raise WoodstarError(
             'the torch backend needs PyTorch: run pip install ".[torch]" in your clone of Woodstar'
         ) from None
+
+
+def compile_kernels(
+    name: str,
+    precision: Precision,
+    formats: Collection[str],
+    extensions: Collection[str],
+    budget: int,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> None:
+    """Call before loading anything: a first run's compiler has what this process leaves."""
+    if name == "cpu":
+        from woodstar.runtime.backends.cpu.kernel_cache import Kernels, compile_ahead
+
+        kernels = Kernels(precision, sorted(formats), sorted(extensions))
+        compile_ahead(kernels, budget - system.resident_bytes(), progress)
 
 
 def open_backend(

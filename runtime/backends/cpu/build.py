@@ -1,46 +1,36 @@
-"""Compiles the kernels once and caches them.
+"""Loads compiled kernels and opens the backend. Run as a program, it compiles them."""
 
-LLVM never gives back the memory that compiling takes, so a child process compiles and this one
-only loads. The cache's folder is named after everything that the code in it depends on.
-"""
-
-import os
-import subprocess
+import json
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import llvmlite
 import llvmlite.binding as llvm
 import numba
-import platformdirs
 import xxhash
 from filelock import FileLock
 
-from woodstar.kv import layout
 from woodstar.runtime.backends.base import Precision
+from woodstar.runtime.backends.cpu import kernel_cache
+from woodstar.runtime.backends.cpu.kernel_cache import Kernels, Report
 from woodstar.runtime.backends.cpu.vector.isa import Avx2, supported
 from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit, compile_unit
-from woodstar.traces.errors import WoodstarError
+from woodstar.traces import system
+from woodstar.traces.atomic import atomic_write
 
 if TYPE_CHECKING:
     from woodstar.runtime.backends.cpu.backend import CpuBackend
 
-_PACKAGE, _HERE = "woodstar.runtime.backends.cpu", Path(__file__).parent
-_EXTENSIONS = _HERE / "extensions"
-_SOURCES = [*sorted(_HERE.rglob("*.py")), Path(layout.__file__)]
-_CORE_SOURCES = [source for source in _SOURCES if _EXTENSIONS not in source.parents]
 _VERSIONS = f"{numba.__version__} {llvmlite.__version__}".encode()
-
-# A task is named after the file that it leaves: "ISA.UNIT" holds object code, and "MODULE@STAMP"
-# marks that Numba has cached a module's kernels.
-_CORE = "backend@"
-
-Report: TypeAlias = Callable[[str, int, int], None] | None
+# Each comes after those that it imports, so that a task compiles one. "backend" imports them all.
+_KERNELS = ("rowwise", "matmul", "pages", "experts", "attention", "indexer", "routing")
+_MODULES = (*(f"kernels.{name}" for name in _KERNELS), "backend")
+_TASK_BYTES = 128 << 20  # The most that one task adds to a process.
 
 
 def runnable_instruction_sets() -> list[str]:
@@ -61,80 +51,56 @@ def host_target(isa: str) -> Target:
 
 @cache
 def _source_digest() -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join([_VERSIONS, *map(Path.read_bytes, _SOURCES)]))
-
-
-def _stamp(sources: Iterable[Path], *more: object) -> str:
-    """Numba compiles again when a source has changed, moved or been touched."""
-    files = [(str(source), source.stat().st_mtime_ns, source.read_bytes()) for source in sources]
-    return xxhash.xxh3_64_hexdigest(repr((files, more)).encode())
+    sources = map(Path.read_bytes, kernel_cache.SOURCES)
+    return xxhash.xxh3_64_hexdigest(b"".join([_VERSIONS, *sources]))
 
 
 @cache
-def _folder() -> Path:
+def _machine_stamp() -> str:
     machine = host_target(runnable_instruction_sets()[0]), llvm.get_host_cpu_features().flatten()
-    stamp = _stamp(_CORE_SOURCES, machine, numba.config.CPU_FEATURES, _VERSIONS, sys.version)
-    return platformdirs.user_cache_path("woodstar") / "kernels" / stamp
+    return kernel_cache.stamp((), machine, numba.config.CPU_FEATURES)
 
 
-def _import_kernels(folder: Path, task: str) -> ModuleType:
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+def _folder() -> Path:
+    return kernel_cache.own_folder() / _machine_stamp()
+
+
+def _target(kernels: Kernels) -> Target:
+    return host_target(kernels.isa or runnable_instruction_sets()[0])
+
+
+def _units(kernels: Kernels) -> dict[str, Unit]:
+    """The inner loops that are needed, by the name of the file that holds their object code."""
+    target, formats = _target(kernels), kernels.formats
+    # Attention reads float16 and float32 pages as it would weights, and routers are exact.
+    units = {Unit(), Unit("F16"), Unit("F32")}
+    units |= {Unit(name, exact=kernels.precision == "f32").plainest(target) for name in formats}
+    units |= {Unit(name, exact=True).plainest(target) for name in {"BF16"} & set(formats)}
+    return {f"{target.isa}.{unit.name}": unit for unit in units}
+
+
+def _tasks(kernels: Kernels) -> list[str]:
+    """A task is named after the file that it leaves. MODULE@STAMP marks what Numba has cached."""
+    extensions = (f"extensions.{e}@{kernel_cache.extension_stamp(e)}" for e in kernels.extensions)
+    return [*sorted(_units(kernels)), *(f"{name}@" for name in _MODULES), *extensions]
+
+
+def _missing(kernels: Kernels) -> list[str]:
+    return [task for task in _tasks(kernels) if not (_folder() / task).exists()]
+
+
+def _import_kernels(module: str) -> ModuleType:
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_folder())
     try:
-        return import_module(f"{_PACKAGE}.{task.partition('@')[0]}")
+        return import_module(f"{kernel_cache.PACKAGE}.{module}")
     finally:
         numba.config.CACHE_DIR = usual
 
 
-def _compile(folder: Path, task: str) -> None:
-    code = b""
-    if "@" in task:
-        _import_kernels(folder, _CORE)
-        _import_kernels(folder, task)
-    else:
-        isa, name = task.split(".")
-        code = compile_unit(Unit.named(name), host_target(isa))
-    with (folder / f"{task}.part").open("wb") as file:
-        file.write(code)
-        file.flush()
-        os.fsync(file.fileno())
-    Path(file.name).replace(folder / task)
-
-
-def _compile_in_child(tasks: list[str], progress: Report) -> None:
-    folder = _folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-P", "-m", __name__, str(folder), *tasks]
-    pipe, lines = subprocess.PIPE, []
-    with subprocess.Popen(command, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
-        assert child.stdout
-        try:
-            for line in child.stdout:
-                lines.append(line.strip())
-                if progress and lines[-1].isdigit():
-                    progress("compile", int(line), len(tasks))
-        except BaseException:
-            child.kill()
-            raise
-    if child.returncode:
-        cause = lines[-1] if lines and not lines[-1].isdigit() else f"status {child.returncode}"
-        raise WoodstarError(f"compiling the kernels into {folder} failed: {cause}")
-
-
-def _ensure(tasks: list[str], progress: Report) -> Path:
-    folder = _folder()
-    try:
-        if missing := [task for task in tasks if not (folder / task).exists()]:
-            _compile_in_child(missing, progress)
-    except OSError as error:
-        message = f"cannot keep compiled kernels in {folder}: {error.strerror}"
-        raise WoodstarError(f"{message}; set XDG_CACHE_HOME to a writable folder") from error
-    return folder
-
-
-def load_extension(name: str, progress: Report) -> ModuleType:
-    own = (s for s in _SOURCES if s.is_relative_to(_EXTENSIONS / name) or s.stem == name)
-    task = f"extensions.{name}@{_stamp(own)}"
-    return _import_kernels(_ensure([task], progress), task)
+def _load_extension(name: str, kernels: Kernels, progress: Report) -> ModuleType:
+    if _missing(kernels := kernels._replace(extensions=[name])):
+        kernel_cache.compile_in_children(kernels, progress)
+    return _import_kernels(f"extensions.{name}")
 
 
 def open_cpu(
@@ -144,24 +110,43 @@ def open_cpu(
     progress: Report = None,
     isa: str | None = None,
 ) -> "CpuBackend":
-    target = host_target(isa or runnable_instruction_sets()[0])
-    # Attention reads float16 and float32 pages as it would weights, and routers are exact.
-    units = {Unit(), Unit("F16"), Unit("F32")}
-    units |= {Unit(name, exact=precision == "f32").plainest(target) for name in formats}
-    units |= {Unit(name, exact=True).plainest(target) for name in {"BF16"} & set(formats)}
-    tasks = {unit: f"{target.isa}.{unit.name}" for unit in units}
-    folder = _ensure([*sorted(tasks.values()), _CORE], progress)
-    libraries = {u: Library((folder / task).read_bytes(), target) for u, task in tasks.items()}
-    backend: type[CpuBackend] = _import_kernels(folder, _CORE).CpuBackend
+    kernels = Kernels(precision, sorted(formats), [], isa)
+    if _missing(kernels):
+        kernel_cache.compile_in_children(kernels, progress)
+    target, units = _target(kernels), _units(kernels).items()
+    libraries = {unit: Library((_folder() / name).read_bytes(), target) for name, unit in units}
+    backend: type[CpuBackend] = _import_kernels("backend").CpuBackend
     arithmetic = f"cpu {target.isa} {precision} {_source_digest()}"
-    extensions = partial(load_extension, progress=progress)
+    extensions = partial(_load_extension, kernels=kernels, progress=progress)
     return backend(precision, threads, target, libraries, arithmetic, extensions)
 
 
+def _compile(kernels: Kernels, task: str) -> None:
+    code = b""
+    if unit := _units(kernels).get(task):
+        code = compile_unit(unit, _target(kernels))
+    else:
+        _import_kernels(task.partition("@")[0])
+    with atomic_write(_folder() / task, sole_writer=True) as file:
+        file.write(code)
+
+
+def _compile_within(room: float, kernels: Kernels) -> int:
+    """Compile until all is done or the next task might pass `room`. Returns the exit status."""
+    _folder().mkdir(parents=True, exist_ok=True)
+    total, missing = len(_tasks(kernels)), _missing(kernels)
+    for done, task in enumerate(missing, total - len(missing)):
+        if task != missing[0] and system.resident_bytes() + _TASK_BYTES > room:
+            return kernel_cache.UNFINISHED
+        print("compiled", done, total, flush=True)
+        with FileLock(_folder() / f"{task}.lock"):
+            if not (_folder() / task).exists():  # Another process may have been first.
+                _compile(kernels, task)
+    if missing:
+        print("compiled", total, total, flush=True)
+    return 0
+
+
 if __name__ == "__main__":
-    print(0, flush=True)
-    for done, task in enumerate(sys.argv[2:], 1):
-        with FileLock(Path(sys.argv[1], f"{task}.lock")):
-            if not Path(sys.argv[1], task).exists():  # another process may have been first
-                _compile(Path(sys.argv[1]), task)
-        print(done, flush=True)
+    room, *fields = json.loads(sys.argv[1])
+    sys.exit(_compile_within(room, Kernels(*fields)))

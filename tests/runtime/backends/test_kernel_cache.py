@@ -1,0 +1,64 @@
+import os
+import time
+
+import pytest
+
+from woodstar.runtime.backends.cpu import kernel_cache
+from woodstar.runtime.backends.cpu.kernel_cache import DAY_S, Kernels, compile_ahead, own_folder
+from woodstar.traces.errors import WoodstarError
+
+KERNELS = Kernels("fast", ["F32"], [])
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    return tmp_path / "kernels"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """What would have been compiled."""
+    asked = []
+
+    def note(kernels, *_):
+        own_folder().mkdir(parents=True, exist_ok=True)
+        asked.append(kernels)
+
+    monkeypatch.setattr(kernel_cache, "compile_in_children", note)
+    return asked
+
+
+def last_used(folder, days):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "code").touch()
+    os.utime(folder, (time.time() - days * DAY_S,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("days", "kept"),
+    [([2, 29, 31, 400], 2), (range(2, 14), 7), ([n / 24 for n in range(20)] + [2], 20)],
+    ids=["by age", "by count", "never within a day"],
+)
+def test_folders_that_have_gone_unused_are_pruned(root, compiles, days, kept):
+    for rank, age in enumerate(days):
+        last_used(root / str(rank), age)
+    compile_ahead(KERNELS, 0, None)
+    left = {folder.name for folder in root.iterdir() if folder.is_dir()}
+    assert left == {own_folder().name, *map(str, range(kept))}
+
+
+def test_opening_a_model_keeps_its_folder_from_another_versions_pruning(compiles, monkeypatch):
+    compile_ahead(KERNELS, 0, None)
+    last_used(used := own_folder(), 90)
+    compile_ahead(KERNELS, 0, None)
+    assert compiles == [KERNELS]
+    monkeypatch.setattr(kernel_cache, "_core_stamp", lambda: "another")
+    compile_ahead(KERNELS, 0, None)
+    assert len(compiles) == 2 and (used / "code").exists()
+
+
+def test_a_compiler_that_fails_gives_its_reason_and_leaves_no_mark_of_success():
+    with pytest.raises(WoodstarError, match=r"compiling the kernels .* failed: KeyError: 'Q9'"):
+        compile_ahead(Kernels("fast", ["Q9"], []), 0, None)
+    assert not list(own_folder().glob("ready@*"))
