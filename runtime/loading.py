@@ -69,6 +69,8 @@ def load(
         checkpoint = open_checkpoint(name, progress=progress)
         architecture = models.describe(checkpoint)
     _warn_if_overcommitted(plan)
+    needs = architecture.formats, architecture.extensions
+    backends.compile_kernels(options.backend, options.precision, *needs, plan.budget, progress)
 
     pager = Pager(
         architecture.expert_extents,
@@ -91,6 +93,7 @@ def load(
                 TraceWriter(path, hooks, ids=options.trace_ids, id_routed=id_routed)
             )
         stack.push(paging.pop_all())
+    checkpoint.check_unchanged()  # The pager has opened the files whose headers were read.
     pager.resize(round(plan.cache_share * pager.geometry.full_capacity))
     pager.warm()  # on another core, while the kernels load
 

@@ -3,9 +3,12 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from select import select
 
 import numpy as np
+import psutil
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -14,7 +17,7 @@ from tests.support import tiny
 from tests.support.bare import prompt
 from woodstar.runtime import Options, memory, plan_model
 from woodstar.runtime.options import DEFAULT_MODEL, MIB
-from woodstar.runtime.plan import SLACK_BYTES
+from woodstar.runtime.plan import COMPILING_BYTES, SLACK_BYTES
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
@@ -51,15 +54,29 @@ def paged_model():
     return tiny.safetensors(format="BF16", num_hidden_layers=4, num_key_value_heads=4, **sizes)
 
 
+def high_water_mark(pid):
+    """The peak resident size as the OS counts it, or 0 for a process that has ended."""
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024
+    return 0
+
+
 def run_outside(model, environment=None, **settings):
-    """What a new process printed, and its peak resident size as the OS counts it."""
+    """What a new process printed, and the most that it and a child took together."""
     command = [sys.executable, "-P", "-c", WORK, str(model), json.dumps(settings)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | (environment or {}), **pipes) as child:
-        line = child.stdout.readline()
-        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
-    assert child.returncode == 0
-    return line, peak and int(peak[1]) * 1024
+    with subprocess.Popen(command, env=os.environ | (environment or {}), **pipes) as process:
+        peak = 0
+        while not select([process.stdout], [], [], 0.05)[0]:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if child.cmdline() != command:  # until it execs, it shows its parent's memory
+                        peak = max(peak, high_water_mark(process.pid) + high_water_mark(child.pid))
+        line = process.stdout.readline()
+        peak = max(peak, high_water_mark(process.pid))
+    assert process.returncode == 0
+    return line, peak
 
 
 def smallest_outside(model, ram="100MiB", **settings):
@@ -68,15 +85,14 @@ def smallest_outside(model, ram="100MiB", **settings):
     return int(re.search(r"a budget of at least (\d+)MiB", refusal)[1]) * MIB
 
 
-def check_budgets(model, tmp_path, extras):
+def check_budgets(model, tmp_path, extras, environment=None):
     smallest = smallest_outside(model)
     assert smallest_outside(model, ram=smallest - MIB) == smallest
-    first_run = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_CACHE": HF_HUB_CACHE}
     answers = set()
     for extra, reader in extras:
         settings = {"ram": smallest + extra * MIB, "reader": reader}
         settings |= {"cache_dir": str(tmp_path / f"store{extra}"), "trace": str(tmp_path / "trace")}
-        line, peak = run_outside(model, first_run, **settings)
+        line, peak = run_outside(model, environment, **settings)
         print(f"{reader}: peak {peak // MIB} MiB of {settings['ram'] // MIB}")
         assert settings["ram"] * 0.6 < peak <= settings["ram"]
         answers.add(tuple(json.loads(line)))
@@ -84,8 +100,22 @@ def check_budgets(model, tmp_path, extras):
 
 
 @linux
-def test_the_peak_is_within_the_budget_from_the_smallest_up_and_on_the_first_run(tmp_path):
+def test_the_peak_is_within_the_budget_from_the_smallest_up(tmp_path):
     check_budgets(paged_model(), tmp_path, [(0, "direct"), (60, "mmap")])
+
+
+def first_run(tmp_path):
+    return {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_CACHE": HF_HUB_CACHE}
+
+
+@linux
+def test_a_first_run_compiles_kernels_and_extensions_within_the_smallest_budget(tmp_path):
+    model = tiny.gguf("qwen3_5_moe_text")
+    ram = smallest_outside(model)
+    line, peak = run_outside(model, first_run(tmp_path), ram=ram)
+    print(f"peak {peak // MIB} MiB of {ram // MIB}")
+    assert len(json.loads(line)) == 8 and ram * 0.8 < peak <= ram
+    assert list((tmp_path / "cache").rglob("extensions.recurrent@*"))
 
 
 @linux
@@ -100,7 +130,15 @@ def test_the_peak_is_within_the_budget_when_each_snapshot_takes_16_mib(tmp_path)
 @linux
 @pytest.mark.real
 def test_granites_peak_is_within_the_budget(tmp_path):
-    check_budgets(DEFAULT_MODEL, tmp_path, [(0, "direct"), (300, "mmap"), (1300, "direct")])
+    extras = [(0, "direct"), (300, "mmap"), (1300, "direct")]
+    check_budgets(DEFAULT_MODEL, tmp_path, extras, first_run(tmp_path))
+
+
+def test_a_large_host_program_must_leave_room_for_the_compiler(monkeypatch):
+    monkeypatch.setattr(system, "resident_bytes", lambda: 1000 * MIB)
+    assert plan_model(tiny.safetensors()).smallest_budget >= 1000 * MIB + COMPILING_BYTES
+    with pytest.raises(WoodstarError, match="at least"):
+        plan_model(tiny.safetensors(), Options(ram=1000 * MIB + COMPILING_BYTES - 1))
 
 
 def test_the_default_budget_leaves_headroom_in_what_is_free(monkeypatch):
