@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.dense import Ring
@@ -13,6 +12,7 @@ from woodstar.runtime.checkpoint.checkpoint import collector_paused
 from woodstar.runtime.models.config import GGUF_FIXED, GGUF_KEYS, Config
 from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
 from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.loader import Loader
 from woodstar.runtime.models.model import Model
 from woodstar.runtime.models.scaled import check_quantisation, join_scales
 from woodstar.runtime.models.step import ExpertSource
@@ -23,21 +23,20 @@ from woodstar.traces.errors import WoodstarError
 class Architecture:
     @collector_paused()
     def __init__(self, checkpoint: Checkpoint, family: Family, config: Config) -> None:
-        self._family, self._config = family, config
+        self._checkpoint, self._family, self._config = checkpoint, family, config
         check_quantisation(config)
         config.choice("hidden_act", (family.activation,))
         for key, value in (GGUF_FIXED if config.gguf else {"is_causal": True}).items():
             config.choice(key, (value,))
         if config.layers > len(checkpoint.tensors):
             raise config.refuse("num_hidden_layers", "the number of layers in the weights")
-        self._weights = partial(Weights, checkpoint, join_scales(checkpoint), family.names)
-        weights = self._weights("fast")
+        weights = self._weights = Weights(config, join_scales(checkpoint), family.names)
         self._outline = family.build(config, weights)
         if (table := weights.tensor("token_embd.weight")).scales:
             raise WoodstarError(f"{config.model}: the embedding {table.name} cannot have scales")
         self._layouts: dict[Precision, StateLayout] = {"fast": self._outline.state_layout("fast")}
         weights.refuse_unused(config.layers, family.ignored)
-        tally = self._tally = weights.tally
+        tally = weights.tally
 
         self.family = family.name
         self.layers = config.layers
@@ -61,7 +60,8 @@ class Architecture:
 
     def state_layout(self, precision: Precision) -> StateLayout:
         if precision not in self._layouts:  # a layer sizes its carried state by the precision
-            outline = self._family.build(self._config, self._weights(precision))
+            weights = Weights(self._config, self._weights.tensors, self._family.names, precision)
+            outline = self._family.build(self._config, weights)
             self._layouts[precision] = outline.state_layout(precision)
         return self._layouts[precision]
 
@@ -77,7 +77,7 @@ class Architecture:
         ring: Ring | None = None,
     ) -> Model:
         """Read the resident weights. Embedding rows and the layers in `ring` are read when used."""
-        total = self._tally.kept_bytes
+        total = self._weights.tally.kept_bytes
 
         def report(done: int) -> None:
             if progress:
@@ -85,7 +85,7 @@ class Architecture:
 
         for name in sorted(self.extensions):  # before the weights, so that the budget counts them
             backend.extension(name)
-        weights = self._weights(backend.precision, backend, report, self._tally.pooled_bytes, ring)
+        weights = Loader(self._weights, self._checkpoint, backend, ring, report)
         decoder = self._family.build(self._config, weights)
         report(total)
         return Model(decoder, backend, pager, ring)

@@ -95,6 +95,9 @@ class Config:
             raise self.refuse(key, "an object")
         return replace(self, values=values, aliases={}, prefix=f"{self.prefix}{key}.")
 
+    def renamed(self, aliases: Mapping[str, str]) -> "Config":
+        return replace(self, aliases={**self.aliases, **aliases})
+
     @property
     def rope_key(self) -> str:
         """The section that describes the rotation. An empty `rope_scaling` counts as absent."""

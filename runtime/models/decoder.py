@@ -64,8 +64,8 @@ class Decoder:
         self.blocks = [block(weights.of_layer(layer)) for layer in range(config.layers)]
         self.norm = weights.norm("output_norm", self.hidden, config.number("rms_norm_eps"))
 
-        self._checkpoint = weights.checkpoint
         self._table = weights.tensor("token_embd.weight", self.vocabulary, self.hidden)
+        self._read_rows = weights.row_reader(self._table)
         tied = "output.weight" not in weights and config.flag("tie_word_embeddings", config.gguf)
         output = weights.part("token_embd" if tied else "output", self.vocabulary, self.hidden)
         self._resident_table = output.stored.data if tied else None
@@ -111,12 +111,11 @@ class Decoder:
         return backend.array(x.reshape(len(ids), -1))
 
     def _rows(self, ids: Ints) -> Stored:
-        table = self._table
         if self._resident_table is None:
-            data = self._checkpoint.read_items(table, ids.tolist())
+            data = self._read_rows(ids.tolist())
         else:
             data = self._resident_table.reshape(self.vocabulary, -1)[ids]
-        return Stored(table.format, (len(ids), self.hidden), data.reshape(-1))
+        return Stored(self._table.format, (len(ids), self.hidden), data.reshape(-1))
 
     def logits(self, backend: Backend, x: Array) -> Array:
         return backend.linear(x, self.output, norm=self.norm, scale=self.logit_scale)

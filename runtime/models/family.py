@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Decoder
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.tensor_index import Names
+from woodstar.runtime.models.weights import Weights
 
 
 @dataclass(frozen=True)

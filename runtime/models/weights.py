@@ -1,67 +1,30 @@
-"""Reads the tensors that a family asks for, and hands them to the backend.
+"""Describes the weights that a family asks for: each is found, checked and counted, and none read.
 
-A family is built twice by the same code. With no backend nothing is read: tensors are checked and
-counted, and each weight is None. So what `describe` accepts and sizes is exactly what is loaded.
+A family is built once on `Weights`, where host arrays are zeros and a backend's are None, and then
+on `loader.Loader`, which fills them. So `describe` accepts and sizes exactly what is loaded.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.dense import Ring
 from woodstar.pager.tensors import BLOCKS, SCALES, Tensor
-from woodstar.runtime.backends.base import (
-    Array,
-    Backend,
-    Floats,
-    Ints,
-    Matrix,
-    Norm,
-    Precision,
-    Stored,
-)
-from woodstar.runtime.checkpoint import Checkpoint
-from woodstar.runtime.models.catalogue import Catalogue
+from woodstar.runtime.backends.base import Array, Floats, Ints, Matrix, Norm, Precision, Stored
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.tensor_index import Names, TensorIndex
 from woodstar.traces.system import PAGE
 
-# A role, with or without `.weight` or `.bias`, to its names in safetensors: the published first.
-# "blk" gives what the names in a layer begin with.
-Names: TypeAlias = Mapping[str, str | tuple[str, ...]]
+Bytes: TypeAlias = NDArray[np.uint8]
 
-COMMON_NAMES: Names = {
-    "blk": "model.layers.{}.",
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "nextn.eh_proj": "eh_proj",
-    "rope_freqs.weight": "self_attn.rotary_emb.inv_freq",
-}
-MLP_NAMES: Names = {  # as most of transformers' families have them
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "gate_exp": "mlp.experts.{}.gate_proj",
-    "up_exp": "mlp.experts.{}.up_proj",
-    "down_exp": "mlp.experts.{}.down_proj",
-    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
-    "ffn_down_exps.weight": "mlp.experts.down_proj",
-}
-_INTEGERS = {"I32": np.int32, "I64": np.int64}
+INTEGERS = {"I32": np.int32, "I64": np.int64}
+HUGE = 2**22  # NumPy asks for huge pages from this size up, and weights stream faster from them.
+CACHE_LINE = 64
 _ALLOCATION_SLACK = 8192  # a partly used page at each end of a buffer
-_HUGE = 2**22  # NumPy asks for huge pages from this size up, and weights stream faster from them
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -71,106 +34,54 @@ class Part:
     stored: Stored
     bias: Floats | None = None
 
+    @property
+    def outputs(self) -> int:
+        return self.stored.shape[0]
 
-class Weights(Catalogue):
+
+class Weights(TensorIndex):
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        config: Config,
         tensors: Mapping[str, Tensor],
         names: Names,
-        precision: Precision,
-        backend: Backend | None = None,
-        on_read: Callable[[int], None] = lambda _: None,
-        pooled_bytes: int = 0,
-        ring: Ring | None = None,
+        precision: Precision = "fast",
     ) -> None:
-        super().__init__(checkpoint, tensors, {**COMMON_NAMES, **names})
+        super().__init__(config, tensors, names)
         self.precision = precision
         self._norm_offset = 0.0
-        self._backend = backend
-        self._on_read = on_read
-        self._ring = ring
         self._resident = False
-        pool = np.empty(pooled_bytes + _LINE, np.uint8)
-        self._pool = pool[-pool.ctypes.data % _LINE :]
 
-    def resident(self) -> "Weights":
+    def resident(self) -> Self:
         """The same weights, never paged: for those that are used outside their layer's turn."""
         pinned = copy(self)
         pinned._resident = True
         return pinned
 
-    def with_norm_offset(self, offset: float) -> "Weights":
+    def with_norm_offset(self, offset: float) -> Self:
         """The same weights, with `offset` added to those of norms, which some store less one."""
         shifted = copy(self)
         shifted._norm_offset = offset
         return shifted
-
-    def extension(self, name: str) -> Any:
-        self.tally.extensions.add(name)
-        return self._backend and self._backend.extension(name)
 
     def reserve(self, kept: int, transient: int = 0) -> None:
         """Count bytes that are kept, and bytes that are held for a moment beside them."""
         self.tally.kept_bytes += kept + _ALLOCATION_SLACK
         self.tally.transient_bytes = max(self.tally.transient_bytes, transient)
 
-    def _bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
-        if self._backend is None:
-            return np.empty(0, np.uint8)
-        data = self.checkpoint.read(tensor)
-        self._on_read(self.tally.kept_bytes)
-        return data
-
-    def _read(self, tensor: Tensor) -> Stored:
-        scales = None if tensor.scales is None else self._bytes(tensor.scales)
-        return Stored(tensor.format, tensor.shape, self._bytes(tensor), scales)
-
-    def _keep(self, tensor: Tensor) -> Stored:
-        scales = None if tensor.scales is None else self._kept_bytes(tensor.scales)
-        return Stored(tensor.format, tensor.shape, self._kept_bytes(tensor), scales)
-
-    def _kept_bytes(self, tensor: Tensor) -> NDArray[np.uint8]:
-        length, start = tensor.extent.length, self.tally.pooled_bytes
-        if self.layer >= 0 and length >= PAGE and not self._resident:
-            self.tally.pageable.setdefault(self.layer, []).append(tensor.extent)
-            if self._ring and self.layer in self._ring:
-                self.reserve(length)
-                return self._ring.place(self.layer, tensor.extent)
-        if length >= _HUGE:
-            self.reserve(length)
-            return self._bytes(tensor)
-        self.reserve(length, length)
-        self.tally.pooled_bytes += length + -length % _LINE
-        data = self._bytes(tensor)
-        pooled = self._pool[start : start + len(data)]
-        pooled[:] = data
-        return pooled
-
     def floats(self, role: str, *shape: int) -> Floats:
-        """On the host, to be reworked and given to `array`. With no backend they are zeros.
-
-        The file may add axes of length 1, or leave them out.
-        """
-        tensor = self.tensor(role)
-        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
-            self.tensor(role, *shape)
+        """On the host, to be reworked and given to `array`. Axes of length 1 may differ."""
+        held = self.shape(role)
+        alike = held and [n for n in held if n != 1] == [n for n in shape if n != 1]
+        tensor = self.tensor(role, *(held if alike else shape))
         self.reserve(4 * prod(shape), tensor.extent.length + 4 * prod(shape))
-        if self._backend is None:
-            return np.zeros(shape, np.float32)
-        return self._backend.dequantise(self._read(tensor)).reshape(shape)
+        return self._dequantise(tensor).reshape(shape)
 
     def integers(self, role: str, *shape: int) -> Ints:
-        """A table, on the host. With no backend it is zeros."""
-        tensor = self._find(self._candidates(role), shape, _INTEGERS)
+        """A table, on the host."""
+        tensor = self.tensor(role, *shape, formats=INTEGERS)
         self.reserve(4 * prod(shape), 2 * tensor.extent.length)
-        if self._backend is None:
-            return np.zeros(shape, np.int32)
-        values = self._bytes(tensor).view(_INTEGERS[tensor.format]).reshape(shape)
-        return values.clip(-1, 2**31 - 1).astype(np.int32)  # what is out of range stays so
-
-    def array(self, values: Floats) -> Array:
-        return self._backend and self._backend.array(values)
+        return self._integers(tensor)
 
     def vector(self, role: str, *shape: int) -> Array:
         return self.array(self.floats(role, *shape))
@@ -182,95 +93,107 @@ class Weights(Catalogue):
     def part(self, role: str, *shape: int, bias: bool = False) -> Part:
         """A linear map. It has a bias if the file holds one; `bias` says that it must."""
         tensor = self.tensor(f"{role}.weight", *shape)
-        biased = bias or (len(shape) == 2 and role != "token_embd" and f"{role}.bias" in self)
+        biased = bias or (role != "token_embd" and f"{role}.bias" in self)
         return Part(self._keep(tensor), self.floats(f"{role}.bias", shape[0]) if biased else None)
 
     def stack(self, *parts: Part, exact: bool = False) -> Matrix:
         """One matrix whose outputs are those of the parts, side by side."""
         bias = None
         if any(part.bias is not None for part in parts):
-            zeros = (np.zeros(part.stored.shape[0], np.float32) for part in parts)
-            bias = np.concatenate(
-                [z if p.bias is None else p.bias for p, z in zip(parts, zeros, strict=True)]
-            )
-            self.reserve(bias.nbytes)
-        if self._backend is None:
-            return None
-        offsets = None if bias is None else self._backend.array(bias)
-        return self._backend.matrix(*(part.stored for part in parts), bias=offsets, exact=exact)
+            biases = [np.zeros(p.outputs, np.float32) if p.bias is None else p.bias for p in parts]
+            self.reserve(sum(each.nbytes for each in biases))
+            bias = self.array(np.concatenate(biases))
+        return self._matrix(*(part.stored for part in parts), bias=bias, exact=exact)
 
     def matrix(self, role: str, *shape: int, bias: bool = False, exact: bool = False) -> Matrix:
         return self.stack(self.part(role, *shape, bias=bias), exact=exact)
 
+    def exact(self, values: Floats) -> Matrix:
+        """An exact matrix of values that were reworked on the host."""
+        return self._matrix(as_stored(values), exact=True)
+
     def transposed(self, role: str, inputs: int, outputs: int) -> Matrix:
-        """An exact matrix, held as F32, from a small one that the file stores by input."""
-        values = self.floats(role, inputs, outputs)
-        self.reserve(0, 2 * values.nbytes)
-        if self._backend is None:
-            return None
-        turned = Stored("F32", (outputs, inputs), values.T.flatten().view(np.uint8))
-        return self._backend.matrix(turned, exact=True)
+        """An exact matrix from a small one that the file stores by input."""
+        self.reserve(0, 8 * inputs * outputs)
+        return self.exact(self.floats(role, inputs, outputs).T)
 
-    def heads(self, role: str, heads: int, outputs: int, inputs: int) -> Matrix:
-        """A matrix for each head, whether the file gives the heads an axis or stacks their rows."""
-        shape = (heads, outputs, inputs)
-        flat = len(self.tensor(f"{role}.weight").shape) == 2
-        tensor = self.tensor(f"{role}.weight", *((heads * outputs, inputs) if flat else shape))
+    def heads(
+        self, role: str, heads: int, outputs: int, inputs: int, *, flat: bool = False
+    ) -> Matrix:
+        """A matrix for each head. If `flat`, the file may stack their rows, and usually does."""
+        name, shape = f"{role}.weight", (heads, outputs, inputs)
+        flat = flat and len(self.shape(name)) != len(shape)
+        tensor = self.tensor(name, *((heads * outputs, inputs) if flat else shape))
         if outputs % tensor.scaled_rows:
-            return self.stack(Part(Stored("F32", shape, self._widened(tensor))))
-        return self.stack(Part(replace(self._keep(tensor), shape=shape)))
-
-    def _widened(self, tensor: Tensor) -> NDArray[np.uint8]:
-        """As F32, for a matrix that must be cut across its blocks of scales."""
-        self.reserve(4 * prod(tensor.shape), 10 * prod(tensor.shape))  # scales are spread out too
-        if self._backend is None:
-            return np.empty(0, np.uint8)
-        return self._backend.dequantise(self._read(tensor)).reshape(-1).view(np.uint8)
+            self._reserve_widened(tensor)
+            return self._matrix(as_stored(self._dequantise(tensor).reshape(shape)))
+        return self._matrix(replace(self._keep(tensor), shape=shape))
 
     def split_heads(
         self, role: str, heads: int, first: int, second: int, inputs: int
     ) -> tuple[Matrix, Matrix]:
         """Cut each head's outputs in two: [heads, inputs, first] and [heads, second, inputs].
 
-        The first half is transposed. That would cut across quantised blocks, so those become F32.
+        The first half is transposed. A half becomes F32 where that would cut across its blocks.
         """
         tensor = self.tensor(f"{role}.weight", heads * (first + second), inputs)
-        if tensor.scales:
-            return self._split_scaled_heads(tensor, heads, first)
-        quantised = BLOCKS[tensor.format][0] > 1
-        format = "F32" if quantised else tensor.format
-        size = BLOCKS[format][1]
-        self.reserve(heads * first * inputs * size, tensor.extent.length + 4 * first * inputs)
-        self.reserve(tensor.extent.length * second // (first + second))
-        if self._backend is None:
-            return None, None
-        rows = self._read(tensor).data.reshape(heads, first + second, -1)
-        turned = np.empty((heads, inputs, first), f"u{size}")
-        for head in range(heads):
-            left = Stored(tensor.format, (first, inputs), rows[head, :first].reshape(-1))
-            values = self._backend.dequantise(left) if quantised else left.data
-            turned[head] = values.view(turned.dtype).reshape(first, inputs).T
-        right = rows[:, first:].flatten()
-        return (
-            self._backend.matrix(Stored(format, turned.shape, turned.reshape(-1).view(np.uint8))),
-            self._backend.matrix(Stored(tensor.format, (heads, second, inputs), right)),
-        )
+        if tensor.scales:  # Square blocks turn with their scales.
+            _, rows, columns = SCALES[tensor.format]
+            widen = rows != columns or any(n % rows for n in (first, second, inputs))
+            if widen:
+                self._reserve_widened(tensor)
+            self.reserve(0 if widen else tensor.size, 4 * prod(tensor.shape))
+        else:
+            widen = BLOCKS[tensor.format][0] > 1
+            size = 4 if widen else BLOCKS[tensor.format][1]
+            self.reserve(heads * first * inputs * size, tensor.extent.length + 4 * first * inputs)
+            self.reserve(tensor.extent.length * second // (first + second))
+        return self._halves(tensor, heads, first, widen)
 
-    def _split_scaled_heads(self, tensor: Tensor, heads: int, first: int) -> tuple[Matrix, Matrix]:
-        """Square blocks turn with their scales. If the cut crosses blocks, both halves are F32."""
-        (_, rows, columns), (outputs, inputs) = SCALES[tensor.format], tensor.shape
-        whole = rows == columns and not any(n % rows for n in (first, outputs // heads, inputs))
-        stored = self._read(tensor) if whole else Stored("F32", tensor.shape, self._widened(tensor))
-        self.reserve(tensor.size if whole else 0, 4 * outputs * inputs)
-        if self._backend is None:
-            return None, None
+    def _reserve_widened(self, tensor: Tensor) -> None:
+        self.reserve(4 * prod(tensor.shape), 10 * prod(tensor.shape))  # Scales are spread out too.
 
-        def cut(data: NDArray[np.uint8], block: int) -> list[NDArray[np.uint8]]:
-            items = data.reshape(heads, outputs // heads // block, inputs // block, -1)
-            left, right = np.split(items, [first // block], axis=1)
-            return [left.swapaxes(1, 2).flatten(), right.flatten()]
+    def _keep(self, tensor: Tensor) -> Stored:
+        scales = None if tensor.scales is None else self._kept_bytes(tensor.scales)
+        return Stored(tensor.format, tensor.shape, self._kept_bytes(tensor), scales)
 
-        shapes = (heads, inputs, first), (heads, outputs // heads - first, inputs)
-        scales = [None, None] if stored.scales is None else cut(stored.scales, rows)
-        left, right = map(Stored, [stored.format] * 2, shapes, cut(stored.data, 1), scales)
-        return self._backend.matrix(left), self._backend.matrix(right)
+    def _pageable(self, tensor: Tensor) -> bool:
+        return self.layer >= 0 and tensor.extent.length >= PAGE and not self._resident
+
+    # `Loader` gives each of the following its real value.
+
+    def extension(self, name: str) -> Any:
+        self.tally.extensions.add(name)
+
+    def array(self, values: Floats) -> Array:
+        return None
+
+    def row_reader(self, table: Tensor) -> Callable[[Sequence[int]], Bytes]:
+        """Reads rows of a table that stays on disk."""
+        return lambda _: np.empty(0, np.uint8)
+
+    def _matrix(self, *parts: Stored, bias: Array | None = None, exact: bool = False) -> Matrix:
+        return None
+
+    def _halves(self, tensor: Tensor, heads: int, first: int, widen: bool) -> tuple[Matrix, Matrix]:
+        return None, None
+
+    def _dequantise(self, tensor: Tensor) -> Floats:
+        return np.zeros(tensor.shape, np.float32)
+
+    def _integers(self, tensor: Tensor) -> Ints:
+        return np.zeros(tensor.shape, np.int32)
+
+    def _kept_bytes(self, tensor: Tensor) -> Bytes:
+        """Small tensors are copied into one pool, so that they too lie on huge pages."""
+        length = tensor.extent.length
+        if self._pageable(tensor):
+            self.tally.pageable.setdefault(self.layer, []).append(tensor.extent)
+        if length < HUGE:
+            self.tally.pooled_bytes += length + -length % CACHE_LINE
+        self.reserve(length, length if length < HUGE else 0)
+        return np.empty(0, np.uint8)
+
+
+def as_stored(values: Floats) -> Stored:
+    return Stored("F32", values.shape, values.ravel().view(np.uint8))

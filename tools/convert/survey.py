@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from woodstar.pager.tensors import Tensor
+from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.models.architecture import Architecture, recognise
 from woodstar.runtime.models.config import Config
@@ -33,7 +34,7 @@ def survey(checkpoint: Checkpoint) -> Survey:
     architecture = Architecture(checkpoint, family, config)
     noted = _NotedConfig(config.model, config.values, config.gguf, config.aliases)
     noted.notes["max_position_embeddings"] = architecture.context
-    weights = _NotedWeights(checkpoint, family)
+    weights = _NotedWeights(config, join_scales(checkpoint), family.names)
     family.build(noted, weights)
     return Survey(family, config, noted.notes, weights.notes)
 
@@ -61,15 +62,15 @@ class _NotedConfig(Config):
 
 
 class _NotedWeights(Weights):
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        super().__init__(checkpoint, join_scales(checkpoint), family.names, "fast")
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.notes: dict[str, list[Tensor]] = {}
 
     def _note(self, role: str, tensors: list[Tensor]) -> None:
         self.notes[role if self.layer < 0 else f"blk.{self.layer}.{role}"] = tensors
 
-    def tensor(self, role: str, *shape: int) -> Tensor:
-        tensor = super().tensor(role, *shape)
+    def tensor(self, role: str, *shape: int, formats: Collection[str] = FORMATS) -> Tensor:
+        tensor = super().tensor(role, *shape, formats=formats)
         if "_exps." not in role:  # fused experts are noted once they are cut apart
             self._note(role, [tensor])
         return tensor

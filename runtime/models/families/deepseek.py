@@ -11,7 +11,8 @@ from woodstar.runtime.models.layers import indexer
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
-from woodstar.runtime.models.weights import COMMON_NAMES, MLP_NAMES, Names, Weights
+from woodstar.runtime.models.tensor_index import MLP_NAMES, Names, under
+from woodstar.runtime.models.weights import Weights
 
 NAMES: Names = {
     **MLP_NAMES,
@@ -58,7 +59,6 @@ V3_DEFAULTS = {
 _GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 # For V2 and for V3: the width, experts and experts in use, and how many of the 8 groups are used.
 _GROUPS_USED = (([5120, 160, 6], 3), ([7168, 256, 8], 4))
-_OUTERMOST = ("blk", "token_embd", "output_norm", "output")
 
 
 def _softmax_router(config: Config, layer: Weights, experts: int) -> Router:
@@ -155,10 +155,7 @@ V3 = Family("deepseek_v3", v3, NAMES, GGUF_KEYS, V3_DEFAULTS)
 V32 = Family("deepseek_v32", _v32, NAMES, GGUF_KEYS, V3_DEFAULTS)
 K25 = replace(
     V3,
-    names={
-        **NAMES,
-        **{role: f"language_model.{COMMON_NAMES[role]}" for role in _OUTERMOST},
-    },
+    names={**NAMES, **under("language_model.")},
     section="text_config",
     ignored=("vision_tower.", "mm_projector."),
 )

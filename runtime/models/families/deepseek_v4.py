@@ -13,7 +13,8 @@ from woodstar.runtime.models.layers.compressed import CompressedAttention
 from woodstar.runtime.models.layers.hyper import HyperDecoder, HyperMixture
 from woodstar.runtime.models.layers.mlp import read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.tensor_index import Names
+from woodstar.runtime.models.weights import Weights
 
 
 def _compressor(role: str, published: str, saved: str) -> Names:
@@ -102,7 +103,7 @@ _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _GGUF_SQRT_SOFTPLUS = 4
 
 
-def _blocks(config: Config) -> list[tuple[int, bool]]:
+def _ratios(config: Config) -> list[tuple[int, bool]]:
     """For each layer, the size of its blocks, and whether an indexer selects among them."""
     rates = config.section("compress_rates")
     sparse = config.count("compress_rate_csa", rates.count(_SPARSE, 4)), True
@@ -111,10 +112,10 @@ def _blocks(config: Config) -> list[tuple[int, bool]]:
     kinds: dict[object, tuple[int, bool]] = {0: (0, False), 4: sparse, 128: heavy}
     if key == "layer_types":
         kinds = dict(zip(("sliding_attention", _SPARSE, _HEAVY), kinds.values(), strict=True))
-    blocks = [kinds[kind] for kind in config.per_layer(key, kinds)]
-    if not any(size for size, _ in blocks):
+    ratios = [kinds[kind] for kind in config.per_layer(key, kinds)]
+    if not any(ratio for ratio, _ in ratios):
         raise config.refuse(key, "a list with at least one compressed layer")
-    return blocks
+    return ratios
 
 
 def _rope(config: Config, *, compressed: bool) -> Rope:
@@ -158,7 +159,7 @@ def build(config: Config, weights: Weights) -> Decoder:
     config.choice("topk_method", ("noaux_tc",))
     config.choice("scoring_func", ("sqrtsoftplus",))
     config.choice("expert_gating_func", (_GGUF_SQRT_SOFTPLUS,))
-    blocks, gate, experts = _blocks(config), Gate(_limit(config)), config.count("n_routed_experts")
+    ratios, gate, experts = _ratios(config), Gate(_limit(config)), config.count("n_routed_experts")
     ropes = [_rope(config, compressed=compressed) for compressed in (False, True)]
     if "mlp_layer_types" in config:
         hashing = [k != "moe" for k in config.per_layer("mlp_layer_types", ("hash_moe", "moe"))]
@@ -166,12 +167,12 @@ def build(config: Config, weights: Weights) -> Decoder:
         hashing = [n < config.count("num_hash_layers", least=0) for n in range(config.layers)]
 
     def block(layer: Weights) -> Block:
-        (size, sparse), hashed = blocks[layer.layer], hashing[layer.layer]
+        (ratio, sparse), hashed = ratios[layer.layer], hashing[layer.layer]
         router = read_router(
             config, layer, experts, "sqrtsoftplus", normalise=True, biased=not hashed
         )
         return Block(
-            CompressedAttention(config, layer, ropes[size > 0], block=size, sparse=sparse),
+            CompressedAttention(config, layer, ropes[ratio > 0], ratio=ratio, sparse=sparse),
             HyperMixture(config, layer, router, gate, hashed=hashed),
         )
 

@@ -8,10 +8,11 @@ from woodstar.runtime.backends.base import ExpertShape, Gate
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.gqa import GroupedAttention
+from woodstar.runtime.models.layers.grouped import GroupedAttention
 from woodstar.runtime.models.layers.mlp import Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.tensor_index import Names
+from woodstar.runtime.models.weights import Weights
 from woodstar.traces.errors import WoodstarError
 
 NAMES: Names = {

@@ -1,7 +1,6 @@
 """Inkling, for text and audio: sliding and full attention, short convolutions, and no rotation."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from woodstar.runtime.backends.base import Array, Backend, Floats, Ints
 from woodstar.runtime.models.config import Config
@@ -9,7 +8,8 @@ from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.layers import relative
 from woodstar.runtime.models.layers.audio import AudioTower
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.tensor_index import Names
+from woodstar.runtime.models.weights import Weights
 
 NAMES: Names = {
     "blk": "model.llm.layers.{}.",
@@ -132,7 +132,7 @@ def build(config: Config, weights: Weights) -> Decoder:
             "intermediate_size": "dense_intermediate_size",
             "moe_intermediate_size": "intermediate_size",
         }
-        config = replace(config, aliases={**config.aliases, **widths})
+        config = config.renamed(widths)
     sliding, dense = _sliding(config), _dense(config)
 
     def block(layer: Weights) -> Block:

@@ -5,20 +5,13 @@ from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import kimi_linear
 from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.pooled import (
-    PooledAttention,
-    PooledDecoder,
-    PooledDense,
-    PooledMixture,
-)
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.layers import attention_residuals as residuals
+from woodstar.runtime.models.tensor_index import Names, under
+from woodstar.runtime.models.weights import Weights
 
 NAMES: Names = {
     **kimi_linear.NAMES,
-    "blk": "language_model.model.layers.{}.",
-    "token_embd": "language_model.model.embed_tokens",
-    "output_norm": "language_model.model.norm",
-    "output": "language_model.lm_head",
+    **under("language_model."),
     "output_res_norm": "language_model.model.output_attn_res_norm",
     "output_res_proj": "language_model.model.output_attn_res_proj",
     "attn_res_norm": "self_attention_res_norm",
@@ -47,12 +40,14 @@ def build(config: Config, weights: Weights) -> Decoder:
     )
 
     def block(layer: Weights) -> Block:
-        pooled = PooledAttention(config, layer, attention(layer))
+        pooled = residuals.PooledAttention(config, layer, attention(layer))
         if layer.layer < config.count("first_k_dense_replace", 0, least=0):
-            return Block(pooled, PooledDense(config, layer, gate))
-        return Block(pooled, PooledMixture(config, layer, kimi_linear.router(config, layer), gate))
+            return Block(pooled, residuals.PooledDense(config, layer, gate))
+        return Block(
+            pooled, residuals.PooledMixture(config, layer, kimi_linear.router(config, layer), gate)
+        )
 
-    return PooledDecoder(config, weights, block)
+    return residuals.PooledDecoder(config, weights, block)
 
 
 K3 = Family(

@@ -19,7 +19,8 @@ from woodstar.runtime.models.layers.delta import (
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import Rope
-from woodstar.runtime.models.weights import Names, Weights
+from woodstar.runtime.models.tensor_index import Names
+from woodstar.runtime.models.weights import Weights
 
 NAMES: Names = {
     **deepseek.NAMES,

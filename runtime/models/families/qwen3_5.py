@@ -1,5 +1,7 @@
 """Qwen3.5 MoE's language model: three delta-rule layers to each layer of gated attention."""
 
+from woodstar.runtime.backends.base import Array, Backend, Norm
+from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.backends.extensions.recurrent import DeltaRule
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
@@ -10,10 +12,11 @@ from woodstar.runtime.models.layers.delta import (
     read_rate,
     read_sizes,
 )
-from woodstar.runtime.models.layers.gated import GatedAttention, GatedSharedExpert
-from woodstar.runtime.models.layers.mlp import Mixture, read_router
+from woodstar.runtime.models.layers.grouped import GroupedAttention
+from woodstar.runtime.models.layers.mlp import Mixture, SwiGLU, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
-from woodstar.runtime.models.weights import MLP_NAMES, Names, Weights
+from woodstar.runtime.models.tensor_index import MLP_NAMES, Names
+from woodstar.runtime.models.weights import Weights
 
 NAMES: Names = {
     **MLP_NAMES,
@@ -48,6 +51,25 @@ GGUF_KEYS = {
     "num_experts": "expert_count",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
+
+
+class GatedSharedExpert(SwiGLU):
+    """A sigmoid of its input scales each row of its output."""
+
+    def __init__(self, config: Config, weights: Weights, inner: int) -> None:
+        config.choice("mlp_bias", (False,))
+        super().__init__(config, weights, inner, "_shexp")
+        row = weights.floats("ffn_gate_inp_shexp.weight", config.hidden)
+        self.opening = weights.exact(row[None])
+        self.elementwise: Elementwise = weights.extension("elementwise")
+
+    def __call__(
+        self, backend: Backend, x: Array, add_to: Array, norm: Norm | None = None, scale: float = 1
+    ) -> None:
+        inner = backend.swiglu(backend.linear(x, self.gate_up, norm=norm))
+        gates = backend.linear(x, self.opening, norm=norm)
+        self.elementwise.multiply(inner, gates, "sigmoid", out=inner)
+        backend.linear(inner, self.down, add_to=add_to, scale=scale)
 
 
 def _linear_layers(config: Config) -> list[bool]:
@@ -112,7 +134,8 @@ def build(config: Config, weights: Weights) -> Decoder:
         mixture.shared, mixture.tile_floats = shared, shared.tile_floats
         if linear[layer.layer]:
             return Block(_delta(config, layer), mixture)
-        return Block(GatedAttention(config, layer, rope, width), mixture)
+        attention = GroupedAttention(config, layer, rope, width=width, normed="by head", gated=True)
+        return Block(attention, mixture)
 
     return Decoder(config, weights.with_norm_offset(0 if config.gguf else 1), block)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.gqa import GroupedAttention
+from woodstar.runtime.models.layers.grouped import GroupedAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
-from woodstar.runtime.models.weights import MLP_NAMES, Names, Weights
+from woodstar.runtime.models.tensor_index import MLP_NAMES, Names
+from woodstar.runtime.models.weights import Weights
 
 NAMES: Names = {
     **MLP_NAMES,

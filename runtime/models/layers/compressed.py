@@ -21,8 +21,8 @@ from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 
 
-def _rotate(tile: Tile, x: Array, rope: Rope, block: int = 1) -> Array:
-    tile.backend.rope(x[:, :, -rope.width :], tile.turns(rope, block), interleaved=True)
+def _rotate(tile: Tile, x: Array, rope: Rope, ratio: int = 1) -> Array:
+    tile.backend.rope(x[:, :, -rope.width :], tile.turns(rope, ratio), interleaved=True)
     return x
 
 
@@ -36,7 +36,7 @@ class Compressor:
         kind: Literal["latent", "index"],
         rope: Rope,
         *,
-        block: int,
+        ratio: int,
         series: int,
         width: int,
     ) -> None:
@@ -46,10 +46,10 @@ class Compressor:
         self.parts = [
             weights.part(f"{role}_{half}", series * width, config.hidden) for half in ("kv", "gate")
         ]
-        bias = weights.floats(f"{role}_ape.weight", block, series * width)
-        self.bias = weights.array(bias.reshape(block, series, width))
+        bias = weights.floats(f"{role}_ape.weight", ratio, series * width)
+        self.bias = weights.array(bias.reshape(ratio, series, width))
         self.norm = weights.norm(f"{role}_norm", width, config.number("rms_norm_eps"))
-        self.plane = Plane(weights.layer, kind, 1, width, every=block)
+        self.plane = Plane(weights.layer, kind, 1, width, every=ratio)
         self.state = Carried(weights.layer, kind, series * RUNNING * width)
 
     def __call__(self, tile: Tile, projected: Array) -> None:
@@ -61,13 +61,13 @@ class Compressor:
         tile.backend.store(tile.cache, self.plane, _rotate(tile, rows, self.rope, self.plane.every))
 
 
-class BlockIndexer:
+class CompressedIndexer:
     """Picks the blocks that a row attends to, by keys that a compressor of its own pools."""
 
-    def __init__(self, config: Config, weights: Weights, rope: Rope, block: int) -> None:
+    def __init__(self, config: Config, weights: Weights, rope: Rope, ratio: int) -> None:
         self.heads, self.top_k = config.count("index_n_heads"), config.count("index_topk")
         width, rank = config.count("index_head_dim", least=rope.width), config.count("q_lora_rank")
-        self.keys = Compressor(config, weights, "index", rope, block=block, series=2, width=width)
+        self.keys = Compressor(config, weights, "index", rope, ratio=ratio, series=2, width=width)
         self.parts = [*self.keys.parts, weights.part("indexer.proj", self.heads, config.hidden)]
         self.queries = weights.matrix("indexer.attn_q_b", self.heads * width, rank)
         self.tile_floats = (self.heads + 1) * width + self.top_k
@@ -85,10 +85,10 @@ class BlockIndexer:
 
 
 class CompressedAttention(Attention):
-    """With a `block` of 0 there is only the window. `sparse` blocks overlap and are selected."""
+    """Blocks have `ratio` positions, or there are none. `sparse` ones overlap and are selected."""
 
     def __init__(
-        self, config: Config, weights: Weights, rope: Rope, *, block: int, sparse: bool
+        self, config: Config, weights: Weights, rope: Rope, *, ratio: int, sparse: bool
     ) -> None:
         hidden, eps = config.hidden, config.number("rms_norm_eps")
         heads, width = config.count("num_attention_heads"), config.count("head_dim")
@@ -105,15 +105,16 @@ class CompressedAttention(Attention):
         self.head_norm = Norm(weights.array(np.ones(width, np.float32)), eps)
         self.queries = weights.matrix("attn_q_b", heads * width, rank)
         self.sinks = weights.vector("attn_sinks.weight", heads)
-        self.by_group = weights.heads("attn_output_a", groups, group_rank, heads * width // groups)
+        inputs = heads * width // groups
+        self.by_group = weights.heads("attn_output_a", groups, group_rank, inputs, flat=True)
         self.output = weights.matrix("attn_output_b", hidden, groups * group_rank)
 
         self.window = Window(weights, config.count("sliding_window"), 1, width, shared=True)
-        self.indexer = BlockIndexer(config, weights, rope, block) if sparse else None
+        self.indexer = CompressedIndexer(config, weights, rope, ratio) if sparse else None
         self.compressor = None
-        if block:
+        if ratio:
             self.compressor = Compressor(
-                config, weights, "latent", rope, block=block, series=1 + sparse, width=width
+                config, weights, "latent", rope, ratio=ratio, series=1 + sparse, width=width
             )
         compressors = [c for c in (self.compressor, self.indexer and self.indexer.keys) if c]
         self.planes = tuple(compressor.plane for compressor in compressors)
@@ -125,7 +126,7 @@ class CompressedAttention(Attention):
             *(user.parts if user else [] for user in (self.compressor, self.indexer)),
         ]
         self.projection = weights.stack(*(part for parts in users for part in parts))
-        ends = [0, *accumulate(sum(part.stored.shape[0] for part in parts) for parts in users)]
+        ends = [0, *accumulate(sum(part.outputs for part in parts) for parts in users)]
         self.columns = [slice(*span) for span in pairwise(ends)]
         self.kept_floats = 4 * rope.width  # turns, for two rotations and two sizes of block
         self.tile_floats = self.connection.row_floats + ends[-1] + 3 * heads * (width + 1)

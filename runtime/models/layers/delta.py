@@ -68,7 +68,7 @@ class DeltaAttention(Attention):
         self.norm = weights.norm("attn_norm", hidden, eps)
         others = (gate.first, forget.first, weights.part("ssm_beta", rule.heads, hidden))
         self.inputs = weights.stack(*qkv, *others)
-        ends = list(accumulate((part.stored.shape[0] for part in others), initial=rule.inputs))
+        ends = list(accumulate((part.outputs for part in others), initial=rule.inputs))
         self.columns = [slice(*span) for span in pairwise((0, *ends))]
         self.convolution = ShortConvolution(weights, "convolution", taps, silu=True)
         self.head_norm = weights.with_norm_offset(0).norm("ssm_norm", rule.value_width, eps)

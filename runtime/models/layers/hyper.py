@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from woodstar.runtime.backends.base import Array, Backend, Gate, Router, Stored
+from woodstar.runtime.backends.base import Array, Backend, Gate, Router
 from woodstar.runtime.backends.extensions.hyper import MAX_STREAMS, Gating, Hyper
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.layers.mlp import Mixture
 from woodstar.runtime.models.step import Step
-from woodstar.runtime.models.weights import Part, Weights
+from woodstar.runtime.models.weights import Weights
 
 _STRIP = 32  # the kernels read a matrix in place if it has this many outputs
 
@@ -40,8 +40,7 @@ class Connection:
         split = np.zeros((streams, self.outputs, hidden), np.float32)
         split[:, :gates] = whole.reshape(gates, streams, hidden).swapaxes(0, 1)
         weights.reserve(split.nbytes - whole.nbytes, whole.nbytes)
-        stored = Stored("F32", split.shape, split.reshape(-1).view(np.uint8))
-        self.matrix = weights.stack(Part(stored), exact=True)
+        self.matrix = weights.exact(split)
         self.row_floats = 2 * hidden + (streams + 1) * self.outputs  # with the layer's output
 
     def read(self, backend: Backend, x: Array) -> tuple[Array, Array]:

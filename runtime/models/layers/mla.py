@@ -48,7 +48,7 @@ class LatentAttention(Attention):
         self.latent_norm = weights.norm("attn_kv_a_norm", rank, _LATENT_EPS)
         stored = [weights.part("attn_kv_a_mqa", latent, hidden, bias=bias)]
         stored += indexer.from_hidden if indexer else ()
-        self.query_start = sum(part.stored.shape[0] for part in stored)
+        self.query_start = sum(part.outputs for part in stored)
         self.query_norm = self.query_up = None
         if query_rank:
             query = weights.part("attn_q_a", query_rank, hidden, bias=bias)
@@ -59,8 +59,8 @@ class LatentAttention(Attention):
             query = weights.part("attn_q", heads * key, hidden)
         self.down, self.down_stored = weights.stack(*stored, query), weights.stack(*stored)
         if "attn_k_b.weight" in weights or "attn_v_b.weight" in weights:
-            self.into_latent = weights.matrix("attn_k_b", heads, rank, plain)
-            self.out_of_latent = weights.matrix("attn_v_b", heads, value, rank)
+            self.into_latent = weights.heads("attn_k_b", heads, rank, plain)
+            self.out_of_latent = weights.heads("attn_v_b", heads, value, rank)
             weights.ignore("attn_kv_b.weight")  # Some files keep it beside its two halves.
         else:
             self.into_latent, self.out_of_latent = weights.split_heads(

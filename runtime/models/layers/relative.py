@@ -8,12 +8,15 @@ from woodstar.kv.layout import Plane
 from woodstar.runtime.backends.base import Array, Router
 from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.models.config import Config
-from woodstar.runtime.models.layers.base import Attention, FeedForward
+from woodstar.runtime.models.layers.base import FeedForward
 from woodstar.runtime.models.layers.convolution import ShortConvolution
-from woodstar.runtime.models.layers.history import History, read_heads
+from woodstar.runtime.models.layers.grouped import GroupedAttention
 from woodstar.runtime.models.layers.mlp import Mixture
+from woodstar.runtime.models.layers.rope import UNROTATED
 from woodstar.runtime.models.step import Step, Tile
 from woodstar.runtime.models.weights import Weights
+
+_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 
 
 def _convolution(config: Config, weights: Weights, columns: int, *roles: str) -> ShortConvolution:
@@ -37,56 +40,46 @@ class _Branch:
         self._operations.add(output, tile.x)
 
 
-class RelativeAttention(Attention):
+class RelativeAttention(GroupedAttention):
     """Nothing is rotated: each head of a row mixes a bank of biases, one for each distance."""
 
     def __init__(self, config: Config, weights: Weights, *, sliding: bool, ring: bool) -> None:
-        hidden, eps, own = config.hidden, config.number("rms_norm_eps"), "swa_" * sliding
-        heads, groups = read_heads(config, own)
-        width, mixes = config.count(f"{own}head_dim"), config.count("d_rel")
+        if sliding:
+            config = config.renamed({key: f"swa_{key}" for key in _HEAD_KEYS})
+        heads, width = config.count("num_attention_heads"), config.count("head_dim")
+        mixes = config.count("d_rel")
         extent = config.count("sliding_window_size" if sliding else "rel_extent")
-        self.heads, self.groups, self.width = heads, groups, width
+        super().__init__(
+            config,
+            weights,
+            UNROTATED,
+            width=width,
+            normed="by head",
+            window=extent * sliding,
+            ring=ring,
+            extra=[weights.part("attn_r", heads * mixes, config.hidden)],
+        )
         scaled = not sliding and "log_scaling_n_floor" in config
         self.floor = config.count("log_scaling_n_floor") if scaled else np.inf
         self.growth = config.number("log_scaling_alpha", above=-np.inf) if scaled else 0.0
-
-        self.norm = weights.norm("attn_norm", hidden, eps)
-        self.projection = weights.stack(
-            weights.part("attn_q", heads * width, hidden),
-            weights.part("attn_k", groups * width, hidden),
-            weights.part("attn_v", groups * width, hidden),
-            weights.part("attn_r", heads * mixes, hidden),
-        )
-        self.output = weights.matrix("attn_output", hidden, heads * width)
-        self.query_norm = weights.norm("attn_q_norm", width, eps)
-        self.key_norm = weights.norm("attn_k_norm", width, eps)
         self.bank = weights.transposed("attn_rel_proj.weight", mixes, extent)
-        self.convolve = _convolution(config, weights, groups * width, "shortconv_k", "shortconv_v")
+        keys = self.groups * width
+        self.convolve = _convolution(config, weights, keys, "shortconv_k", "shortconv_v")
         self.branch = _Branch(config, weights, "shortconv_attn")
-        self._operations: Elementwise = weights.extension("elementwise")
-
-        self.history = History(weights, groups, width, window=extent * sliding, ring=ring)
-        self.planes = self.history.planes
-        self.carried = (self.convolve.carried, self.branch.carried, *self.history.carried)
-        self.tile_floats = (
-            4 * hidden + 2 * groups * width + heads * (5 * width + 4 * mixes + extent)
-        )
+        self.elementwise = weights.extension("elementwise")
+        self.carried = (self.convolve.carried, self.branch.carried, *self.carried)
+        self.tile_floats += config.hidden + heads * (4 * mixes + extent)
 
     def __call__(self, tile: Tile) -> None:
         backend, rows, heads, width = tile.backend, len(tile.x), self.heads, self.width
-        projected = backend.linear(tile.x, self.projection, norm=self.norm)
+        projected = backend.linear(tile.x, self.qkv, norm=self.norm)
         end = (heads + 2 * self.groups) * width
         self.convolve(tile, projected[:, heads * width : end])
-        qkv = projected[:, :end].reshape(rows, -1, width)
-        queries, keys, values = qkv[:, :heads], qkv[:, heads : -self.groups], qkv[:, -self.groups :]
-        backend.norm(queries, self.query_norm, out=queries)
-        backend.norm(keys, self.key_norm, out=keys)
+        queries, keys, values = self.split(tile, projected[:, :end].reshape(rows, -1, width))
         mixes = projected[:, end:].reshape(rows, heads, -1)
         self._sharpen(tile, queries, mixes)
         bias = backend.linear(mixes.reshape(rows * heads, -1), self.bank).reshape(rows, heads, -1)
-        mixed = self.history.attend(
-            tile, queries, keys, values, scale=1 / width, distance_bias=bias
-        )
+        mixed = self.cache.attend(tile, queries, keys, values, scale=1 / width, distance_bias=bias)
         self.branch.add(tile, backend.linear(mixed.reshape(rows, -1), self.output))
 
     def _sharpen(self, tile: Tile, *factors_of_scores: Array) -> None:
@@ -96,7 +89,7 @@ class RelativeAttention(Attention):
             growth = 1 + self.growth * np.log(lengths.clip(1))
             factors = tile.backend.array(growth.astype(np.float32)[:, None, None])
             for x in factors_of_scores:
-                self._operations.multiply(x, factors, out=x)
+                self.elementwise.multiply(x, factors, out=x)
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
         return {}  # each depends on the rows before it

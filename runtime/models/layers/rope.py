@@ -45,6 +45,9 @@ class Rope:
         return np.asarray(turns * self.amplitude, np.float32)
 
 
+UNROTATED = Rope(np.empty(0, np.float32))
+
+
 def read_rope(
     config: Config, key: str, default: int | None = None, *, fraction: float = 1.0
 ) -> Rope:

@@ -2,22 +2,12 @@
 
 from woodstar.kv.layout import Plane
 from woodstar.runtime.backends.base import Array
-from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.window import Window
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 
 
-def read_heads(config: Config, prefix: str = "") -> tuple[int, int]:
-    """The numbers of query heads and of key heads."""
-    heads = config.count(f"{prefix}num_attention_heads")
-    groups = config.count(f"{prefix}num_key_value_heads", heads)
-    if heads % groups:
-        raise config.refuse(f"{prefix}num_key_value_heads", f"a divisor of the {heads} heads")
-    return heads, groups
-
-
-class History:
+class KvCache:
     """With `ring`, only the `window` is kept, as carried state. Otherwise every position is."""
 
     def __init__(
@@ -29,9 +19,6 @@ class History:
         self._ring = Window(weights, window, groups, width) if window and ring else None
         self.planes = () if self._ring else (self._keys, self._values)
         self.carried = (self._ring.state,) if self._ring else ()
-
-    def rows(self, keys: Array, values: Array) -> dict[Plane, Array]:
-        return dict(zip(self.planes, (keys, values), strict=False))
 
     def attend(
         self,

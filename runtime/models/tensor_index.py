@@ -14,10 +14,45 @@ from typing import Self, TypeAlias
 from woodstar.pager.tensors import BLOCKS, Extent, Tensor
 from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import ExpertShape
-from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.models.config import Config
 from woodstar.traces.errors import WoodstarError
 
 ExpertExtents: TypeAlias = list[tuple[Extent, ...]]  # gate, up and down, then any scales
+# A role, with or without `.weight` or `.bias`, to its names in safetensors: the published first.
+# "blk" gives what the names in a layer begin with.
+Names: TypeAlias = Mapping[str, str | tuple[str, ...]]
+
+COMMON_NAMES: Names = {
+    "blk": "model.layers.{}.",
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "nextn.eh_proj": "eh_proj",
+    "rope_freqs.weight": "self_attn.rotary_emb.inv_freq",
+}
+MLP_NAMES: Names = {  # as most of transformers' families have them
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "gate_exp": "mlp.experts.{}.gate_proj",
+    "up_exp": "mlp.experts.{}.up_proj",
+    "down_exp": "mlp.experts.{}.down_proj",
+    "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+    "ffn_down_exps.weight": "mlp.experts.down_proj",
+}
+
+
+def under(prefix: str) -> Names:
+    """The usual names, for a language model that a multimodal checkpoint keeps under `prefix`."""
+    outermost = ("blk", "token_embd", "output_norm", "output")
+    return {role: f"{prefix}{COMMON_NAMES[role]}" for role in outermost}
 
 
 @dataclass
@@ -34,18 +69,13 @@ class Tally:
     pageable: dict[int, list[Extent]] = field(default_factory=dict)  # kept as stored, by layer
 
 
-class Catalogue:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tensors: Mapping[str, Tensor],
-        names: Mapping[str, str | tuple[str, ...]],
-    ) -> None:
-        self.checkpoint = checkpoint
+class TensorIndex:
+    def __init__(self, config: Config, tensors: Mapping[str, Tensor], names: Names) -> None:
+        self.config, self.tensors = config, tensors
+        merged = {**COMMON_NAMES, **names}
+        self.names = {role: (n,) if isinstance(n, str) else n for role, n in merged.items()}
         self.tally = Tally()
         self.layer = -1
-        self._tensors = tensors
-        self._names = {role: (n,) if isinstance(n, str) else n for role, n in names.items()}
 
     def of_layer(self, layer: int) -> Self:
         """The same tensors, with roles looked up inside one layer."""
@@ -54,36 +84,34 @@ class Catalogue:
         return scoped
 
     def __contains__(self, role: str) -> bool:
-        return any(name in self._tensors for name in self._candidates(role))
+        return any(name in self.tensors for name in self._candidates(role))
 
     def _candidates(self, role: str) -> list[str]:
-        if self.checkpoint.kind == "gguf":
+        if self.config.gguf:
             return [role if self.layer < 0 else f"blk.{self.layer}.{role}"]
         stem, _, suffix = role.rpartition(".")
         names, ending = (
-            (self._names[role], "")
-            if role in self._names
-            else (self._names.get(stem, ()), f".{suffix}")
+            (self.names[role], "")
+            if role in self.names
+            else (self.names.get(stem, ()), f".{suffix}")
         )
         return [prefix + name + ending for prefix in self._prefixes() for name in names]
 
     def _prefixes(self) -> list[str]:
-        patterns = ("blk.{}.",) if self.checkpoint.kind == "gguf" else self._names["blk"]
+        patterns = ("blk.{}.",) if self.config.gguf else self.names["blk"]
         return [""] if self.layer < 0 else [pattern.format(self.layer) for pattern in patterns]
 
     def _refuse(self, name: str, fault: str) -> WoodstarError:
-        return WoodstarError(f"{self.checkpoint.name}: the tensor {name} {fault}")
+        return WoodstarError(f"{self.config.model}: the tensor {name} {fault}")
 
     def _find(
-        self, names: list[str], shape: tuple[int, ...] | None, formats: Collection[str] = FORMATS
+        self, names: list[str], shape: tuple[int, ...], formats: Collection[str] = FORMATS
     ) -> Tensor:
-        name = next((name for name in names if name in self._tensors), None)
-        if name is None:
-            raise self._refuse(names[0], "is missing")
-        tensor = self._tensors[name]
+        name = next((name for name in names if name in self.tensors), names[0])
+        tensor = self.tensors.get(name) or self.missing(name, shape, formats)
         if tensor.format not in formats:
             raise self._refuse(tensor.name, f"has the unsupported type {tensor.format}")
-        if shape is not None and tensor.shape != shape:
+        if shape and tensor.shape != shape:
             fault = f"has shape {list(tensor.shape)} where the config implies {list(shape)}"
             raise self._refuse(tensor.name, fault)
         if not tensor.shape or tensor.shape[-1] % BLOCKS[tensor.format][0]:
@@ -93,9 +121,18 @@ class Catalogue:
             self.tally.formats.add(tensor.format)
         return tensor
 
-    def tensor(self, role: str, *shape: int) -> Tensor:
+    def missing(self, name: str, shape: tuple[int, ...], formats: Collection[str]) -> Tensor:
+        raise self._refuse(name, "is missing")
+
+    def shape(self, role: str) -> tuple[int, ...]:
+        """Empty if the file lacks the tensor. Looking does not count as using it."""
+        return next(
+            (self.tensors[n].shape for n in self._candidates(role) if n in self.tensors), ()
+        )
+
+    def tensor(self, role: str, *shape: int, formats: Collection[str] = FORMATS) -> Tensor:
         """Where a tensor lies, unread. With no shape given, any is accepted."""
-        return self._find(self._candidates(role), shape or None)
+        return self._find(self._candidates(role), shape, formats)
 
     def experts(self, count: int, hidden: int, inner: int, shared: int = 0) -> ExpertShape:
         """Note where this layer's routed experts lie, for the pager. None is read.
@@ -136,7 +173,7 @@ class Catalogue:
         ]
 
     def _each_expert(self, role: str, count: int, shape: tuple[int, int]) -> list[Tensor]:
-        gguf = self.checkpoint.kind == "gguf"  # where only Mixtral's first files list experts apart
+        gguf = self.config.gguf  # where only Mixtral's first files list experts apart
         patterns = self._candidates(f"ffn_{role}.{{}}.weight" if gguf else f"{role}_exp.weight")
         if patterns and (not gguf or f"ffn_{role}.0.weight" in self):
             return [self._find([p.format(e) for p in patterns], shape) for e in range(count)]
@@ -154,11 +191,11 @@ class Catalogue:
 
     def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
         """A tensor that no layer asked for is arithmetic that would be silently left out."""
-        if self.checkpoint.kind != "gguf":  # Old files hold what every reader derives instead.
+        if not self.config.gguf:  # Old files hold what every reader derives instead.
             for layer in range(layers):
                 self.of_layer(layer).ignore("rope_freqs.weight")
-        for extra in takewhile(Catalogue.predicts_ahead, map(self.of_layer, count(layers))):
+        for extra in takewhile(TensorIndex.predicts_ahead, map(self.of_layer, count(layers))):
             ignored += tuple(extra._prefixes())
-        for name in sorted(self._tensors.keys() - self.tally.names):
+        for name in sorted(self.tensors.keys() - self.tally.names):
             if not name.startswith(ignored):
                 raise self._refuse(name, "has no place in this architecture")

@@ -1,0 +1,95 @@
+"""Reads the weights that `Weights` has described, and hands them to the backend."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from woodstar.pager.dense import Ring
+from woodstar.pager.tensors import Tensor
+from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Matrix, Stored
+from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.models.weights import CACHE_LINE, HUGE, INTEGERS, Bytes, Weights, as_stored
+
+
+class Loader(Weights):
+    """The matrices of the layers in `ring` are given places in it, and are read when used."""
+
+    def __init__(
+        self,
+        described: Weights,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        ring: Ring | None,
+        progress: Callable[[int], None],
+    ) -> None:
+        super().__init__(described.config, described.tensors, described.names, backend.precision)
+        self._checkpoint, self._backend, self._ring = checkpoint, backend, ring
+        self._progress = progress
+        pool = np.empty(described.tally.pooled_bytes + CACHE_LINE, np.uint8)
+        self._pool = pool[-pool.ctypes.data % CACHE_LINE :]
+
+    def extension(self, name: str) -> Any:
+        return self._backend.extension(name)
+
+    def array(self, values: Floats) -> Array:
+        return self._backend.array(values)
+
+    def row_reader(self, table: Tensor) -> Callable[[Sequence[int]], Bytes]:
+        return partial(self._checkpoint.read_items, table)
+
+    def _matrix(self, *parts: Stored, bias: Array | None = None, exact: bool = False) -> Matrix:
+        return self._backend.matrix(*parts, bias=bias, exact=exact)
+
+    def _halves(self, tensor: Tensor, heads: int, first: int, widen: bool) -> tuple[Matrix, Matrix]:
+        whole = (
+            as_stored(self._dequantise(tensor)) if widen and tensor.scales else self._read(tensor)
+        )
+        rows, inputs = tensor.shape[0] // heads, tensor.shape[1]
+
+        def cut(data: Bytes, block: int) -> tuple[Bytes, Bytes]:
+            items = data.reshape(heads, rows // block, inputs // block, -1)
+            left, right = np.split(items.view(f"u{items.shape[-1]}"), [first // block], axis=1)
+            return left.swapaxes(1, 2).flatten().view(np.uint8), right.flatten().view(np.uint8)
+
+        shapes = (heads, inputs, first), (heads, rows - first, inputs)
+        if widen and not tensor.scales:
+            by_head, turned = whole.data.reshape(heads, rows, -1), np.empty(shapes[0], np.float32)
+            for head, out in zip(by_head, turned, strict=True):
+                half = Stored(whole.format, (first, inputs), head[:first].ravel())
+                out[:] = self._backend.dequantise(half).T
+            left = as_stored(turned)
+            right = Stored(whole.format, shapes[1], by_head[:, first:].flatten())
+        else:
+            scales = (None, None) if whole.scales is None else cut(whole.scales, tensor.scaled_rows)
+            left, right = map(Stored, [whole.format] * 2, shapes, cut(whole.data, 1), scales)
+        return self._matrix(left), self._matrix(right)
+
+    def _dequantise(self, tensor: Tensor) -> Floats:
+        return self._backend.dequantise(self._read(tensor))
+
+    def _integers(self, tensor: Tensor) -> Ints:
+        values = self._bytes(tensor).view(INTEGERS[tensor.format]).reshape(tensor.shape)
+        return values.clip(-1, 2**31 - 1).astype(np.int32)  # What is out of range stays so.
+
+    def _kept_bytes(self, tensor: Tensor) -> Bytes:
+        length, start = tensor.extent.length, self.tally.pooled_bytes
+        if self._ring and self.layer in self._ring and self._pageable(tensor):
+            self.reserve(length)
+            return self._ring.place(self.layer, tensor.extent)
+        super()._kept_bytes(tensor)
+        if length >= HUGE:
+            return self._bytes(tensor)
+        pooled = self._pool[start : start + length]
+        pooled[:] = self._bytes(tensor)
+        return pooled
+
+    def _read(self, tensor: Tensor) -> Stored:
+        scales = None if tensor.scales is None else self._bytes(tensor.scales)
+        return Stored(tensor.format, tensor.shape, self._bytes(tensor), scales)
+
+    def _bytes(self, tensor: Tensor) -> Bytes:
+        data = self._checkpoint.read(tensor)
+        self._progress(self.tally.kept_bytes)
+        return data
