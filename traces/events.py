@@ -179,6 +179,15 @@ class KvSave(Event):
     seconds: float
 
 
+@dataclass(slots=True)
+class Hashed(Event):
+    """Weights that were read to hash them, while nothing ran. It belongs to NO_REQUEST."""
+
+    request: int
+    length: int
+    physical: int
+
+
 RECORDED: tuple[type[Event], ...] = (
     RequestStart,
     RequestEnd,
@@ -194,4 +203,5 @@ RECORDED: tuple[type[Event], ...] = (
     KvReuse,
     KvLoad,
     KvSave,
+    Hashed,
 )

@@ -13,6 +13,7 @@ from woodstar.traces.events import (
     EmbeddingRead,
     Event,
     Evict,
+    Hashed,
     KvLoad,
     KvReuse,
     KvSave,
@@ -36,6 +37,7 @@ class Counts:
     expert_bytes_read: int = 0
     dense_bytes_read: int = 0
     embedding_bytes_read: int = 0
+    hashed_bytes_read: int = 0
     physical_bytes_read: int = 0
     reads: int = 0
     evictions: int = 0
@@ -81,6 +83,8 @@ def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
         }
     if kind is EmbeddingRead:
         return {"embedding_bytes_read": table["length"], "physical_bytes_read": table["physical"]}
+    if kind is Hashed:
+        return {"hashed_bytes_read": table["length"], "physical_bytes_read": table["physical"]}
     if kind is Prefetch:
         return {
             "prefetch_used_bytes": table["length"] * table["used"],
@@ -99,9 +103,10 @@ def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
 
 
 def _phases(kind: type[Event], table: Table) -> NDArray[np.int64]:
-    """Indices into PHASES. State is reused and loaded for a prefill, and saved on the side."""
+    """Indices into PHASES. State is reused and loaded for a prefill; the rest is background."""
     if "phase" not in table:
-        return np.full(len(table["time"]), PHASES.index("idle" if kind is KvSave else "prefill"))
+        phase = "prefill" if kind in (KvReuse, KvLoad) else "idle"
+        return np.full(len(table["time"]), PHASES.index(phase))
     return np.select([table["phase"] == "prefill", table["phase"] == "decode"], [0, 1], 2)
 
 

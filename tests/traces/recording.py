@@ -1,4 +1,4 @@
-"""A small trace with every kind of event, whose sums are easy to work out by hand."""
+"""A small trace of a paged run, whose sums are easy to work out by hand."""
 
 from woodstar.traces import events as e
 from woodstar.traces.file import TraceWriter
@@ -21,7 +21,6 @@ def turn(request, at):
         e.KvLoad(request, 1, 64, 0.0, time=at),
         e.Resize(request, 3000, time=at),
         e.Rehearsal(request, 0, [1, 3], time=at),
-        e.EmbeddingRead(*here, 0, 0, 0.0, time=at),
         e.Route(*here, 0, 2, [0, 1], [0], [1], time=at),
         e.Evict(*here, 1, 3, time=at),
         e.Read(*here, 0, 1, "demand", "=m.gguf", 0, 1000, 1000, at, at, 1, time=at + 2),
@@ -35,11 +34,11 @@ def turn(request, at):
     ]
 
 
-def record(path, turns=3, ids=False, start=1e6):
+def record(path, turns=3, ids=False, start=1e6, more=()):
     hooks = Hooks()
     with TraceWriter(path, hooks, ids=ids):
         hooks.settings |= SETTINGS
         for request in range(turns):
-            hooks._pending.extend(turn(request, start + 10 * request))
+            hooks._pending.extend([*turn(request, start + 10 * request), *more])
             hooks.flush()
     return hooks

@@ -3,8 +3,9 @@ from threading import Thread
 
 from woodstar.traces import hooks as module
 from woodstar.traces import totals
-from woodstar.traces.events import NO_REQUEST, Hit, KvLoad, KvReuse, KvSave, Route
+from woodstar.traces.events import NO_REQUEST, Hashed, Hit, KvLoad, KvReuse, KvSave, Route
 from woodstar.traces.hooks import Hooks
+from woodstar.traces.totals import Counts
 
 ROUTE = Route(0, 1, "decode", 2, 3, [4, 5, 6], [4, 6], [5])
 
@@ -76,3 +77,10 @@ def test_old_requests_are_forgotten_but_stay_in_the_overall_sums(monkeypatch):
         hooks.emit(KvSave(request, 1, 10, 0.0))
     assert list(hooks.totals.by_request) == [6, 7, 8]
     assert hooks.totals.overall().kv_bytes_written == 100
+
+
+def test_hashing_counts_as_background_and_not_as_paging():
+    hooks = Hooks()
+    hooks.emit(Hashed(NO_REQUEST, 1000, 4096))
+    expected = Counts(hashed_bytes_read=1000, physical_bytes_read=4096)
+    assert hooks.totals.by_phase["idle"] == hooks.totals.overall() == expected
