@@ -9,10 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import llvmlite
 import llvmlite.binding as llvm
 import numba
-import xxhash
 from filelock import FileLock
 
 from woodstar.runtime.backends.base import Precision
@@ -26,7 +24,6 @@ from woodstar.traces.atomic import atomic_write
 if TYPE_CHECKING:
     from woodstar.runtime.backends.cpu.backend import CpuBackend
 
-_VERSIONS = f"{numba.__version__} {llvmlite.__version__}".encode()
 # Each comes after those that it imports, so that a task compiles one. "backend" imports them all.
 _KERNELS = ("rowwise", "matmul", "pages", "experts", "attention", "indexer", "routing")
 _MODULES = (*(f"kernels.{name}" for name in _KERNELS), "backend")
@@ -47,12 +44,6 @@ def host_target(isa: str) -> Target:
     host = llvm.get_host_cpu_name()
     cpu, streams = numba.config.CPU_NAME or host, host.startswith("znver")
     return Target(isa, llvm.get_process_triple(), cpu, streams)
-
-
-@cache
-def _source_digest() -> str:
-    sources = map(Path.read_bytes, kernel_cache.SOURCES)
-    return xxhash.xxh3_64_hexdigest(b"".join([_VERSIONS, *sources]))
 
 
 @cache
@@ -116,7 +107,7 @@ def open_cpu(
     target, units = _target(kernels), _units(kernels).items()
     libraries = {unit: Library((_folder() / name).read_bytes(), target) for name, unit in units}
     backend: type[CpuBackend] = _import_kernels("backend").CpuBackend
-    arithmetic = f"cpu {target.isa} {precision} {_source_digest()}"
+    arithmetic = f"cpu {target.isa} {precision}"
     extensions = partial(_load_extension, kernels=kernels, progress=progress)
     return backend(precision, threads, target, libraries, arithmetic, extensions)
 

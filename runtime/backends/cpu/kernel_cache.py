@@ -28,7 +28,7 @@ from woodstar.runtime.backends.base import Precision
 from woodstar.traces.errors import WoodstarError
 
 PACKAGE, _HERE = "woodstar.runtime.backends.cpu", Path(__file__).parent
-SOURCES = [*sorted(_HERE.rglob("*.py")), Path(layout.__file__)]
+_SOURCES = [*sorted(_HERE.rglob("*.py")), Path(layout.__file__)]
 _EXTENSIONS = _HERE / "extensions"
 
 UNFINISHED = 75  # The exit status of a child that stopped for lack of memory, with tasks left.
@@ -54,12 +54,12 @@ def stamp(sources: Iterable[Path], *more: object) -> str:
 
 
 def extension_stamp(name: str) -> str:
-    return stamp(s for s in SOURCES if s.is_relative_to(_EXTENSIONS / name) or s.stem == name)
+    return stamp(s for s in _SOURCES if s.is_relative_to(_EXTENSIONS / name) or s.stem == name)
 
 
 @cache
 def _core_stamp() -> str:
-    sources = (source for source in SOURCES if _EXTENSIONS not in source.parents)
+    sources = (source for source in _SOURCES if _EXTENSIONS not in source.parents)
     return stamp(sources, version("numba"), version("llvmlite"), sys.version)
 
 
