@@ -14,7 +14,14 @@ DEFAULT_QUANT = "Q4_K_M"
 _SHARD = re.compile(r"-(\d{5})-of-((?!0{5})\d{5})(?=\.\w+$)")
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|[A-Z]{2}FP4\w*)(?![A-Z0-9])")
 _SIBLING = re.compile(r"[^/\0]+\.safetensors")
-_NOT_A_MODEL = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\.)|[-.]imatrix\.gguf$", re.IGNORECASE)
+
+# Draft heads, vision projectors, adapters and calibration data are published beside the model.
+_SIDE_KIND = r"(?:mtp|eagle\d|dflash|dspark|draft(?:er)?|medusa|imatrix|lora|adapter|vocab)"
+_SIDE_FILE = re.compile(
+    rf"mmproj|(?:^|/){_SIDE_KIND}(?:s?/|[-_.][^/]*$)|[-.]imatrix\.gguf$", re.IGNORECASE
+)
+# Further on in a name, such a word may also describe a whole model, as in Qwen3.6-MTP-Q8_0.gguf.
+_MAYBE_SIDE_FILE = re.compile(rf"[-_.](?!imatrix){_SIDE_KIND}[-_./]", re.IGNORECASE)
 
 
 def shards(name: str) -> list[str]:
@@ -50,13 +57,17 @@ def safetensors_files(folder: Path, names: Collection[str]) -> list[str]:
 
 
 def gguf_files(where: str, names: Collection[str], quant: str | None) -> list[str]:
-    """The shards of the GGUF that `quant` picks, by its type (Q4_K_M) or by its file's name."""
-    models = sorted(
-        {shards(n)[0] for n in names if n.endswith(".gguf") and not _NOT_A_MODEL.search(n)}
-    )
-    if not models:
+    """The shards of the GGUF that `quant` picks, by its type (Q4_K_M) or by its file's name.
+
+    A draft or another side file is picked only by its name.
+    """
+    files = sorted({shards(n)[0] for n in names if n.endswith(".gguf") and not _is_hidden(n)})
+    if not files:
         hint = f", so :{quant} does not apply" if quant else " and no safetensors files"
         raise WoodstarError(f"{where} has no GGUF files{hint}")
+    models = [file for file in files if quant and _is_named(file, quant)] or _models_among(files)
+    if not models:
+        raise WoodstarError(f"{where} has no model, only draft or side files: {', '.join(files)}")
     wanted = quant or DEFAULT_QUANT
     found = (
         [model for model in models if is_called(model, wanted)]
@@ -72,12 +83,24 @@ def gguf_files(where: str, names: Collection[str], quant: str | None) -> list[st
 
 
 def is_called(model: str, quant: str) -> bool:
-    names = (_label(model), model, PurePosixPath(model).name)
-    return shards(quant)[0].upper() in map(str.upper, names)
+    return _label(model).upper() == quant.upper() or _is_named(model, quant)
 
 
 def model_name(file: Path) -> str:
     return _SHARD.sub("", file.name).removesuffix(".gguf")
+
+
+def _models_among(files: list[str]) -> list[str]:
+    models = [file for file in files if not _SIDE_FILE.search(file)]
+    return [model for model in models if not _MAYBE_SIDE_FILE.search(model)] or models
+
+
+def _is_named(file: str, name: str) -> bool:
+    return shards(name)[0].upper() in (file.upper(), PurePosixPath(file).name.upper())
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or "/." in name
 
 
 def _label(model: str) -> str:
@@ -87,4 +110,4 @@ def _label(model: str) -> str:
 
 
 def _is_safetensors(name: str) -> bool:
-    return name.endswith(".safetensors") and "/" not in name and not name.startswith(".")
+    return bool(_SIBLING.fullmatch(name)) and not (_is_hidden(name) or _SIDE_FILE.search(name))
