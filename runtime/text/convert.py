@@ -48,6 +48,9 @@ def from_gguf(checkpoint: Checkpoint) -> Spec:
         merges = array("merges") or _merges_by_rank(vocab, range(len(tokens)))
         spec = byte_level(vocab, merges, split)
         adds_bos = split.adds_bos
+    if settings.get("tokenizer.ggml.normalizer.nfc"):
+        steps = [{"type": "NFC"}, *filter(None, [spec.get("normalizer")])]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
     spec["added_tokens"] = [
         added_token(id, token, special=types[id] != _USER_DEFINED)
         for token, id in vocab.items()

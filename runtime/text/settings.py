@@ -10,6 +10,14 @@ from woodstar.runtime.checkpoint.files import read_json, read_text
 MAX_TOKENS = 1 << 20
 GGUF_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
+# These families publish their prompt format only as code.
+_OWN_TEMPLATES = {
+    "deepseek_v32": "deepseek_v32.jinja",
+    "deepseek32": "deepseek_v32.jinja",
+    "deepseek_v4": "deepseek_v4.jinja",
+    "deepseek4": "deepseek_v4.jinja",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class TextSettings:
@@ -28,6 +36,7 @@ def read_settings(checkpoint: Checkpoint) -> TextSettings:
             for id in _ids(config.get(f"tokenizer.ggml.{name}_token_id"))
         }
         stops = _ids([config.get(f"tokenizer.ggml.{n}_token_id") for n in ("eos", "eot", "eom")])
+        stops += _ids(checkpoint.gguf_array("tokenizer.ggml.eos_token_ids"))
         return TextSettings(named, config.get("tokenizer.ggml.add_bos_token"), stops, False)
 
     settings = _tokenizer_config(checkpoint)
@@ -65,8 +74,8 @@ def read_templates(checkpoint: Checkpoint) -> dict[str, str]:
         found = {"default": found}
     templates = {name: text for name, text in found.items() if text and isinstance(text, str)}
     family = checkpoint.config.get("model_type") or checkpoint.config.get("general.architecture")
-    if not templates and family in ("deepseek_v4", "deepseek4"):  # which publishes none
-        return {"default": read_text(Path(__file__).with_name("deepseek_v4.jinja"))}
+    if not templates and (own := _OWN_TEMPLATES.get(str(family))):
+        return {"default": read_text(Path(__file__).with_name(own))}
     return templates
 
 

@@ -1,24 +1,23 @@
 """Text to ids and back.
 
-Invariant: encoding holds a few MiB beside its result and releases the GIL, at any length. Long
-text is encoded in pieces, cut where no token spans the cut, so the ids are those of the whole.
+Invariant: encoding holds a few MiB beside its result and releases the GIL, at any length.
 """
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+
+from tokenizers import Encoding
 
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.text.convert import CHARACTER_OF_BYTE, SPACE_MARK
+from woodstar.runtime.text.pieces import PIECE, encode_in_pieces
 from woodstar.runtime.text.settings import TextSettings, read_settings
 from woodstar.runtime.text.shield import Shield, is_framing, is_markup
 from woodstar.runtime.text.vocabulary import Vocabulary, load_vocabulary
 from woodstar.traces.errors import WoodstarError
 
 MAX_CHARACTERS = 8 << 20
-PIECE = 8192  # characters
-MARGIN = 256  # characters of context on each side of a cut: more than any token has
 
 # Tokens that end an answer, for checkpoints that list only one of theirs or none.
 _STOP_TOKENS = (
@@ -28,7 +27,6 @@ _STOP_TOKENS = (
 _REASONING_TAGS = ("<think>", "</think>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_WORD_END = re.compile(r"(?<=[^\W_])(?=[ \n\r\t,.:;\"(\uff0c\u3002])")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -82,39 +80,21 @@ class Tokenizer:
             raise WoodstarError(
                 f"the text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
             )
-        ids: list[int] = []
-        start = repeated = 0
-        for margin, cut, margin_ids in self._cuts(text):
-            ids += self._encode_piece(text[start:cut])[repeated:]
-            start, repeated = margin, margin_ids
-        ids += self._encode_piece(text[start:])[repeated:]
-        return ids
+        if len(text) <= PIECE:
+            return list(self._encode_piece(text, places=False).ids)
+        return encode_in_pieces(self._encode_piece, text)
 
-    def _cuts(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """Places between tokens, as (start of the margin before it, place, ids in that margin).
-
-        The next piece is encoded from the margin on, so that it is not taken for the text's start.
-        """
-        for near in range(PIECE, len(text) - PIECE // 2, PIECE):
-            word_end = _WORD_END.search(text, near, near + PIECE // 2)
-            first = word_end.start() if word_end else near
-            margin = first - MARGIN
-            across = self._encode_piece(text[margin : first + 2 * MARGIN])
-            for cut in range(first, first + MARGIN):
-                before = self._encode_piece(text[margin:cut])
-                if across[: len(before)] == before:
-                    yield margin, cut, len(before)
-                    break
-
-    def _encode_piece(self, text: str) -> list[int]:
+    def _encode_piece(self, text: str, places: bool = True) -> Encoding:
         if self._vocabulary is None:
             raise WoodstarError(
                 f"{self.name} has no tokenizer (tokenizer.json, tiktoken.model or a GGUF's own): "
                 "give the prompt with --ids"
             )
         text = _SURROGATE.sub("\ufffd", text)  # JSON and command lines can carry half a character
-        encoding: Any = self._vocabulary.encoder.encode_batch_fast([text], add_special_tokens=False)
-        return list(encoding[0].ids)
+        encoder = self._vocabulary.encoder  # Only its batch methods release the GIL.
+        encode = encoder.encode_batch if places else encoder.encode_batch_fast
+        encoding: Encoding = encode([text], add_special_tokens=False)[0]
+        return encoding
 
     def token_id(self, token: str) -> int | None:
         """The id of one entry of the vocabulary, such as "</think>"."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import random
 import shutil
 
 import numpy as np
@@ -17,9 +18,10 @@ from tests.support.containers import random_tensors, write_gguf, write_safetenso
 from tests.support.vocabularies import FRAGMENTS, texts, trained, write_tokenizer, write_vocabulary
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import Tokenizer, convert
+from woodstar.runtime.text.pieces import PIECE
 from woodstar.runtime.text.shield import SHIELD
 from woodstar.runtime.text.splits import SPLITS
-from woodstar.runtime.text.tokenizer import MAX_CHARACTERS, PIECE
+from woodstar.runtime.text.tokenizer import MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
 
 CONTROLS = ("<s>", "</s>", "<|user|>", "<\uff5cUser\uff5c>", "<think>")
@@ -106,6 +108,35 @@ def test_one_long_run_keeps_its_text(folder, unit):
     assert tokenizer.decode(ids) == text and not tokenizer.control_ids & set(ids)
 
 
+@pytest.mark.parametrize("pre", ["deepseek-llm", "deepseek-v3", "gpt-2", "gpt-4o", "llama-bpe"])
+def test_long_runs_get_the_ids_of_one_pass(tmp_path, pre):
+    units = (" ", "\n", " \n", "a", "A", "7", "123", "北京", ".", "ab", "🦙", "<|user|>", SHIELD)
+    rng = random.Random(0)
+
+    def runs(longest):
+        return "".join(u * rng.randint(1, longest // len(u) + 1) for u in rng.choices(units, k=8))
+
+    reference = Reference(models.BPE())  # Its merges cross every kind of cut.
+    reference.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, initial_alphabet=alphabet, max_token_length=40, show_progress=False
+    )
+    reference.train_from_iterator([runs(longest) for longest in (3, 30) * 300], trainer)
+    reference.add_special_tokens(["<|user|>"])
+    tokenizer = load(write_vocabulary(tmp_path / "m.gguf", reference, pre))
+    for _ in range(10):
+        text = tokenizer.shield(runs(PIECE * 3 // 2))
+        assert tokenizer.encode_shielded(text) == tokenizer._encode_piece(text).ids
+
+
+def test_a_gguf_may_list_more_stops_and_ask_for_composed_accents(tmp_path):
+    keys = {"eos_token_ids": [5, 6, 7, 8], "normalizer.nfc": True}
+    tokenizer = load(write_vocabulary(tmp_path / "m.gguf", trained(), "qwen2", keys))
+    assert tokenizer.stop_ids == {5, 6, 7, 8}
+    assert tokenizer.encode("e\u0301", special=False) == tokenizer.encode("\xe9", special=False)
+
+
 def test_text_past_the_limit_is_refused(folder):
     with pytest.raises(WoodstarError, match="the limit is 8,388,608"):
         load(folder).encode("a" * (MAX_CHARACTERS + 1), special=False)
@@ -190,7 +221,7 @@ def test_no_split_loses_text(tmp_path, pre):
     text = "".join(texts(1000))
     ids = tokenizer.encode(text, special=False)
     assert tokenizer.decode(ids) == text
-    assert ids == tokenizer._encode_piece(text)
+    assert ids == tokenizer._encode_piece(text).ids
 
 
 def test_a_sentencepiece_gguf_gives_sentencepieces_ids(tmp_path):
