@@ -6,7 +6,6 @@ three. Each is tried once on the template, and what it doesn't show is written i
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
 from typing import Any
 
 from woodstar.runtime.replies.calls import read_calls, write_calls
@@ -14,6 +13,7 @@ from woodstar.runtime.replies.formats import ReplyFormat
 from woodstar.runtime.replies.parts import Call, Tool, as_json
 from woodstar.runtime.text import ChatFormat, Message, Verbatim
 from woodstar.runtime.text.messages import map_text, normalise
+from woodstar.runtime.text.results import pair_results, results_from_user
 from woodstar.traces.errors import WoodstarError
 
 _EXAMPLE = Call("tool_name", {"argument_name": "value"})
@@ -44,15 +44,14 @@ class History:
         *,
         effort: str | None = None,
     ) -> list[int]:
-        chat = list(_results_in_order([normalise(message, audio=False) for message in messages]))
-        if self._format.call_id:
-            self._rename_calls(chat)
+        chat = pair_results([normalise(message, audio=False) for message in messages])
+        self._name_calls(chat)
         if self._format.calls[0].between is None:
             chat = list(_one_call_a_turn(chat))
         if not self._shows_calls:
             chat = [self._with_calls_written(message) for message in chat]
         if not self._shows_results:
-            chat = list(_results_from_user(chat))
+            chat = list(results_from_user(chat))
         if tools and not self._shows_tools:
             chat = self._with_tools_described(chat, tools)
         declared = [tool.declaration() for tool in tools if self._shows_tools]
@@ -65,23 +64,25 @@ class History:
             return self._chat.render(messages, tools=tools)
         return ""
 
-    def _rename_calls(self, chat: list[dict[str, Any]]) -> None:
-        ids, index = {}, 0
-        for message in chat:
-            for call in message.get("tool_calls", ()):
-                new = self._format.call_id.format(name=call["function"]["name"], index=index)
-                ids[str(call.get("id"))], call["id"], index = new, new, index + 1
-            if (old := str(message.get("tool_call_id"))) in ids:
-                message["tool_call_id"] = ids[old]
+    def _name_calls(self, chat: list[dict[str, Any]]) -> None:
+        """Gives each call and its result an id that no earlier call has, in the format's form."""
+        used: set[str] = set()
+        results = (message for message in chat if message["role"] == "tool")
+        calls = (call for message in chat for call in message.get("tool_calls", ()))
+        for index, (call, result) in enumerate(zip(calls, results, strict=True)):
+            id = self._format.call_id.format(name=call["function"]["name"], index=index)
+            id = id or str(call.get("id") or "call")
+            while id in used:
+                id = f"{id}_{index}"
+            used.add(id)
+            call["id"] = result["tool_call_id"] = id
 
     def _with_calls_written(self, message: dict[str, Any]) -> dict[str, Any]:
         if not (calls := message.pop("tool_calls", None)):
             return message
         spelling, shield = self._format.calls[0], self._chat.tokenizer.shield
         functions = map_text([call["function"] for call in calls], shield)
-        written = write_calls(
-            spelling, [Call(f["name"], _mapping(f["arguments"])) for f in functions]
-        )
+        written = write_calls(spelling, [Call(f["name"], f["arguments"]) for f in functions])
         text = shield(said) + spelling.before if (said := message.get("content")) else ""
         return {**message, "content": Verbatim(text + written)}
 
@@ -99,40 +100,14 @@ class History:
         return [{"role": "system", "content": Verbatim(text)}, *chat]
 
 
-def _mapping(arguments: Any) -> dict[str, Any]:
-    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
-
-
-def _results_from_user(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    for is_result, messages in groupby(chat, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in messages)
-            yield {"role": "user", "content": "\n".join(results)}
-        else:
-            yield from messages
-
-
-def _results_in_order(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Clients send results as they finish, and templates pair them with the calls by place."""
-    places: dict[str, int] = {}
-    for is_result, messages in groupby(chat, lambda message: message["role"] == "tool"):
-        if is_result:
-            yield from sorted(messages, key=lambda m: places.get(str(m.get("tool_call_id")), 0))
-            continue
-        for message in messages:
-            calls = message.get("tool_calls") or ()
-            places = {str(call.get("id")): place for place, call in enumerate(calls)}
-            yield message
-
-
 def _one_call_a_turn(chat: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """gpt-oss's template shows only a turn's first call, and one text before it: reasoning."""
     later: dict[str, Any] = {}
     for message in chat:
         if calls := message.get("tool_calls"):
-            later = {str(call.get("id")): call for call in calls[1:]}
+            later = {call["id"]: call for call in calls[1:]}
             said = "\n\n".join(filter(None, (message.get("thinking"), message["content"])))
             message = {"role": "assistant", "thinking": said or None, "tool_calls": calls[:1]}
-        elif call := later.pop(str(message.get("tool_call_id")), None):
+        elif message["role"] == "tool" and (call := later.get(message["tool_call_id"])):
             yield {"role": "assistant", "tool_calls": [call]}
         yield message

@@ -7,6 +7,8 @@ typed into a message stays text. Only the template can open or close a turn.
 import json
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,14 @@ from typing import Any
 from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.files import read_text
-from woodstar.runtime.text.messages import Message, fold_system, map_arguments, map_text, normalise
+from woodstar.runtime.text.messages import Message, map_arguments, map_text, normalise
+from woodstar.runtime.text.schemas import fit_tool
 from woodstar.runtime.text.settings import read_templates
 from woodstar.runtime.text.shield import SHIELD
 from woodstar.runtime.text.template import Template
 from woodstar.runtime.text.thinking import Thinking
 from woodstar.runtime.text.tokenizer import Tokenizer
+from woodstar.runtime.text.turns import Turns
 from woodstar.traces.errors import WoodstarError
 
 # Each family's way to keep earlier reasoning, without which an old turn changes and is prefilled
@@ -30,6 +34,7 @@ KEEP_REASONING = {
     "preserve_thinking": True,
     "truncate_history_thinking": False,
 }
+_QUESTION = {"role": "user", "content": "?"}
 _PROBE = f"probe{uuid.uuid4().hex}"  # text that no message holds
 
 
@@ -47,7 +52,8 @@ class ChatFormat:
     ) -> "ChatFormat":
         """`override` is a Jinja file to use in place of the checkpoint's template."""
         if override is not None:
-            template = Template(read_text(Path(override)), f"the chat template {override}")
+            file = Path(override)  # A server's clients read its errors, so they name no folder.
+            template = Template(read_text(file), f"the chat template {file.name}")
             template.compiled  # noqa: B018  (a mistake in it is reported before any long work)
             return cls(tokenizer, {"default": template})
         origin = f"the chat template of {checkpoint.name}"
@@ -128,6 +134,22 @@ class ChatFormat:
             following = following[next((i for i, id in enumerate(following) if id in stops), 0) :]
         return [*(ids[:-1] if stopped else ids), *following]
 
+    def before_answers(
+        self,
+        messages: Sequence[Message],
+        *,
+        think: bool | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[list[int]]:
+        """For each answer in a history, the ids between the last answer's text and its own."""
+        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        probed = [{**m, "content": _PROBE} if m["role"] == "assistant" else m for m in messages]
+        text = self._render([*probed, _QUESTION], None, think, None, template_kwargs)
+        if len(pieces := text.split(_PROBE)[:-1]) != len(answers):
+            raise WoodstarError(f"{self._template(None).origin} leaves out the model's answers")
+        spans = zip(pieces, [0, *answers], answers, strict=False)
+        return [self._encode(piece, messages[start:end]) for piece, start, end in spans]
+
     def _encode(self, text: str, messages: Sequence[Message]) -> list[int]:
         ids = self.tokenizer.encode_shielded(text)
         return self.audio.splice(ids, messages) if self.audio else ids
@@ -155,27 +177,29 @@ class ChatFormat:
         if taken := {"messages", "tools"} & set(extra):
             raise WoodstarError(f"template arguments cannot replace {taken.pop()!r}")
         settings = {**self._defaults, **self._thinking.switches(think, effort)}
-        chat = self._normalise(messages)
+        chat = self._turns.arrange([normalise(m, audio=self.audio is not None) for m in messages])
 
-        def attempt() -> str:
+        def attempt(chat: Sequence[Message], tools: Sequence[Any] | None) -> str:
             given = map_text({**extra, "tools": tools or None}, self.tokenizer.shield)
             return template.render({**settings, **given, "messages": list(map(self._shield, chat))})
 
-        try:
-            return attempt()
-        except WoodstarError:
-            if not (calling := [message for message in chat if "tool_calls" in message]):
-                raise
-        for message in calling:  # DeepSeek's own templates take arguments only as JSON text
-            message["tool_calls"] = map_arguments(message["tool_calls"], _as_json)
-        return attempt()
+        def takes(tool: Any) -> bool:
+            with suppress(WoodstarError):
+                return bool(attempt([_QUESTION], [tool]))
+            return False
 
-    def _normalise(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        chat = [normalise(message, audio=self.audio is not None) for message in messages]
-        systems = [index for index, message in enumerate(chat) if message["role"] == "system"]
-        if systems and not (self._takes_later_system if systems[-1] else self._takes_first_system):
-            chat = fold_system(chat, self.tokenizer.shield, first=self._takes_first_system)
-        return chat
+        try:
+            return attempt(chat, tools)
+        except WoodstarError as error:
+            refusal = error
+        fitted = [fit_tool(tool, takes) for tool in map_text(tools or (), str)]
+        if fitted != list(tools or ()):
+            with suppress(WoodstarError):
+                return attempt(chat, fitted)
+        if any("tool_calls" in message for message in chat):
+            with suppress(WoodstarError):  # DeepSeek's own templates take arguments as JSON text.
+                return attempt(list(map(_with_arguments_as_text, chat)), fitted)
+        raise refusal
 
     def _shield(self, message: Message) -> Any:
         """The model's own words and the system prompt may use tags like <think> and <tool_call>."""
@@ -188,29 +212,22 @@ class ChatFormat:
         return {**self.tokenizer.named_tokens, **KEEP_REASONING, **fixed}
 
     @cached_property
-    def _takes_first_system(self) -> bool:
-        return self._shows_every_system("system", "user")
-
-    @cached_property
-    def _takes_later_system(self) -> bool:
-        return self._shows_every_system("system", "system", "user", "assistant", "system", "user")
-
-    def _shows_every_system(self, *roles: str) -> bool:
-        chat = [{"role": role, "content": f"{_PROBE}{role}{i}"} for i, role in enumerate(roles)]
-        text = self._attempt(messages=chat)
-        return all(message["content"] in text for message in chat if message["role"] == "system")
+    def _turns(self) -> Turns:
+        return Turns(self._attempt, self.tokenizer.shield)
 
     @cached_property
     def _thinking(self) -> Thinking:
-        question = {"role": "user", "content": "?"}
-        return Thinking(self.source, partial(self._attempt, messages=[question]))
+        return Thinking(self.source, partial(self._attempt, messages=[_QUESTION]))
 
     def _attempt(self, **variables: Any) -> str:
         try:
-            return self._template(None).render({**self._defaults, **variables})
+            return self._template(None).render({**self._defaults, **deepcopy(variables)})
         except WoodstarError:
             return ""
 
 
-def _as_json(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    as_text = partial(json.dumps, ensure_ascii=False)
+    return {**message, "tool_calls": map_arguments(message["tool_calls"], as_text)}

@@ -1,8 +1,7 @@
 """Chat messages as clients send them, put in the one form that templates expect."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from woodstar.traces.errors import WoodstarError
@@ -11,6 +10,7 @@ Message: TypeAlias = Mapping[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_DEPTH = 100
+_ARGUMENTS_DEPTH = 5  # how deep a call's arguments lie in a message
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -25,7 +25,11 @@ def normalise(message: Message, *, audio: bool) -> dict[str, Any]:
         raise WoodstarError(f"a message's role must be one of {', '.join(ROLES)}, not {role!r}")
     result = {key: value for key, value in message.items() if value is not None}
     result["role"] = "system" if role == "developer" else role
-    result["content"] = _content(result.get("content", ""), audio)
+    content = result.get("content", "")
+    result["content"] = _content(_result_as_text(content) if role == "tool" else content, audio)
+    for key in _REASONING_KEYS:
+        if result.get(key) in (False, [], {}):
+            del result[key]
     if reasoning := next((result[key] for key in _REASONING_KEYS if result.get(key)), None):
         if not isinstance(reasoning, str):
             raise WoodstarError("a message's reasoning must be text")
@@ -43,33 +47,9 @@ def map_arguments(calls: Any, change: Callable[[Any], Any]) -> list[dict[str, An
         function = call.get("function", call)
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise WoodstarError("a tool call must name its function")
-        function = {**function, "arguments": change(function.get("arguments") or {})}
-        changed.append({"type": "function", **call, "function": function})
+        function = {**function, "arguments": change(function.get("arguments"))}
+        changed.append({**call, "type": "function", "function": function})
     return changed
-
-
-def fold_system(
-    messages: Sequence[dict[str, Any]], shield: Callable[[str], str], *, first: bool
-) -> list[dict[str, Any]]:
-    """For a template that drops or refuses system messages, or takes only the `first`.
-
-    Those that open the chat are joined; the others become part of the user's turn beside them.
-    """
-    folded: list[dict[str, Any]] = []
-    joining = False
-    for message in messages:
-        is_system = message["role"] == "system"
-        opening = first and all(earlier["role"] == "system" for earlier in folded[-1:])
-        role = "user" if is_system and not opening else message["role"]
-        texts = [m["content"] for m in (*folded[-1:], message) if isinstance(m["content"], str)]
-        if (is_system or joining) and len(texts) == 2 and folded[-1]["role"] == role:
-            ours = any(isinstance(text, Verbatim) for text in texts)
-            joined = Verbatim("\n\n".join(map_text(texts, shield))) if ours else "\n\n".join(texts)
-            folded[-1] = {**folded[-1], "content": joined}
-        else:
-            folded.append({**message, "role": role})
-        joining = is_system
-    return folded
 
 
 def map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
@@ -99,6 +79,8 @@ def _content(content: Any, audio: bool) -> str | list[Any]:
         match part:
             case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 texts.append(text)
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
             case {"type": "audio"} if audio:
                 pass
             case _:
@@ -107,8 +89,41 @@ def _content(content: Any, audio: bool) -> str | list[Any]:
     return "\n".join(texts) if len(texts) == len(content) else list(content)
 
 
-def _parse_arguments(arguments: Any) -> Any:
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a call that was cut short stays as it is
-            return json.loads(arguments)
-    return arguments
+def _result_as_text(content: Any) -> Any:
+    """Some clients send what a tool returned as it is, and not as text or parts."""
+    if isinstance(content, list | tuple):
+        if all(isinstance(part, str) or _is_part(part) for part in content):
+            return content
+    elif isinstance(content, str):
+        return content
+    return json.dumps(map_text(content, str), ensure_ascii=False)
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and "type" in part
+
+
+def _parse_arguments(arguments: Any) -> Mapping[str, Any]:
+    """Always an object. A client keeps a bad call in its history, and sends it with every turn."""
+    value = arguments
+    for _ in range(2):  # Some clients encode the JSON text once more.
+        if isinstance(value, str):
+            value = _parse_json(value)
+    if value is None or value == []:
+        return {}
+    return value if isinstance(value, Mapping) else {"arguments": value}
+
+
+def _parse_json(text: str) -> Any:
+    """An object that was cut short keeps what was written of it. Other text stays as it is."""
+    try:
+        try:
+            value = json.loads(text.strip() or "null", strict=False)
+        except ValueError:
+            from pydantic_core import from_json
+
+            cut_short = text.lstrip().startswith("{")
+            value = from_json(text, allow_partial="trailing-strings") if cut_short else text
+        return map_text(value, str, _ARGUMENTS_DEPTH)
+    except (ValueError, TypeError, RecursionError, WoodstarError):
+        return text

@@ -150,7 +150,25 @@ def test_messages_as_clients_send_them_equal_the_plain_form(make):
 def test_a_template_that_wants_arguments_as_text_gets_them_so(make):
     chat = make("{{ 'f' + messages[0].tool_calls[0].function.arguments }}")
     assert chat.render([called({"x": "é"})]) == chat.render([called('{"x":"é"}')]) == 'f{"x": "é"}'
-    assert chat.render([called('{"x": ')]) == 'f{"x": '
+
+
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [
+        ('{"line": 3, "file": "a.t', {"line": 3, "file": "a.t"}),
+        ('{"line": 3, "file": ', {"line": 3}),
+        ('{"text": "a\nb"}', {"text": "a\nb"}),
+        (json.dumps('{"x": 1}'), {"x": 1}),
+        *((nothing, {}) for nothing in (None, " ", "null", "[]", "{")),
+        ("[1]", {"arguments": [1]}),
+        (0, {"arguments": 0}),
+        ("ls -l", {"arguments": "ls -l"}),
+        ("[" * 150 + "]" * 150, {"arguments": "[" * 150 + "]" * 150}),
+    ],
+)
+def test_arguments_are_always_an_object(make, sent, shown):
+    chat = make("{{ messages[0].tool_calls[0].function.arguments | tojson }}")
+    assert json.loads(chat.render([called(sent)])) == shown
 
 
 @pytest.mark.parametrize(
@@ -239,10 +257,24 @@ def test_the_template_is_found_wherever_it_is_published(make, tmp_path):
     assert load(gguf).render(hello) == "<s>d"
 
 
-def test_deepseek_v4_gets_our_template_since_it_publishes_none(tmp_path):
-    chat = load(write_tokenizer(tmp_path, trained(), {"model_type": "deepseek_v4"}, bos_token="^"))
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_deepseek_gets_our_template_since_it_publishes_none(tmp_path, family):
+    chat = load(write_tokenizer(tmp_path, trained(), {"model_type": family}, bos_token="^"))
     prompt = chat.render(said("system", "s", "user", "u"), think=True)
     assert prompt.replace("\uff5c", "|") == "^s<|User|>u<|Assistant|><think>"
+
+
+def test_what_stands_before_each_answer_is_found(make):
+    chat = make(EACH.replace("BODY", "[{{ m.content }}]"))
+    pieces = chat.before_answers(said("user", "a", "assistant", "b", "user", "c", "assistant", "d"))
+    assert list(map(chat.tokenizer.decode, pieces)) == ["[a][", "][c]["]
+
+
+def test_a_templates_error_names_no_folder(make, tmp_path):
+    make()
+    (tmp_path / "own.jinja").write_text("{{ raise_exception('no') }}")
+    with pytest.raises(WoodstarError, match=r"^the chat template own.jinja failed .*: no$"):
+        load(tmp_path / "model", tmp_path / "own.jinja").encode(said("user", "hello"))
 
 
 def test_a_wrong_template_file_is_refused_at_load(make, tmp_path):

@@ -122,7 +122,7 @@ def test_every_published_template_renders_as_in_transformers(tmp_path):
         chat = with_template(tmp_path / name, name)
         theirs = PreTrainedTokenizerFast.from_pretrained(tmp_path / name)
         for messages, tools in ((CHAT[1:2], None), (CHAT[1:4], None), (CHAT[1:], TOOLS)):
-            if chat._takes_first_system:
+            if chat._turns.takes_first_system:
                 messages = [CHAT[0], *messages]
             options = {"tools": tools, "add_generation_prompt": True, **KEEP_REASONING}
             expected = None
@@ -132,7 +132,9 @@ def test_every_published_template_renders_as_in_transformers(tmp_path):
                 assert chat.render(messages, tools=tools) == expected, name
                 compared.add((name, len(messages)))
     refused = {("Kimi-K2-Instruct", 6), ("Kimi-K2-Thinking", 6)}  # they append to a list
-    assert compared | refused >= {(name, length) for name in FAMILIES for length in (2, 4, 6)}
+    folded = {("mistralai-Mistral-Nemo-Instruct-2407", length) for length in (1, 3, 5)}
+    whole = {(name, n) for name in FAMILIES for n in (2, 4, 6) if (name, n - 1) not in folded}
+    assert compared | refused >= whole | folded
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -178,13 +180,29 @@ def test_think_changes_the_prompt_of_every_family_that_has_a_switch(tmp_path, na
 
 @pytest.mark.parametrize("think", [None, True, False])
 @pytest.mark.parametrize("tools", [None, TOOLS])
-@pytest.mark.parametrize("drop", [True, False])
-def test_our_deepseek_v4_template_writes_what_llama_cpps_does(tmp_path, think, tools, drop):
+@pytest.mark.parametrize(("drop", "effort"), [(True, None), (False, None), (False, "max")])
+def test_our_deepseek_v4_template_writes_what_llama_cpps_does(tmp_path, think, tools, drop, effort):
     theirs = with_template(tmp_path / "theirs", "deepseek-ai-DeepSeek-V4")
     config = {"model_type": "deepseek_v4"}
     ours = load(write_tokenizer(tmp_path / "ours", trained(), config, bos_token="<s>"))
     calls = [{"function": {"name": "f", "arguments": a}} for a in ({}, {"n": [1], "s": "é"})]
     longer = [*CHAT, CHAT[5], CHAT[3], {**CHAT[2], "tool_calls": calls}, CHAT[5], CHAT[0]]
     options = {"tools": tools, "think": think, "template_kwargs": {"drop_thinking": drop}}
+    options["effort"] = effort
     for messages in (CHAT[1:2], CHAT[:3], CHAT[:4], longer):
         assert ours.render(messages, **options) == theirs.render(messages, **options)
+
+
+@pytest.mark.parametrize("think", [True, False])
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_our_deepseek_v32_template_writes_what_llama_cpps_does(tmp_path, think, tools):
+    theirs = with_template(tmp_path / "theirs", "deepseek-ai-DeepSeek-V3.2")
+    config = {"model_type": "deepseek_v32"}
+    ours = load(write_tokenizer(tmp_path / "ours", trained(), config, bos_token="<s>"))
+    calls = [{"function": {"name": "f", "arguments": a}} for a in ({"n": [1]}, {"s": "é"})]
+    longer = [*CHAT, {**CHAT[2], "tool_calls": calls}, CHAT[5], CHAT[5]]
+    for messages in (CHAT[:2], CHAT[:4], longer, [*longer, CHAT[2], CHAT[3]]):
+        expected = theirs.render(messages, tools=tools, think=think)
+        if not think:  # DeepSeek's own encoder opens such an answer with the closing tag alone.
+            expected = expected.removesuffix("<think></think>") + "</think>"
+        assert ours.render(messages, tools=tools, think=think) == expected
