@@ -8,20 +8,21 @@ Invariant: a file enters the Hub's cache only once its SHA-256 is the one that t
 
 import hashlib
 import json
-import os
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from huggingface_hub import constants, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from woodstar.runtime.checkpoint.retry import with_retries
+from woodstar.traces.atomic import publish
 from woodstar.traces.errors import WoodstarError
 
 Report = Callable[[int], None]
@@ -64,7 +65,7 @@ def download(repo: str, revision: str, shards: Sequence[Shard], report: Report) 
 
 
 def fetch(repo: str, revision: str, file: str, report: Report | None = None) -> None:
-    hf_hub_download(repo, file, revision=revision, tqdm_class=_bar(report))
+    with_retries(partial(hf_hub_download, repo, file, revision=revision, tqdm_class=_bar(report)))
 
 
 def _fetch_blob(url: str, blob: Path, size: int, report: Report) -> None:
@@ -77,23 +78,19 @@ def _fetch_blob(url: str, blob: Path, size: int, report: Report) -> None:
             return
         unfinished = partial_of(str(blob))
         with unfinished.open("a+b") as file:
-            if (kept := file.tell()) < size:
-                http_get(
-                    url,
-                    file,
-                    resume_size=kept,
-                    headers=build_hf_headers(),
-                    expected_size=size,
-                    tqdm_class=_bar(report),
-                )
-            file.flush()
-            os.fsync(file.fileno())
+            with_retries(partial(_append_rest, url, file, size, report))
             file.seek(0)
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if digest != blob.name:
-            unfinished.unlink()
-            raise WoodstarError(f"{url} arrived damaged and was removed: try again")
-        unfinished.rename(blob)
+            if hashlib.file_digest(file, "sha256").hexdigest() == blob.name:
+                publish(file, blob)
+                return
+        unfinished.unlink()
+        raise WoodstarError(f"{url} arrived damaged and was removed: try again")
+
+
+def _append_rest(url: str, file: BinaryIO, size: int, report: Report) -> None:
+    if (kept := file.tell()) < size:
+        headers, bar = build_hf_headers(), _bar(report)
+        http_get(url, file, resume_size=kept, headers=headers, expected_size=size, tqdm_class=bar)
 
 
 def _bar(report: Report | None) -> Any:

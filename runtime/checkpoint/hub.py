@@ -13,21 +13,26 @@ from functools import partial
 from pathlib import Path
 
 from huggingface_hub import (
-    HfApi,
+    ModelInfo,
     constants,
     errors,
     get_hf_file_metadata,
-    get_session,
     hf_hub_url,
     hf_raise_for_status,
 )
 from huggingface_hub.hf_api import RepoSibling
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    http_backoff,
+    http_stream_backoff,
+    httpx,
+)
 
 from woodstar.pager.headers import Source
 from woodstar.runtime.checkpoint import naming
 from woodstar.runtime.checkpoint.checkpoint import Checkpoint, from_disk, from_sources
 from woodstar.runtime.checkpoint.download import Shard, download, fetch, partial_of
+from woodstar.runtime.checkpoint.retry import with_retries
 from woodstar.traces.errors import WoodstarError
 
 TIMEOUT_S = 15
@@ -44,6 +49,9 @@ SMALL_FILES = (
     "tokenizer.json",
 )
 
+_BUSY = (408, 429)
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.ReadTimeout, httpx.RemoteProtocolError)
+
 
 class Unreachable(WoodstarError):
     """The Hub gave no answer, as opposed to a refusal."""
@@ -56,9 +64,12 @@ def open_repo(
     cache: Path,
     weights: bool,
     progress: Callable[[str, int, int], None] | None,
+    *,
+    patient: bool,
 ) -> Checkpoint:
+    """Unless `patient`, a Hub that fails to list the files at once counts as unreachable."""
     with _hub_errors(name):
-        repo = _Repo(name, cache)
+        repo = _Repo(name, cache, _list(name, patient))
         if quant is None and naming.holds_safetensors(repo.files):
             repo.fetch_small(SMALL_FILES)
             shards = naming.safetensors_files(repo.snapshot, repo.files)
@@ -73,11 +84,28 @@ def open_repo(
     return from_disk(title, [repo.snapshot / shard for shard in shards])
 
 
+def _list(name: str, patient: bool) -> ModelInfo:
+    """As `HfApi.model_info`, which does not back off. With no network it still fails at once."""
+    response = http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{name}",
+        params={"blobs": True},
+        headers=build_hf_headers(),
+        timeout=TIMEOUT_S,
+        retry_on_exceptions=_DROPPED if patient else (),
+        retry_on_status_codes=(*_BUSY, *range(500, 600)) if patient else (),
+    )
+    hf_raise_for_status(response)
+    try:
+        return ModelInfo(**response.json())  # type: ignore[no-untyped-call]
+    except (ValueError, KeyError, TypeError):  # A proxy's sign-in page comes with status 200.
+        raise Unreachable(f"{constants.ENDPOINT} sent no list of files for {name}") from None
+
+
 class _Repo:
     """One revision of a repository, so that a push during a download cannot mix two."""
 
-    def __init__(self, name: str, cache: Path) -> None:
-        info = HfApi().model_info(name, files_metadata=True, timeout=TIMEOUT_S)
+    def __init__(self, name: str, cache: Path, info: ModelInfo) -> None:
         self.name, self.revision, self.cache = name, str(info.sha), cache
         self.snapshot = cache / "snapshots" / self.revision
         self.files: Mapping[str, RepoSibling] = {f.rfilename: f for f in info.siblings or ()}
@@ -104,7 +132,8 @@ class _Repo:
     def _size(self, file: str) -> int:
         entry = self.files[file]
         if entry.size is None:  # mirrors list names only
-            entry.size = get_hf_file_metadata(self._url(file), timeout=TIMEOUT_S).size
+            found = get_hf_file_metadata(self._url(file), timeout=TIMEOUT_S, retry_on_errors=True)
+            entry.size = found.size
         return entry.size or 0
 
     def _url(self, file: str) -> str:
@@ -139,20 +168,26 @@ class _Repo:
         length = min(length, self._size(file) - offset)
         if length <= 0:
             return b""
-        headers = {**build_hf_headers(), "Range": f"bytes={offset}-{offset + length - 1}"}
-        with (
-            _hub_errors(self.name),
-            get_session().stream(
-                "GET", self._url(file), headers=headers, follow_redirects=True, timeout=TIMEOUT_S
-            ) as response,
-        ):
-            hf_raise_for_status(response)
-            if response.status_code != 206:  # the body would be the whole file
-                raise WoodstarError(f"{constants.ENDPOINT} does not serve parts of {file}")
-            data: bytes = response.read()
+        with _hub_errors(self.name):
+            data = with_retries(partial(self._read_range, file, offset, offset + length - 1))
         if len(data) != length:
             raise WoodstarError(f"{constants.ENDPOINT} sent a damaged part of {file}")
         return data
+
+    def _read_range(self, file: str, first: int, last: int) -> bytes:
+        with http_stream_backoff(
+            "GET",
+            self._url(file),
+            headers={**build_hf_headers(), "Range": f"bytes={first}-{last}"},
+            follow_redirects=True,
+            timeout=TIMEOUT_S,
+            retry_on_exceptions=(),  # The client would close the session that other threads use.
+            retry_on_status_codes=_BUSY,
+        ) as response:
+            hf_raise_for_status(response)
+            if response.status_code != 206:  # The body would be the whole file.
+                raise WoodstarError(f"{constants.ENDPOINT} does not serve parts of {file}")
+            return response.read()
 
 
 @contextmanager

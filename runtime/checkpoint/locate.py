@@ -102,7 +102,7 @@ def _open_hub(
     from woodstar.runtime.checkpoint import hub
 
     try:
-        return hub.open_repo(title, repo, quant, cache, weights, progress)
+        return hub.open_repo(title, repo, quant, cache, weights, progress, patient=not cached)
     except hub.Unreachable:
         if not cached:
             raise

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,11 @@ class Vocabulary:
 def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
     if not (origins := find_origins(checkpoint)):
         return None
+    build = partial(_build, checkpoint, origins[0])
     with blaming(origins[0]):
-        return _assemble(remember("tokenizer-1", origins, lambda: _build(checkpoint, origins[0])))
+        if checkpoint.kind == "gguf" and not checkpoint.downloaded:  # No file can name the entry.
+            return _assemble(Derived(build(), None))
+        return _assemble(remember("tokenizer-1", origins, build))
 
 
 @contextmanager

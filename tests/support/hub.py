@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         self.revision = "a" * 40
         self.requests, self.sent = [], 0  # paths asked for, and bytes of files served
         self.refusal = None  # (pattern of paths, status, the Hub's error code)
+        self.faults = {}  # pattern of "METHOD path": statuses, "drop" or "cut", each met once
         self.serves_ranges = self.lists_sizes = True
         self.stalls_after = None  # bytes of a reply, after which it waits for the client to leave
 
@@ -22,6 +23,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         hub.requests.append(path)
+        waiting = (
+            f for key, f in hub.faults.items() if f and re.search(key, f"{self.command} {path}")
+        )
+        self.fault = next(waiting, [None]).pop(0)
+        if self.fault == "drop":
+            return None
+        if isinstance(self.fault, int):
+            return self._reply(self.fault, b"", {"Retry-After": 3} if self.fault == 429 else {})
         if hub.refusal and re.search(hub.refusal[0], path):
             return self._reply(hub.refusal[1], b"", {"X-Error-Code": hub.refusal[2]})
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)", path)
@@ -61,7 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.fault == "cut":
+            self.wfile.write(body[: len(body) // 2])
+        elif self.command == "GET":
             sent = body[: self.server.stalls_after]
             self.wfile.write(sent)
             if len(sent) < len(body):

@@ -26,10 +26,12 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
     from woodstar.runtime.checkpoint import open_checkpoint
     from woodstar.runtime.models import describe
     from woodstar.runtime.plan import make_plan
+    from woodstar.runtime.text import text_support
 
     checkpoint = open_checkpoint(model, weights=False)
     architecture, label = describe(checkpoint), weights_label(checkpoint)
     planned = make_plan(checkpoint.name, architecture, options)
+    prompts = text_support(checkpoint, options.chat_template)
     serving = Settings().set_aside(architecture.vocabulary, options.context or architecture.context)
     if options.read_limit is not None:
         disks = {"--read-limit": float(parse_size(options.read_limit))}
@@ -42,11 +44,13 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
         speeds = _speeds(planned, disks) if planned.token_read_bytes else []
         after = converted and {**asdict(converted), "expected": _speeds(converted, disks)}
         extra = {"synthetic": label, "expected": speeds, "converted": after, "serve_bytes": serving}
-        show(json.dumps(asdict(planned) | extra))
+        show(json.dumps(asdict(planned) | extra | {"prompts": prompts._asdict()}))
     else:
         show(f"{planned.model} ({planned.family})" + (f"\n{label}" if label else ""))
         advice = _advice(planned, converted, disks) if converted else []
         show(table(_rows(planned, disks, serving) + advice, labels=3))
+        if prompts.reason:
+            show(f"It cannot chat as it is: {prompts.reason}")
 
 
 def _speeds(plan: "Plan", disks: dict[str, float]) -> list[dict[str, object]]:

@@ -6,14 +6,17 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from huggingface_hub import constants
 
 from tests.support.containers import assert_holds, random_tensors, write_gguf, write_safetensors
 from tests.support.hub import Hub
+from tests.support.vocabularies import trained, write_tokenizer, write_vocabulary
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.checkpoint.hub import SPARE_BYTES
+from woodstar.runtime.text import check_text, text_support
 from woodstar.traces.errors import WoodstarError
 
 TENSORS = random_tensors(shape=(64, 256))
@@ -46,6 +49,8 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_TELEMETRY": True,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    hub.pauses = []
+    monkeypatch.setattr(time, "sleep", hub.pauses.append)
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     yield hub
     hub.shutdown()
@@ -90,7 +95,7 @@ def test_a_type_downloads_only_its_own_shards(hub):
     # A near name is put to the Hub first, and still works when the Hub is down or out of reach.
     hub.refusal = (".", 503, "")
     assert open_checkpoint("team/gguf:Q4_K_XL").files == checkpoint.files
-    assert hub.requests
+    assert hub.requests and not hub.pauses
     hub.shutdown()
     hub.server_close()
     assert open_checkpoint("team/gguf:Q4_K_XL").files == checkpoint.files
@@ -217,6 +222,76 @@ def test_no_network_and_no_copy_is_one_clear_line(hub, monkeypatch, why):
         WoodstarError, match=r"^team/plain is not downloaded, and the Hub is out of"
     ):
         open_checkpoint("team/plain")
+    assert not hub.pauses
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, "drop", "cut"])
+@pytest.mark.parametrize("place", ["/api/", "HEAD .*config", "GET .*config", "GET .*00002-of"])
+def test_passing_faults_do_not_stop_the_reading_of_headers(hub, place, fault):
+    hub.faults = {place: [fault] * (1 if place.startswith("HEAD") and fault == "cut" else 3)}
+    assert open_checkpoint("team/plain", weights=False).tensors.keys() == TENSORS.keys()
+    assert not hub.faults[place]
+    assert fault != 429 or min(hub.pauses) >= 3  # The Hub asked for that long.
+
+
+def test_passing_faults_do_not_stop_a_mirror_that_lists_no_sizes(hub):
+    hub.lists_sizes, hub.faults = False, {"HEAD": [503, "drop", 429]}
+    assert open_checkpoint("team/gguf", weights=False).tensors and not hub.faults["HEAD"]
+
+
+@pytest.mark.parametrize("lists_hashes", [True, False])
+def test_passing_faults_do_not_stop_a_download(hub, lists_hashes):
+    hub.lists_sizes, hub.faults = lists_hashes, {"GET .*resolve": ["cut", 503]}
+    assert_holds(open_checkpoint("team/gguf"), random_tensors(seed=1))
+    assert not hub.faults["GET .*resolve"]
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(502, "status 502"), ("cut", "out of reach")])
+def test_a_lasting_fault_is_given_up_on(hub, fault, cause):
+    hub.faults = {"resolve": [fault] * 99}
+    with pytest.raises(WoodstarError, match=cause):
+        open_checkpoint("team/gguf", weights=False)
+    assert hub.pauses == [1, 2, 4, 8, 16]
+
+
+@pytest.mark.parametrize(
+    ("template", "takes", "reason"),
+    [
+        ("{{ messages[0].content }}", "chat", None),
+        (None, "text", "has no chat template"),
+        ("{% if %}", "text", "not valid Jinja"),
+        ("{{ messages | unheard_of }}", "text", "unheard_of"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_the_template_is_checked_before_the_download(hub, caplog, kind, template, takes, reason):
+    folder = hub.root / "team/model"
+    if kind == "gguf":
+        extra = {"tokenizer.chat_template": template} if template else {}
+        write_vocabulary(folder / "m.gguf", trained(), "gpt-2", other=extra)
+    else:
+        write_tokenizer(folder, trained(), chat_template=template)
+    checkpoint = open_checkpoint("team/model", weights=False)
+    assert text_support(checkpoint).takes == takes
+    check_text(checkpoint, None, "text")
+    if reason:
+        assert reason in caplog.text
+        with pytest.raises(WoodstarError, match=reason):
+            check_text(checkpoint, None, "chat")
+    (own := hub.root / "own.jinja").write_text("{{ messages }}")
+    check_text(checkpoint, own, "chat")
+    assert not any(file.exists() for file in checkpoint.files)
+
+
+def test_the_tokenizer_is_checked_before_the_download(hub):
+    without = open_checkpoint("team/gguf", weights=False)
+    check_text(without, None, "ids")
+    with pytest.raises(WoodstarError, match=r"has no tokenizer .* --ids"):
+        check_text(without, None, "text")
+    write_vocabulary(hub.root / "team/odd/m.gguf", trained(), "unheard-of")
+    for model, cause in (("team/odd", "unknown pre-tokenizer"), ("team/plain", "damaged token")):
+        with pytest.raises(WoodstarError, match=cause):
+            check_text(open_checkpoint(model, weights=False), None, "ids")
 
 
 @pytest.mark.real
