@@ -1,7 +1,6 @@
 """What a checkpoint's headers say about its model: enough to plan memory, and to refuse it."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.dense import Ring
@@ -9,8 +8,8 @@ from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.checkpoint import collector_paused
-from woodstar.runtime.models.config import GGUF_FIXED, GGUF_KEYS, Config
-from woodstar.runtime.models.families import GGUF_ARCHITECTURES, MODEL_TYPES
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.families import from_gguf, from_json
 from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.loader import Loader
 from woodstar.runtime.models.model import Model
@@ -26,8 +25,6 @@ class Architecture:
         self._checkpoint, self._family, self._config = checkpoint, family, config
         check_quantisation(config)
         config.choice("hidden_act", (family.activation,))
-        for key, value in (GGUF_FIXED if config.gguf else {"is_causal": True}).items():
-            config.choice(key, (value,))
         if config.layers > len(checkpoint.tensors):
             raise config.refuse("num_hidden_layers", "the number of layers in the weights")
         weights = self._weights = Weights(config, join_scales(checkpoint), family.names)
@@ -97,22 +94,6 @@ def describe(checkpoint: Checkpoint) -> Architecture:
 
 
 def recognise(checkpoint: Checkpoint) -> tuple[Family, Config]:
-    gguf, values = checkpoint.kind == "gguf", checkpoint.config
-    families = GGUF_ARCHITECTURES if gguf else MODEL_TYPES
-    name = str(values.get("general.architecture" if gguf else "model_type"))
-    if name not in families:
-        raise WoodstarError(
-            f"{checkpoint.name}: the architecture {name!r:.80} is not supported; "
-            f"these are: {', '.join(families)}"
-        )
-    family = families[name]
-    if gguf:
-        own = {key.removeprefix(f"{name}."): value for key, value in values.items()}
-        config = Config(checkpoint.name, own, True, {**GGUF_KEYS, **family.gguf_keys}, f"{name}.")
-        config = replace(config, values={**own, **family.repair(config, checkpoint.tensors)})
-    else:
-        inner = Config(checkpoint.name, values, False, {}).section(family.section).values
-        merged = {**family.defaults, **values, **inner}
-        own_keys = {shared: key for shared, key in family.json_keys.items() if key in merged}
-        config = Config(checkpoint.name, merged, False, own_keys)
-    return family, config
+    if checkpoint.kind == "gguf":
+        return from_gguf(checkpoint.name, checkpoint.config, checkpoint.tensors)
+    return from_json(checkpoint.name, checkpoint.config)

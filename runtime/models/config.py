@@ -1,7 +1,7 @@
 """A checkpoint's settings, read by their config.json names and checked as they are read."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from woodstar.traces.errors import WoodstarError
@@ -18,6 +18,7 @@ GGUF_KEYS = {
     "num_key_value_heads": "attention.head_count_kv",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
+    "vocab_size": "vocab_size",
 }
 # llama.cpp applies these to any architecture, and Woodstar computes only these values.
 GGUF_FIXED = {
@@ -44,6 +45,7 @@ class Config:
     gguf: bool
     aliases: Mapping[str, str]  # a key's name in this file, where it differs
     prefix: str = ""
+    read: dict[str, Any] = field(default_factory=dict)  # each checked value, as `section.key`
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
@@ -51,6 +53,10 @@ class Config:
     def get(self, key: str, default: object = None) -> Any:
         value = self.values.get(self.aliases.get(key, key))
         return default if value is None else value
+
+    def _note(self, key: str, value: T) -> T:
+        self.read[key if self.gguf else self.prefix + key] = value
+        return value
 
     def refuse(self, key: str, wanted: str) -> WoodstarError:
         name = self.prefix + self.aliases.get(key, key)
@@ -61,20 +67,21 @@ class Config:
         value, most = self.get(key, default), MOST.get(key, 2**31 - 1)
         if type(value) is not int or not least <= value <= most:
             raise self.refuse(key, f"a whole number from {least} to {most:,}")
-        return value
+        return self._note(key, value)
 
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
         value, above = self.get(key, default), max(above or SMALLEST, -LARGEST)
         if type(value) not in (int, float) or not above < value <= LARGEST:
             raise self.refuse(key, f"a number above {above:g} and at most {LARGEST:g}")
-        return float(value)
+        return self._note(key, float(value))
 
     def choice(self, key: str, allowed: Sequence[T]) -> T:
         """One of the allowed values, and the first of them when the key is absent."""
         value = self.get(key, allowed[0])
         if value not in allowed:
             raise self.refuse(key, " or ".join("absent" if a is None else repr(a) for a in allowed))
-        return allowed[allowed.index(value)]
+        chosen = allowed[allowed.index(value)]
+        return self._note(key, chosen) if len(allowed) > 1 else chosen
 
     def flag(self, key: str, default: bool = False) -> bool:
         return self.choice(key, (default, not default))
@@ -87,7 +94,15 @@ class Config:
         if any(value not in list(allowed) for value in values):
             raise self.refuse(key, "made of " + " and ".join(map(repr, allowed)))
         entries: list[Any] = list(values)
-        return entries[: self.layers]
+        return self._note(key, entries[: self.layers])
+
+    def layers_of(
+        self, key: str, kind: object, other: object, rule: Callable[[int], bool]
+    ) -> list[bool]:
+        """Whether each layer is of `kind`: by the list under `key`, or failing that by `rule`."""
+        if key in self:
+            return [each == kind for each in self.per_layer(key, (kind, other))]
+        return list(map(rule, range(self.layers)))
 
     def section(self, key: str) -> "Config":
         values = self.get(key, {})

@@ -1,12 +1,36 @@
-"""What a family's file provides."""
+"""What a family's file provides. Loading, `convert` and `synth` all work from it."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.config import GGUF_KEYS, Config
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.tensor_index import Names
 from woodstar.runtime.models.weights import Weights
+
+Settings: TypeAlias = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """How llama.cpp lays a family out. Its tensors' names are the roles that `build` asks for."""
+
+    architecture: str
+    keys: Mapping[str, str]  # config.json's key to GGUF's, beyond those that all share
+    derived: Callable[[Config], Settings]  # what GGUF states that is no mere renaming of a key
+    paired: bool = False  # whether the rows of Q and K are reordered so that rotary pairs adjoin
+    usual: tuple[str, ...] = ()  # the optional tensors that published files hold
+    # Given a file's settings and its tensors' names, what it leaves unsaid or misstates.
+    repair: Callable[[Config, Collection[str]], Settings] = lambda config, names: {}
+
+    def settings(self, values: Mapping[str, object], config: Config) -> Settings:
+        """Those of `values` that GGUF has a key for, and what follows from their config.json."""
+        keys = {**GGUF_KEYS, **self.keys}
+        return {keys[key]: values[key] for key in values if key in keys} | self.derived(config)
+
+    def metadata(self, settings: Settings) -> Settings:
+        return {f"{self.architecture}.{key}": settings[key] for key in sorted(settings)}
 
 
 @dataclass(frozen=True)
@@ -14,11 +38,9 @@ class Family:
     name: str
     build: Callable[[Config, Weights], Decoder]
     names: Names
-    gguf_keys: Mapping[str, str]  # config.json's key to GGUF's, beyond those that all share
+    gguf: Gguf | None
     defaults: Mapping[str, object] = field(default_factory=dict)  # where config.json has no key
     json_keys: Mapping[str, str] = field(default_factory=dict)  # a shared key to this family's own
     activation: str = "silu"  # the one `hidden_act` that it computes
     section: str = ""  # where a multimodal config.json keeps the language model's settings
     ignored: tuple[str, ...] = ()  # how the names of tensors that are never used begin
-    # Corrects a GGUF's settings, given its tensors' names, where published files misstate them.
-    repair: Callable[[Config, Collection[str]], Mapping[str, object]] = lambda config, names: {}

@@ -86,9 +86,12 @@ class TensorIndex:
     def __contains__(self, role: str) -> bool:
         return any(name in self.tensors for name in self._candidates(role))
 
+    def gguf_name(self, role: str) -> str:
+        return role if self.layer < 0 else f"blk.{self.layer}.{role}"
+
     def _candidates(self, role: str) -> list[str]:
         if self.config.gguf:
-            return [role if self.layer < 0 else f"blk.{self.layer}.{role}"]
+            return [self.gguf_name(role)]
         stem, _, suffix = role.rpartition(".")
         names, ending = (
             (self.names[role], "")

@@ -15,12 +15,12 @@ import gguf
 from woodstar.pager.tensors import Extent, Tensor
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
-from woodstar.runtime.models.architecture import Architecture, describe, recognise
+from woodstar.runtime.models.architecture import Architecture, recognise
+from woodstar.runtime.models.scaled import join_scales
 from woodstar.runtime.options import MIB, Options, format_size, parse_size
 from woodstar.runtime.plan import PROCESS_BYTES, SLACK_BYTES, TOKENIZER_BYTES, default_budget
-from woodstar.tools.convert.settings import LAYOUTS, gguf_settings
-from woodstar.tools.convert.survey import survey
-from woodstar.tools.convert.tensors import Recipe, recipes
+from woodstar.tools.convert.settings import check_read_back, gguf_settings
+from woodstar.tools.convert.tensors import Recipe, Survey, recipes
 from woodstar.tools.convert.text import text_settings
 from woodstar.tools.writing import (
     Bytes,
@@ -33,6 +33,11 @@ from woodstar.tools.writing import (
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
+# Each has been checked by a round trip, and by running its GGUF in llama.cpp.
+CONVERTIBLE = (
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"),
+    *("granitemoe", "mixtral", "olmoe", "qwen3_moe"),
+)
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
 
 
@@ -42,27 +47,34 @@ class Conversion:
             raise WoodstarError(
                 f"{source.name} is a GGUF already: convert the safetensors that it was made from"
             )
-        if (family := recognise(source)[0].name) not in LAYOUTS:
+        family, config = recognise(source)
+        if family.name not in CONVERTIBLE or not (layout := family.gguf):
             raise WoodstarError(
-                f"{source.name}: the family {family} cannot be converted; "
-                f"these can: {', '.join(LAYOUTS)}"
+                f"{source.name}: the family {family.name} cannot be converted; "
+                f"these can: {', '.join(CONVERTIBLE)}"
             )
-        found, layout = survey(source), LAYOUTS[family]
         self.source, self.architecture = source, layout.architecture
-        self.vocabulary: int = found.settings["vocab_size"]
-        self.settings = gguf_settings(found, layout)
+        self.vocabulary = Architecture(source, family, config).vocabulary  # It may refuse.
+        family.build(config, found := Survey(config, join_scales(source), family.names))
+        self.settings = gguf_settings(config, layout)
         self.recipes = list(recipes(found, layout, experts, dense))
         self.size = sum(recipe.size for recipe in self.recipes)
+        family, written = recognise(result := self._result())
+        self._described = Architecture(result, family, written)
+        check_read_back(config, layout, written)
 
     def describe(self) -> Architecture:
         """What the engine will make of the GGUF, before it exists."""
+        return self._described
+
+    def _result(self) -> Checkpoint:
         path, tensors, offset = Path(f"{self.source.name}.gguf"), {}, 0
         for each in self.recipes:
             extent = Extent(path, offset, each.size)
             tensors[each.name] = Tensor(each.name, each.format, each.shape, extent)
             offset += each.size
         config = {"general.architecture": self.architecture, **self.settings}
-        return describe(Checkpoint(self.source.name, "gguf", config, tensors, (path,), {}, {}))
+        return Checkpoint(self.source.name, "gguf", config, tensors, (path,), {}, {})
 
     def threads_within(self, options: Options) -> int:
         """Each thread makes one piece at a time. The tokenizer is parsed before they start."""
@@ -84,7 +96,6 @@ def convert(
     """Whatever can be refused is refused before a weight is downloaded or read."""
     check_target(out, 0)
     conversion = Conversion(open_checkpoint(model, weights=False), experts, dense)
-    conversion.describe()
     threads, partial = conversion.threads_within(options), partial_of(out)
     check_target(out, conversion.size - (partial.stat().st_size if partial.exists() else 0))
     writer = gguf.GGUFWriter(None, conversion.architecture)

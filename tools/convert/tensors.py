@@ -3,7 +3,7 @@
 A piece is a few whole rows, and blocks never span rows, so the bytes don't depend on the cuts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -11,11 +11,14 @@ import gguf
 import numpy as np
 
 from woodstar.pager.tensors import BLOCKS, Tensor, stored_bytes
+from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import Floats, Stored
 from woodstar.runtime.backends.scaled import dequantise_scaled, widen
 from woodstar.runtime.checkpoint import Checkpoint
-from woodstar.tools.convert.settings import Layout
-from woodstar.tools.convert.survey import Survey
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.family import Gguf
+from woodstar.runtime.models.tensor_index import Names
+from woodstar.runtime.models.weights import Weights
 from woodstar.tools.writing import Bytes
 from woodstar.traces.errors import WoodstarError
 
@@ -63,8 +66,28 @@ class Recipe:
         return np.concatenate([gguf.quantize(run, kind).view(np.uint8) for run in runs])
 
 
-def recipes(found: Survey, layout: Layout, experts: str, dense: str) -> Iterator[Recipe]:
-    for name, sources in found.tensors.items():
+class Survey(Weights):
+    """A family asks for tensors by their names in GGUF, so what it asks for is the conversion."""
+
+    def __init__(self, config: Config, tensors: Mapping[str, Tensor], names: Names) -> None:
+        super().__init__(config, tensors, names)
+        self.sources: dict[str, list[Tensor]] = {}  # one tensor, or one for each expert
+
+    def tensor(self, role: str, *shape: int, formats: Collection[str] = FORMATS) -> Tensor:
+        tensor = super().tensor(role, *shape, formats=formats)
+        if "_exps." not in role:  # Fused experts are noted once they are cut apart.
+            self.sources[self.gguf_name(role)] = [tensor]
+        return tensor
+
+    def routed(self, count: int, hidden: int, inner: int) -> list[list[Tensor]]:
+        columns = super().routed(count, hidden, inner)
+        for role, column in zip(("gate", "up", "down"), columns, strict=True):
+            self.sources[self.gguf_name(f"ffn_{role}_exps.weight")] = column
+        return columns
+
+
+def recipes(found: Survey, layout: Gguf, experts: str, dense: str) -> Iterator[Recipe]:
+    for name, sources in found.sources.items():
         source, routed = sources[0], "_exps." in name
         shape = (len(sources), *source.shape) if routed else source.shape
         exact = len(shape) == 1 or name.endswith(_KEPT_EXACT)
@@ -76,9 +99,9 @@ def recipes(found: Survey, layout: Layout, experts: str, dense: str) -> Iterator
             yield recipe if whole_blocks else replace(recipe, format="BF16")
 
 
-def _laid_out(plain: Recipe, found: Survey, layout: Layout) -> list[Recipe]:
+def _laid_out(plain: Recipe, found: Survey, layout: Gguf) -> list[Recipe]:
     """Where GGUF keeps a tensor otherwise than safetensors does, a piece is one head."""
-    role, read = plain.name.split(".")[-2], found.settings
+    role, read = plain.name.split(".")[-2], found.config.read
     if layout.paired and role in ("attn_q", "attn_k"):
         return [replace(plain, stride=read["head_dim"], rows=read["head_dim"], arrange=_paired)]
     if role != "attn_kv_b":

@@ -1,55 +1,86 @@
-"""The shapes of published models, under the names that their config.json files use."""
+"""Published models, by the part of their config.json that decides bytes and arithmetic.
 
-from woodstar.tools.synth.compressed import Compressed
+A model with no dense layer has its experts' width under both names, since GGUF has both keys.
+"""
+
+from typing import Any
+
 from woodstar.tools.synth.geometry import Geometry
-from woodstar.tools.synth.grouped import GptOss, Grouped
-from woodstar.tools.synth.hybrid import KimiK3, KimiLinear, Qwen35
-from woodstar.tools.synth.latent import Latent
 
-GEOMETRIES: dict[str, Geometry] = {
-    "deepseek-v2-lite": Latent(
+
+def _published(
+    model_type: str, shared: dict[str, Any] | None = None, format: str = "Q4_K_M", **own: object
+) -> Geometry:
+    return Geometry({"model_type": model_type, **(shared or {}), **own}, format)
+
+
+_DEEPSEEK = {
+    "qk_rope_head_dim": 64,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+}
+_LATENT = _DEEPSEEK | {
+    "kv_lora_rank": 512,
+    "q_lora_rank": 0,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+}
+_GLM = _LATENT | {"vocab_size": 154880, "qk_nope_head_dim": 192, "v_head_dim": 256}
+_KIMI = _LATENT | {"vocab_size": 163840, "max_position_embeddings": 1048576}
+_DELTA = {"head_dim": 128, "short_conv_kernel_size": 4}
+_GPT_OSS = {
+    "vocab_size": 201088,
+    "max_position_embeddings": 131072,
+    "hidden_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "intermediate_size": 2880,
+    "num_experts_per_tok": 4,
+}
+
+GEOMETRIES = {
+    "deepseek-v2-lite": _published(
+        "deepseek_v2",
+        _LATENT,
         vocab_size=102400,
         max_position_embeddings=163840,
         num_hidden_layers=27,
         hidden_size=2048,
         num_attention_heads=16,
-        q_lora_rank=0,
-        qk_nope_head_dim=128,
-        v_head_dim=128,
-        first_k_dense_replace=1,
         intermediate_size=10944,
         moe_intermediate_size=1408,
         n_routed_experts=64,
         n_shared_experts=2,
         num_experts_per_tok=6,
         routed_scaling_factor=1.0,
-        scoring_func="softmax",
+        norm_topk_prob=False,
     ),
-    "glm-4.7-flash": Latent(
-        vocab_size=154880,
+    "glm-4.7-flash": _published(
+        "glm4_moe_lite",
+        _GLM,
         max_position_embeddings=202752,
         num_hidden_layers=47,
         hidden_size=2048,
         num_attention_heads=20,
         q_lora_rank=768,
-        qk_nope_head_dim=192,
-        v_head_dim=256,
-        first_k_dense_replace=1,
         intermediate_size=10240,
         moe_intermediate_size=1536,
         n_routed_experts=64,
         num_experts_per_tok=4,
         routed_scaling_factor=1.8,
     ),
-    "deepseek-v3": Latent(
+    "deepseek-v3": _published(
+        "deepseek_v3",
+        _LATENT,
         vocab_size=129280,
         max_position_embeddings=163840,
         num_hidden_layers=61,
         hidden_size=7168,
         num_attention_heads=128,
         q_lora_rank=1536,
-        qk_nope_head_dim=128,
-        v_head_dim=128,
         first_k_dense_replace=3,
         intermediate_size=18432,
         moe_intermediate_size=2048,
@@ -59,7 +90,10 @@ GEOMETRIES: dict[str, Geometry] = {
         topk_group=4,
         routed_scaling_factor=2.5,
     ),
-    "deepseek-v4-flash": Compressed(
+    "deepseek-v4-flash": _published(
+        "deepseek_v4",
+        _DEEPSEEK,
+        format="MXFP4",
         vocab_size=129280,
         max_position_embeddings=1048576,
         num_hidden_layers=43,
@@ -72,18 +106,22 @@ GEOMETRIES: dict[str, Geometry] = {
         n_routed_experts=256,
         num_experts_per_tok=6,
         routed_scaling_factor=1.5,
-        scoring_func="sqrtsoftplus",
+        num_key_value_heads=1,
+        head_dim=512,
+        o_groups=8,
+        o_lora_rank=1024,
+        index_head_dim=128,
+        num_hash_layers=3,
+        compress_ratios=[0, 0, *[4, 128] * 20, 4],
     ),
-    "glm-5": Latent(
-        architecture="glm-dsa",
-        vocab_size=154880,
+    "glm-5": _published(
+        "glm_moe_dsa",
+        _GLM,
         max_position_embeddings=202752,
         num_hidden_layers=78,
         hidden_size=6144,
         num_attention_heads=64,
         q_lora_rank=2048,
-        qk_nope_head_dim=192,
-        v_head_dim=256,
         index_n_heads=32,
         first_k_dense_replace=3,
         intermediate_size=12288,
@@ -91,67 +129,51 @@ GEOMETRIES: dict[str, Geometry] = {
         n_routed_experts=256,
         num_experts_per_tok=8,
         routed_scaling_factor=2.5,
+        index_head_dim=128,
+        index_topk=2048,
     ),
-    "gpt-oss-20b": GptOss(
-        head_dim=64,
-        vocab_size=201088,
-        max_position_embeddings=131072,
-        num_hidden_layers=24,
-        hidden_size=2880,
-        num_attention_heads=64,
-        num_key_value_heads=8,
-        moe_intermediate_size=2880,
-        n_routed_experts=32,
-        num_experts_per_tok=4,
+    "gpt-oss-20b": _published(
+        "gpt_oss", _GPT_OSS, format="MXFP4", num_hidden_layers=24, num_local_experts=32
     ),
-    "gpt-oss-120b": GptOss(
-        head_dim=64,
-        vocab_size=201088,
-        max_position_embeddings=131072,
-        num_hidden_layers=36,
-        hidden_size=2880,
-        num_attention_heads=64,
-        num_key_value_heads=8,
-        moe_intermediate_size=2880,
-        n_routed_experts=128,
-        num_experts_per_tok=4,
+    "gpt-oss-120b": _published(
+        "gpt_oss", _GPT_OSS, format="MXFP4", num_hidden_layers=36, num_local_experts=128
     ),
-    "kimi-k3": KimiK3(
-        vocab_size=163840,
-        max_position_embeddings=1048576,
+    "kimi-k3": _published(
+        "kimi_k3",
+        _KIMI,
+        format="MXFP4",
         num_hidden_layers=93,
         hidden_size=7168,
         num_attention_heads=96,
         q_lora_rank=1536,
-        qk_nope_head_dim=128,
-        v_head_dim=128,
-        first_k_dense_replace=1,
         intermediate_size=33792,
         moe_intermediate_size=3072,
         routed_expert_hidden_size=3584,
-        n_routed_experts=896,
+        num_experts=896,
         n_shared_experts=2,
         num_experts_per_tok=16,
         routed_scaling_factor=1.0,
+        linear_attn_config=_DELTA
+        | {"full_attn_layers": [*range(4, 93, 4), 93], "gate_lower_bound": -5.0},
+        activation_situ_beta=4.0,
+        activation_situ_linear_beta=25.0,
+        attn_res_block_size=12,
     ),
-    "kimi-linear-48b-a3b": KimiLinear(
-        vocab_size=163840,
-        max_position_embeddings=1048576,
+    "kimi-linear-48b-a3b": _published(
+        "kimi_linear",
+        _KIMI,
         num_hidden_layers=27,
         hidden_size=2304,
         num_attention_heads=32,
-        q_lora_rank=0,
-        qk_nope_head_dim=128,
-        v_head_dim=128,
-        first_k_dense_replace=1,
         intermediate_size=9216,
         moe_intermediate_size=1024,
-        n_routed_experts=256,
+        num_experts=256,
         num_experts_per_tok=8,
         routed_scaling_factor=2.446,
+        linear_attn_config=_DELTA | {"full_attn_layers": [*range(4, 27, 4), 27]},
     ),
-    "mixtral-8x7b": Grouped(
-        architecture="llama",
+    "mixtral-8x7b": _published(
+        "mixtral",
         vocab_size=32000,
         max_position_embeddings=32768,
         num_hidden_layers=32,
@@ -159,11 +181,13 @@ GEOMETRIES: dict[str, Geometry] = {
         num_attention_heads=32,
         num_key_value_heads=8,
         moe_intermediate_size=14336,
-        n_routed_experts=8,
+        num_local_experts=8,
         num_experts_per_tok=2,
+        intermediate_size=14336,
+        head_dim=128,
     ),
-    "olmoe-1b-7b": Grouped(
-        architecture="olmoe",
+    "olmoe-1b-7b": _published(
+        "olmoe",
         vocab_size=50304,
         max_position_embeddings=4096,
         num_hidden_layers=16,
@@ -171,11 +195,13 @@ GEOMETRIES: dict[str, Geometry] = {
         num_attention_heads=16,
         num_key_value_heads=16,
         moe_intermediate_size=1024,
-        n_routed_experts=64,
+        num_experts=64,
         num_experts_per_tok=8,
+        intermediate_size=1024,
+        head_dim=128,
     ),
-    "qwen3-30b-a3b": Grouped(
-        architecture="qwen3moe",
+    "qwen3-30b-a3b": _published(
+        "qwen3_moe",
         vocab_size=151936,
         max_position_embeddings=40960,
         num_hidden_layers=48,
@@ -183,10 +209,13 @@ GEOMETRIES: dict[str, Geometry] = {
         num_attention_heads=32,
         num_key_value_heads=4,
         moe_intermediate_size=768,
-        n_routed_experts=128,
+        num_experts=128,
         num_experts_per_tok=8,
+        intermediate_size=768,
+        head_dim=128,
     ),
-    "qwen3.5-35b-a3b": Qwen35(
+    "qwen3.5-35b-a3b": _published(
+        "qwen3_5_moe",
         vocab_size=248320,
         max_position_embeddings=262144,
         num_hidden_layers=40,
@@ -196,7 +225,14 @@ GEOMETRIES: dict[str, Geometry] = {
         linear_num_key_heads=16,
         linear_num_value_heads=32,
         moe_intermediate_size=512,
-        n_routed_experts=256,
+        num_experts=256,
         num_experts_per_tok=8,
+        intermediate_size=512,
+        shared_expert_intermediate_size=512,
+        head_dim=256,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 10,
     ),
 }

@@ -1,61 +1,50 @@
-"""The shape of a model. Only what decides bytes and arithmetic: not position scaling, for one."""
+"""The shape of a model, as its config.json gives it, and smaller models of the same structure."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
-
-Shapes: TypeAlias = dict[str, tuple[int, ...]]  # by GGUF's names, less ".weight"
-Settings: TypeAlias = dict[str, int | float | list[int] | list[float]]  # by GGUF's keys
+from typing import Any, Self
 
 
-@dataclass(frozen=True, kw_only=True)
-class Geometry(ABC):
-    """A subclass for each kind of model lays out its tensors and settings."""
-
-    architecture: str
+@dataclass(frozen=True)
+class Geometry:
+    config: dict[str, Any]
     format: str = "Q4_K_M"  # unless another is asked for
 
-    vocab_size: int
-    max_position_embeddings: int
-    num_hidden_layers: int
-    hidden_size: int
-    num_attention_heads: int
+    @property
+    def num_hidden_layers(self) -> int:
+        return int(self.config["num_hidden_layers"])
 
-    moe_intermediate_size: int
-    n_routed_experts: int
-    num_experts_per_tok: int
+    @property
+    def num_experts_per_tok(self) -> int:
+        return int(self.config["num_experts_per_tok"])
 
-    @abstractmethod
-    def layer(self, index: int) -> Shapes: ...
+    @property
+    def n_routed_experts(self) -> int:
+        return int(self.config[self._experts_key])
 
-    def outer(self) -> Shapes:
-        table = (self.vocab_size, self.hidden_size)
-        return {"token_embd": table, "output_norm": table[1:], "output": table}
+    @property
+    def _experts_key(self) -> str:
+        keys = ("n_routed_experts", "num_experts", "num_local_experts")
+        return next(key for key in keys if key in self.config)
 
-    def settings(self) -> Settings:
-        return {
-            "vocab_size": self.vocab_size,
-            "context_length": self.max_position_embeddings,
-            "block_count": self.num_hidden_layers,
-            "embedding_length": self.hidden_size,
-            "attention.head_count": self.num_attention_heads,
-            "attention.layer_norm_rms_epsilon": 1e-6,
-            "rope.freq_base": 10_000.0,
-            "expert_feed_forward_length": self.moe_intermediate_size,
-            "expert_count": self.n_routed_experts,
-            "expert_used_count": self.num_experts_per_tok,
-        }
-
-    def cut(self, layers: int) -> Self:
-        return replace(self, num_hidden_layers=layers)
+    def changed(self, **settings: object) -> Self:
+        """With those of these settings that the config has."""
+        return replace(self, config={k: settings.get(k, old) for k, old in self.config.items()})
 
     def with_experts(self, experts: int) -> Self:
-        return replace(self, n_routed_experts=experts)
+        """They may be too few to be chosen by groups."""
+        return self.changed(**{self._experts_key: experts}, n_group=1, topk_group=1)
 
-    def swiglu(self, suffix: str, inner: int, *count: int) -> Shapes:
-        up, down = (*count, inner, self.hidden_size), (*count, self.hidden_size, inner)
-        return {f"ffn_gate{suffix}": up, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down}
-
-    def routed(self) -> Shapes:
-        experts = self.swiglu("_exps", self.moe_intermediate_size, self.n_routed_experts)
-        return {"ffn_gate_inp": (self.n_routed_experts, self.hidden_size), **experts}
+    def cut(self, layers: int) -> Self:
+        """Each kind of layer keeps its share, and the last has experts and full attention."""
+        setting, whole = self.config.get, self.num_hidden_layers
+        ratios, linear = setting("compress_ratios", []), setting("linear_attn_config", {})
+        plain = ratios[:whole].count(0)
+        full = [number for number in linear.get("full_attn_layers", []) if number < layers]
+        return self.changed(
+            num_hidden_layers=layers,
+            first_k_dense_replace=min(setting("first_k_dense_replace", 0), layers - 1),
+            num_hash_layers=-(-setting("num_hash_layers", 0) * layers // whole),
+            compress_ratios=ratios[plain - plain * layers // whole :][:layers],
+            linear_attn_config=linear | {"full_attn_layers": [*full, layers]},
+            layer_types=[*setting("layer_types", [])[: layers - 1], "full_attention"],
+        )

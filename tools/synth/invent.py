@@ -1,14 +1,18 @@
 """A GGUF of random weights in a given geometry, laid out as llama.cpp's converter would."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import prod
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from woodstar.pager.tensors import BLOCKS
+from woodstar.pager.tensors import BLOCKS, Extent, Tensor
 from woodstar.runtime.events import Progress
+from woodstar.runtime.models.config import Config
+from woodstar.runtime.models.families import from_gguf, from_json
+from woodstar.runtime.models.family import Settings
+from woodstar.runtime.models.weights import Weights
 from woodstar.tools.synth.blocks import random_blocks
 from woodstar.tools.synth.geometry import Geometry
 from woodstar.tools.synth.label import RANDOM_KEY
@@ -20,38 +24,67 @@ SPREAD = 0.02
 EMBEDDING_SPREAD = 4.0
 DECAY = 0.05  # the rate at which a delta-rule head forgets
 _TABLE_ROWS = 4096
+_PLAIN = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0}  # They change neither bytes nor work.
+
+
+class _Wishes(Weights):
+    """Stands for a GGUF that holds whatever a family asks for, and notes those tensors."""
+
+    def __init__(self, config: Config, usual: Collection[str]) -> None:
+        self.asked: dict[str, Tensor] = {}
+        super().__init__(config, self.asked, {})
+        self._usual = ("output.weight", *usual)
+        self.missing("token_embd.weight", (config.count("vocab_size"), config.hidden), ["F32"])
+
+    def __contains__(self, role: str) -> bool:
+        return role in self._usual or super().__contains__(role)
+
+    def missing(self, name: str, shape: tuple[int, ...], formats: Collection[str]) -> Tensor:
+        format = "F32" if "F32" in formats else "I32"
+        self.asked[name] = Tensor(name, format, shape, Extent(Path(), 0, 0))
+        return self.asked[name]
+
+
+def lay_out(g: Geometry) -> tuple[str, Settings, list[Tensor]]:
+    """The GGUF's architecture, its metadata, and the tensors that loading it will ask for."""
+    family, config = from_json("the geometry", g.config | _PLAIN)
+    layout = family.gguf
+    assert layout
+    given = {key: config.get(key) for key in (*config.values, *config.aliases)}
+    settings = layout.settings(given, config)
+    if settings.get("attention.indexer.types") == [True] * config.layers:
+        del settings["attention.indexer.types"]  # Published files list only a real schedule.
+    metadata = layout.metadata(settings)
+    family, config = from_gguf(
+        config.model, {"general.architecture": layout.architecture, **metadata}
+    )
+    wishes = _Wishes(config, layout.usual)
+    family.build(config, wishes)
+    return layout.architecture, metadata, list(wishes.asked.values())
 
 
 def invent(path: Path, name: str, g: Geometry, format: str, seed: int, progress: Progress) -> None:
-    writer = gguf.GGUFWriter(None, g.architecture)
+    architecture, metadata, tensors = lay_out(g)
+    writer, random = gguf.GGUFWriter(None, architecture), np.random.default_rng(seed)
     writer.add_name(f"{name} with random weights")
     writer.add_bool(RANDOM_KEY, True)
-    add_settings(writer, {f"{g.architecture}.{key}": value for key, value in g.settings().items()})
-    add_tokenizer(writer, g.vocab_size)
-    write_model(path, writer, list(tensors(g, format, seed)), progress)
+    add_settings(writer, metadata)
+    add_tokenizer(writer, g.config["vocab_size"])
+    write_model(path, writer, [_filled(each, g, format, random) for each in tensors], progress)
 
 
-def tensors(g: Geometry, format: str, seed: int) -> Iterator[Planned]:
-    random = np.random.default_rng(seed)
-    shapes = g.outer()
-    for layer in range(g.num_hidden_layers):
-        shapes |= {f"blk.{layer}.{role}": shape for role, shape in g.layer(layer).items()}
-    for role, shape in shapes.items():
-        name, stored = role if role.endswith(".bias") else f"{role}.weight", _format(role, format)
-        if role.endswith("ssm_a"):
-            yield Planned(role, "F32", shape, [np.full(prod(shape), -DECAY, "f4").view(np.uint8)])
-            continue
-        if len(shape) == 1 or role.endswith(".bias"):
-            vector = np.full(shape, name.endswith(".weight"), np.float32)  # norms 1, biases 0
-            yield Planned(name, "F32", shape, [vector.reshape(-1).view(np.uint8)])
-            continue
-        if role.endswith("tid2eid"):
-            yield Planned(name, "I32", shape, _hash_table(g, random))
-            continue
-        if shape[-1] % BLOCKS[stored][0]:  # a row must be whole blocks
-            stored = "Q8_0" if stored == "Q6_K" else "Q5_0"
-        spread = EMBEDDING_SPREAD if role == "token_embd" else SPREAD
-        yield Planned(name, stored, shape, random_blocks(stored, prod(shape), spread, random))
+def _filled(tensor: Tensor, g: Geometry, format: str, random: np.random.Generator) -> Planned:
+    name, shape, role = tensor.name, tensor.shape, tensor.name.removesuffix(".weight")
+    if tensor.format == "I32":
+        return Planned(name, "I32", shape, _hash_table(shape, g.n_routed_experts, random))
+    if len(shape) == 1 or name == role:  # Norms are 1, and biases 0.
+        value = -DECAY if name.endswith("ssm_a") else name != role
+        return Planned(name, "F32", shape, [np.full(prod(shape), value, "f4").view(np.uint8)])
+    stored = _format(role, format)
+    if shape[-1] % BLOCKS[stored][0]:  # A row must be whole blocks.
+        stored = "Q8_0" if stored == "Q6_K" else "Q5_0"
+    spread = EMBEDDING_SPREAD if role == "token_embd" else SPREAD
+    return Planned(name, stored, shape, random_blocks(stored, prod(shape), spread, random))
 
 
 def _format(role: str, format: str) -> str:
@@ -68,9 +101,11 @@ def _format(role: str, format: str) -> str:
     return "Q6_K" if wider else "Q4_K"
 
 
-def _hash_table(g: Geometry, random: np.random.Generator) -> Iterator[Bytes]:
+def _hash_table(
+    shape: tuple[int, ...], experts: int, random: np.random.Generator
+) -> Iterator[Bytes]:
     """Distinct experts for each token."""
-    for start in range(0, g.vocab_size, _TABLE_ROWS):
-        rows = min(_TABLE_ROWS, g.vocab_size - start)
-        order = random.random((rows, g.n_routed_experts)).argsort()
-        yield order[:, : g.num_experts_per_tok].astype(np.int32).reshape(-1).view(np.uint8)
+    tokens, top_k = shape
+    for start in range(0, tokens, _TABLE_ROWS):
+        order = random.random((min(_TABLE_ROWS, tokens - start), experts)).argsort()
+        yield order[:, :top_k].astype(np.int32).reshape(-1).view(np.uint8)

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 from woodstar.runtime.backends.base import Router
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
-from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.family import Family, Gguf, Settings
 from woodstar.runtime.models.layers import indexer
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
 from woodstar.runtime.models.tensor_index import MLP_NAMES, Names, under
 from woodstar.runtime.models.weights import Weights
+
+ReadRouter: TypeAlias = Callable[[Config, Weights, int], Router]
 
 NAMES: Names = {
     **MLP_NAMES,
@@ -87,24 +91,31 @@ def _gguf_router(config: Config, layer: Weights, experts: int) -> Router:
     return read_router(config, layer, experts, "softmax", normalise=normalise, group_score_terms=1)
 
 
+def _dense_layers(config: Config) -> list[bool]:
+    leading = config.count("first_k_dense_replace", 0, least=0)
+    return config.layers_of("mlp_layer_types", "dense", "sparse", lambda layer: layer < leading)
+
+
+def feed_forward(config: Config, layer: Weights, router: ReadRouter) -> Dense | Mixture:
+    config.choice("moe_layer_freq", (1,))
+    experts, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
+    shared = config.count("n_shared_experts", 0, least=0)
+    if _dense_layers(config)[layer.layer]:
+        return Dense(config, layer)
+    routes = router(config, layer, experts)
+    return Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
+
+
 def latent_decoder(
     config: Config,
     weights: Weights,
-    router: Callable[[Config, Weights, int], Router],
+    router: ReadRouter = sigmoid_router,
     *,
     indexed: Sequence[bool] = (),
     index_interleaved: bool = False,
 ) -> Decoder:
     """`indexed` says for each layer of a sparse model whether it has an indexer of its own."""
-    config.choice("moe_layer_freq", (1,))
     rope = read_rope(config, "qk_rope_head_dim")
-    experts, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
-    shared = config.count("n_shared_experts", 0, least=0)
-    if "mlp_layer_types" in config:
-        kinds = config.per_layer("mlp_layer_types", ("dense", "sparse"))
-    else:
-        leading = config.count("first_k_dense_replace", 0, least=0)
-        kinds = ["dense" if layer < leading else "sparse" for layer in range(config.layers)]
 
     def block(layer: Weights) -> Block:
         own = None
@@ -112,34 +123,32 @@ def latent_decoder(
             own = indexer.Indexer(config, layer, rope, interleaved=index_interleaved)
         elif indexed:
             layer.ignore(*indexer.ROLES)
-        attention = LatentAttention(config, layer, rope, own)
-        if kinds[layer.layer] == "dense":
-            return Block(attention, Dense(config, layer))
-        routes = router(config, layer, experts)
-        return Block(
-            attention, Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
-        )
+        return Block(LatentAttention(config, layer, rope, own), feed_forward(config, layer, router))
 
     return Decoder(config, weights, block)
 
 
-def _v2(config: Config, weights: Weights) -> Decoder:
-    return latent_decoder(config, weights, _softmax_router)
-
-
-def v3(config: Config, weights: Weights) -> Decoder:
-    return latent_decoder(config, weights, sigmoid_router)
-
-
 def _v32(config: Config, weights: Weights) -> Decoder:
-    return latent_decoder(config, weights, sigmoid_router, indexed=[True] * config.layers)
+    return latent_decoder(config, weights, indexed=[True] * config.layers)
 
 
-def _gguf(config: Config, weights: Weights) -> Decoder:
-    return latent_decoder(config, weights, _gguf_router)
+def derived(config: Config, gating: int = GGUF_SIGMOID) -> Settings:
+    """GGUF describes latent attention as one head of keys and values, as wide as the latent."""
+    rank, rotary = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
+    if (dense := _dense_layers(config)) != sorted(dense, reverse=True):
+        raise config.refuse("mlp_layer_types", "a list whose dense layers come first, for GGUF")
+    return {
+        "attention.head_count_kv": 1,
+        "attention.key_length": rank + rotary,
+        "attention.value_length": rank,
+        "attention.key_length_mla": config.count("qk_nope_head_dim") + rotary,
+        "attention.value_length_mla": config.count("v_head_dim"),
+        "expert_gating_func": gating,
+        "leading_dense_block_count": sum(dense),
+    }
 
 
-def _repair(config: Config, names: Collection[str]) -> dict[str, object]:
+def _repair(config: Config, names: Collection[str]) -> Settings:
     """GLM's files may name no gating, and DeepSeek's early ones no groups of experts."""
     biased = any(name.endswith("exp_probs_b.bias") for name in names)
     unstated = {"expert_gating_func": GGUF_SIGMOID if biased else _GGUF_SOFTMAX}
@@ -150,17 +159,25 @@ def _repair(config: Config, names: Collection[str]) -> dict[str, object]:
     return {key: value for key, value in unstated.items() if key not in config}
 
 
-V2 = Family("deepseek_v2", _v2, NAMES, GGUF_KEYS, {"n_shared_experts": 2, "rms_norm_eps": 1e-6})
-V3 = Family("deepseek_v3", v3, NAMES, GGUF_KEYS, V3_DEFAULTS)
-V32 = Family("deepseek_v32", _v32, NAMES, GGUF_KEYS, V3_DEFAULTS)
+GGUF = Gguf("deepseek2", GGUF_KEYS, derived, usual=("attn_k_b.weight",))
+V2 = Family(
+    "deepseek_v2",
+    partial(latent_decoder, router=_softmax_router),
+    NAMES,
+    replace(GGUF, derived=partial(derived, gating=_GGUF_SOFTMAX)),
+    {"n_shared_experts": 2, "rms_norm_eps": 1e-6},
+)
+V3 = Family("deepseek_v3", latent_decoder, NAMES, GGUF, V3_DEFAULTS)
+V32 = Family("deepseek_v32", _v32, NAMES, replace(GGUF, architecture="deepseek32"), V3_DEFAULTS)
 K25 = replace(
     V3,
     names={**NAMES, **under("language_model.")},
     section="text_config",
     ignored=("vision_tower.", "mm_projector."),
 )
-GGUF = Family("deepseek2", _gguf, NAMES, GGUF_KEYS, repair=_repair)
-
+ANY_DEEPSEEK2 = Family(
+    "deepseek2", partial(latent_decoder, router=_gguf_router), NAMES, replace(GGUF, repair=_repair)
+)
 MODEL_TYPES = {
     "deepseek_v2": V2,
     "deepseek_v3": V3,
@@ -168,4 +185,3 @@ MODEL_TYPES = {
     "kimi_k2": V3,
     "kimi_k25": K25,
 }
-GGUF_ARCHITECTURES = {"deepseek2": GGUF, "deepseek32": V32}

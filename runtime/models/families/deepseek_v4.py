@@ -8,7 +8,7 @@ from woodstar.runtime.backends.base import Gate
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import deepseek
-from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.family import Family, Gguf, Settings
 from woodstar.runtime.models.layers.compressed import CompressedAttention
 from woodstar.runtime.models.layers.hyper import HyperDecoder, HyperMixture
 from woodstar.runtime.models.layers.mlp import read_router
@@ -161,10 +161,8 @@ def build(config: Config, weights: Weights) -> Decoder:
     config.choice("expert_gating_func", (_GGUF_SQRT_SOFTPLUS,))
     ratios, gate, experts = _ratios(config), Gate(_limit(config)), config.count("n_routed_experts")
     ropes = [_rope(config, compressed=compressed) for compressed in (False, True)]
-    if "mlp_layer_types" in config:
-        hashing = [k != "moe" for k in config.per_layer("mlp_layer_types", ("hash_moe", "moe"))]
-    else:
-        hashing = [n < config.count("num_hash_layers", least=0) for n in range(config.layers)]
+    leading = config.count("num_hash_layers", least=0)
+    hashing = config.layers_of("mlp_layer_types", "hash_moe", "moe", lambda n: n < leading)
 
     def block(layer: Weights) -> Block:
         (ratio, sparse), hashed = ratios[layer.layer], hashing[layer.layer]
@@ -179,19 +177,19 @@ def build(config: Config, weights: Weights) -> Decoder:
     return HyperDecoder(config, weights, block)
 
 
-def _repair(config: Config, names: Collection[str]) -> dict[str, object]:
+def _repair(config: Config, names: Collection[str]) -> Settings:
     """Published files announce a multi-token prediction layer, but neither hold nor count it."""
     return {} if any(".nextn." in name for name in names) else {"nextn_predict_layers": 0}
 
 
-V4 = Family(
-    "deepseek_v4",
-    build,
-    NAMES,
-    GGUF_KEYS,
-    DEFAULTS,
-    ignored=("mtp.", "model.mtp."),
-    repair=_repair,
-)
+def _derived(config: Config) -> Settings:
+    return {
+        "attention.value_length": config.count("head_dim"),
+        "expert_gating_func": _GGUF_SQRT_SOFTPLUS,
+        "swiglu_clamp_exp": [_limit(config)] * config.layers,
+    }
+
+
+GGUF = Gguf("deepseek4", GGUF_KEYS, _derived, repair=_repair)
+V4 = Family("deepseek_v4", build, NAMES, GGUF, DEFAULTS, ignored=("mtp.", "model.mtp."))
 MODEL_TYPES = {"deepseek_v4": V4}
-GGUF_ARCHITECTURES = {"deepseek4": V4}

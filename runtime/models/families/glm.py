@@ -1,9 +1,11 @@
 """GLM-4.7-Flash, which is DeepSeek V3 with other defaults, and GLM-5, whose attention is sparse."""
 
+from dataclasses import replace
+
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.families import deepseek
-from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.family import Family, Settings
 from woodstar.runtime.models.weights import Weights
 
 DSA_DEFAULTS = {**deepseek.V3_DEFAULTS, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}
@@ -29,17 +31,17 @@ def _indexed(config: Config) -> list[bool]:
 
 
 def _dsa(config: Config, weights: Weights) -> Decoder:
+    config.choice("indexer_rope_interleave", (True,))
     return deepseek.latent_decoder(
-        config,
-        weights,
-        deepseek.sigmoid_router,
-        indexed=_indexed(config),
-        index_interleaved=config.choice("indexer_rope_interleave", (True,)),
+        config, weights, indexed=_indexed(config), index_interleaved=True
     )
 
 
-LITE = Family("glm4_moe_lite", deepseek.v3, deepseek.NAMES, deepseek.GGUF_KEYS, LITE_DEFAULTS)
-DSA = Family("glm_moe_dsa", _dsa, deepseek.NAMES, deepseek.GGUF_KEYS, DSA_DEFAULTS)
+def _derived(config: Config) -> Settings:
+    return deepseek.derived(config) | {"attention.indexer.types": _indexed(config)}
 
+
+GGUF = replace(deepseek.GGUF, architecture="glm-dsa", derived=_derived)
+LITE = replace(deepseek.V3, name="glm4_moe_lite", defaults=LITE_DEFAULTS)
+DSA = Family("glm_moe_dsa", _dsa, deepseek.NAMES, GGUF, DSA_DEFAULTS)
 MODEL_TYPES = {"glm4_moe_lite": LITE, "glm_moe_dsa": DSA}
-GGUF_ARCHITECTURES = {"glm-dsa": DSA}

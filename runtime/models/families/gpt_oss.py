@@ -1,5 +1,6 @@
 """gpt-oss: sliding and full attention in turn, with sinks, and clamped experts with biases."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from woodstar.runtime.backends.base import ExpertShape, Gate
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
-from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.grouped import GroupedAttention
+from woodstar.runtime.models.family import Family, Gguf, Settings
+from woodstar.runtime.models.layers.grouped import GroupedAttention, gguf_widths
 from woodstar.runtime.models.layers.mlp import Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
 from woodstar.runtime.models.tensor_index import Names
@@ -44,16 +45,6 @@ DEFAULTS = {
     "rope_theta": 150000.0,
     "sliding_window": 128,
 }
-# Most GGUFs were made before this key was, and the models were trained without truncation.
-_GGUF_DEFAULTS = {"attention_bias": True, "rope.scaling.yarn_truncate": False}
-
-
-def _sliding(config: Config) -> list[bool]:
-    if "layer_types" not in config:
-        config.choice("attention.sliding_window_pattern", (2,))
-        return [layer % 2 == 0 for layer in range(config.layers)]
-    kinds = config.per_layer("layer_types", ("sliding_attention", "full_attention"))
-    return [kind == "sliding_attention" for kind in kinds]
 
 
 def _with_biases(config: Config, layer: Weights, experts: int, shape: ExpertShape) -> ExpertShape:
@@ -72,9 +63,11 @@ def _with_biases(config: Config, layer: Weights, experts: int, shape: ExpertShap
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    if config.gguf:
-        config = replace(config, values={**_GGUF_DEFAULTS, **config.values})
-    rope, sliding = read_rope(config, "head_dim"), _sliding(config)
+    config.choice("attention.sliding_window_pattern", (2,))
+    sliding = config.layers_of(
+        "layer_types", "sliding_attention", "full_attention", lambda n: n % 2 == 0
+    )
+    rope = read_rope(config, "head_dim")
     config.choice("rope.dimension_count", (rope.width,))
     config.choice("rope.freq_base_swa", (config.get("rope_theta"),))
     experts, inner = config.count("num_local_experts"), config.count("intermediate_size")
@@ -107,7 +100,16 @@ def build(config: Config, weights: Weights) -> Decoder:
     return Decoder(config, weights, block)
 
 
-GPT_OSS = Family("gpt_oss", build, NAMES, GGUF_KEYS, DEFAULTS)
+def _derived(config: Config) -> Settings:
+    return gguf_widths(config) | {"feed_forward_length": config.count("intermediate_size")}
 
+
+def _repair(config: Config, names: Collection[str]) -> Settings:
+    """Most files are older than the key for truncation, and the models were trained without it."""
+    key = "rope.scaling.yarn_truncate"
+    return {"attention_bias": True, key: config.get(key, False)}
+
+
+GGUF = Gguf("gpt-oss", GGUF_KEYS, _derived, repair=_repair)
+GPT_OSS = Family("gpt_oss", build, NAMES, GGUF, DEFAULTS)
 MODEL_TYPES = {"gpt_oss": GPT_OSS}
-GGUF_ARCHITECTURES = {"gpt-oss": GPT_OSS}

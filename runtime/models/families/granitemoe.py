@@ -2,8 +2,8 @@
 
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
-from woodstar.runtime.models.family import Family
-from woodstar.runtime.models.layers.grouped import GroupedAttention
+from woodstar.runtime.models.family import Family, Gguf
+from woodstar.runtime.models.layers.grouped import GroupedAttention, gguf_widths, head_width
 from woodstar.runtime.models.layers.mlp import Mixture, read_router
 from woodstar.runtime.models.layers.rope import read_rope
 from woodstar.runtime.models.tensor_index import Names
@@ -31,13 +31,12 @@ GGUF_KEYS = {
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    rope = read_rope(config, "head_dim", config.hidden // config.count("num_attention_heads"))
+    rope = read_rope(config, "head_dim", head_width(config))
     scale = config.number("attention_multiplier", rope.width**-0.5)
     residual = config.number("residual_multiplier", 1.0)
     experts, inner = config.count("num_local_experts"), config.count("intermediate_size")
 
     def block(layer: Weights) -> Block:
-        # The GGUF converter reorders the rows of Q and K so that rotary pairs are adjacent.
         attention = GroupedAttention(
             config, layer, rope, interleaved=config.gguf, scale=scale, residual_scale=residual
         )
@@ -56,8 +55,7 @@ def build(config: Config, weights: Weights) -> Decoder:
     )
 
 
-GRANITE = Family(
-    "granitemoe", build, NAMES, GGUF_KEYS, {"attention_multiplier": 1.0, "rms_norm_eps": 1e-6}
-)
-
-MODEL_TYPES = GGUF_ARCHITECTURES = {"granitemoe": GRANITE}
+GGUF = Gguf("granitemoe", GGUF_KEYS, gguf_widths, paired=True)
+DEFAULTS = {"attention_multiplier": 1.0, "rms_norm_eps": 1e-6}
+GRANITE = Family("granitemoe", build, NAMES, GGUF, DEFAULTS)
+MODEL_TYPES = {"granitemoe": GRANITE}

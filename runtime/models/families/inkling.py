@@ -107,21 +107,10 @@ class _Decoder(Decoder):
 
 
 def _sliding(config: Config) -> list[bool]:
-    if "layer_types" in config:
-        kinds = config.per_layer("layer_types", ("hybrid_sliding", "hybrid"))
-        return [kind == "hybrid_sliding" for kind in kinds]
-    layers = range(config.layers)
-    listed = config.get("local_layer_ids", [layer for layer in layers if layer % 6 != 5])
+    listed = config.get("local_layer_ids", [n for n in range(config.layers) if n % 6 != 5])
     if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
         raise config.refuse("local_layer_ids", "a list of layer numbers")
-    return [layer in listed for layer in layers]
-
-
-def _dense(config: Config) -> list[bool]:
-    if "mlp_layer_types" in config:
-        kinds = config.per_layer("mlp_layer_types", ("dense", "sparse"))
-        return [kind == "dense" for kind in kinds]
-    return [layer < config.count("dense_mlp_idx", 0, least=0) for layer in range(config.layers)]
+    return config.layers_of("layer_types", "hybrid_sliding", "hybrid", listed.__contains__)
 
 
 def build(config: Config, weights: Weights) -> Decoder:
@@ -133,7 +122,8 @@ def build(config: Config, weights: Weights) -> Decoder:
             "moe_intermediate_size": "intermediate_size",
         }
         config = config.renamed(widths)
-    sliding, dense = _sliding(config), _dense(config)
+    sliding, leading = _sliding(config), config.count("dense_mlp_idx", 0, least=0)
+    dense = config.layers_of("mlp_layer_types", "dense", "sparse", lambda layer: layer < leading)
 
     def block(layer: Weights) -> Block:
         attention = relative.RelativeAttention(
@@ -152,7 +142,7 @@ INKLING = Family(
     "inkling",
     build,
     NAMES,
-    {},
+    None,
     DEFAULTS,
     JSON_KEYS,
     section="text_config",

@@ -1,5 +1,7 @@
 """Kimi K3, for text: Kimi Linear with attention residuals, narrow experts and soft limits."""
 
+from dataclasses import replace
+
 from woodstar.runtime.backends.base import Gate
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
@@ -33,7 +35,7 @@ GGUF_KEYS = kimi_linear.GGUF_KEYS | {
 
 def build(config: Config, weights: Weights) -> Decoder:
     config.choice("dsa_config", (None,))
-    attention = kimi_linear.attention_layers(config)
+    attention = kimi_linear.attention_layers(config, k3=True)
     gate = Gate(
         soft_gate_limit=config.number("activation_situ_beta"),
         soft_up_limit=config.number("activation_situ_linear_beta"),
@@ -43,18 +45,19 @@ def build(config: Config, weights: Weights) -> Decoder:
         pooled = residuals.PooledAttention(config, layer, attention(layer))
         if layer.layer < config.count("first_k_dense_replace", 0, least=0):
             return Block(pooled, residuals.PooledDense(config, layer, gate))
-        return Block(
-            pooled, residuals.PooledMixture(config, layer, kimi_linear.router(config, layer), gate)
-        )
+        router = kimi_linear.router(config, layer, config.count("n_routed_experts"))
+        return Block(pooled, residuals.PooledMixture(config, layer, router, gate))
 
     return residuals.PooledDecoder(config, weights, block)
 
 
+_USUAL = ("attn_k_b.weight", "attn_gate.weight", "ssm_g.weight", "ffn_routed_norm.weight")
+GGUF = replace(kimi_linear.GGUF, architecture="kimi-k3", keys=GGUF_KEYS, usual=_USUAL)
 K3 = Family(
     "kimi_k3",
     build,
     NAMES,
-    GGUF_KEYS,
+    GGUF,
     {"rms_norm_eps": 1e-5},
     kimi_linear.JSON_KEYS,
     activation="situ",
@@ -62,4 +65,3 @@ K3 = Family(
     ignored=("vision_tower.", "mm_projector."),
 )
 MODEL_TYPES = {"kimi_k3": K3}
-GGUF_ARCHITECTURES = {"kimi-k3": K3}

@@ -1,6 +1,7 @@
 """Kimi Linear: delta-rule layers with a decay for each channel, and unrotated latent attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from woodstar.runtime.backends.extensions.recurrent import DeltaRule
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import deepseek
-from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.family import Family, Settings
 from woodstar.runtime.models.layers.delta import (
     DeltaAttention,
     Projection,
@@ -17,7 +18,7 @@ from woodstar.runtime.models.layers.delta import (
     read_sizes,
 )
 from woodstar.runtime.models.layers.mla import LatentAttention
-from woodstar.runtime.models.layers.mlp import Dense, Mixture, read_router
+from woodstar.runtime.models.layers.mlp import read_router
 from woodstar.runtime.models.layers.rope import Rope
 from woodstar.runtime.models.tensor_index import Names
 from woodstar.runtime.models.weights import Weights
@@ -95,7 +96,7 @@ def _no_rotation(config: Config) -> Rope:
     return Rope(np.zeros(width // 2, np.float32))
 
 
-def _delta(config: Config, layer: Weights) -> DeltaAttention:
+def _delta(config: Config, layer: Weights, k3: bool) -> DeltaAttention:
     settings, hidden = _linear_settings(config), config.hidden
     width, positions = read_sizes(settings, "head_dim", "short_conv_kernel_size")
     heads = settings.count("num_heads")
@@ -108,19 +109,20 @@ def _delta(config: Config, layer: Weights) -> DeltaAttention:
         first = layer.part(f"{role}_a", width, hidden)
         return Projection(first, layer.matrix(f"{role}_b", inner, width))
 
-    rate = read_rate(config, layer, heads, padded=not config.gguf)  # Kimi K3's files pad it.
-    bias = layer.vector("ssm_dt.bias", inner)
+    # Kimi K3's files may pad the rates, and Kimi Linear's GGUFs hold them as a column.
+    rates = (max((heads, *layer.shape("ssm_a"))),) if k3 else (heads, 1)
+    rate, bias = read_rate(config, layer, heads, rates), layer.vector("ssm_dt.bias", inner)
     if "ssm_conv1d.weight" in layer:
         taps = [layer.floats("ssm_conv1d.weight", 3 * inner, positions)]
     else:
-        taps = [layer.floats(f"ssm_conv1d_{name}.weight", inner, positions) for name in "qkv"]
+        taps = [layer.floats(f"ssm_conv1d_{name}.weight", 1, inner, 1, positions) for name in "qkv"]
     whole = "ssm_g.weight" in layer
     return DeltaAttention(
         config,
         layer,
         DeltaRule(heads, heads, width, width, rate, bias, floor),
         qkv=[layer.part(f"attn_{name}", inner, hidden) for name in "qkv"],
-        taps=np.concatenate(taps),
+        taps=np.concatenate(taps).reshape(-1, positions),
         forget=low_rank("ssm_f"),
         gate=Projection(layer.part("ssm_g", inner, hidden)) if whole else low_rank("ssm_g"),
         activation="sigmoid",
@@ -128,37 +130,41 @@ def _delta(config: Config, layer: Weights) -> DeltaAttention:
     )
 
 
-def attention_layers(config: Config) -> Callable[[Weights], DeltaAttention | LatentAttention]:
+def attention_layers(
+    config: Config, *, k3: bool = False
+) -> Callable[[Weights], DeltaAttention | LatentAttention]:
     latent, rope = _latent_layers(config), _no_rotation(config)
     return lambda layer: (
-        LatentAttention(config, layer, rope) if latent[layer.layer] else _delta(config, layer)
+        LatentAttention(config, layer, rope) if latent[layer.layer] else _delta(config, layer, k3)
     )
 
 
-def router(config: Config, layer: Weights) -> Router:
+def router(config: Config, layer: Weights, experts: int) -> Router:
     config.choice("moe_layer_freq", (1,))
     config.choice("moe_router_activation_func", ("sigmoid",))
     config.choice("expert_gating_func", (deepseek.GGUF_SIGMOID,))
-    experts, normalise = config.count("n_routed_experts"), config.flag("norm_topk_prob", True)
+    normalise = config.flag("norm_topk_prob", True)
     return read_router(
         config, layer, experts, "sigmoid", normalise=normalise, biased=True, group_score_terms=2
     )
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    experts, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
-    attention, shared = attention_layers(config), config.count("n_shared_experts", least=0)
+    attention = attention_layers(config)
 
     def block(layer: Weights) -> Block:
-        if layer.layer < config.count("first_k_dense_replace", 0, least=0):
-            return Block(attention(layer), Dense(config, layer))
-        routes = router(config, layer)
-        mixture = Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
-        return Block(attention(layer), mixture)
+        return Block(attention(layer), deepseek.feed_forward(config, layer, router))
 
     return Decoder(config, weights, block)
 
 
-LINEAR = Family("kimi_linear", build, NAMES, GGUF_KEYS, DEFAULTS, JSON_KEYS)
+def _derived(config: Config) -> Settings:
+    linear = _linear_settings(config).values
+    own = {GGUF_KEYS[key]: value for key, value in linear.items() if key in GGUF_KEYS}
+    heads = list(map(int, _latent_layers(config)))
+    return deepseek.derived(config) | own | {"attention.head_count_kv": heads}
+
+
+GGUF = replace(deepseek.GGUF, architecture="kimi-linear", keys=GGUF_KEYS, derived=_derived)
+LINEAR = Family("kimi_linear", build, NAMES, GGUF, DEFAULTS, JSON_KEYS)
 MODEL_TYPES = {"kimi_linear": LINEAR}
-GGUF_ARCHITECTURES = {"kimi-linear": LINEAR}

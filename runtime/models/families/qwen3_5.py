@@ -5,14 +5,14 @@ from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.backends.extensions.recurrent import DeltaRule
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
-from woodstar.runtime.models.family import Family
+from woodstar.runtime.models.family import Family, Gguf, Settings
 from woodstar.runtime.models.layers.delta import (
     DeltaAttention,
     Projection,
     read_rate,
     read_sizes,
 )
-from woodstar.runtime.models.layers.grouped import GroupedAttention
+from woodstar.runtime.models.layers.grouped import GroupedAttention, gguf_widths
 from woodstar.runtime.models.layers.mlp import Mixture, SwiGLU, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope
 from woodstar.runtime.models.tensor_index import MLP_NAMES, Names
@@ -73,11 +73,9 @@ class GatedSharedExpert(SwiGLU):
 
 
 def _linear_layers(config: Config) -> list[bool]:
-    if "layer_types" in config:
-        linear, full = (True, False) if config.gguf else ("linear_attention", "full_attention")
-        return [kind == linear for kind in config.per_layer("layer_types", (linear, full))]
+    linear, full = (True, False) if config.gguf else ("linear_attention", "full_attention")
     interval = config.count("full_attention_interval", 4)
-    return [(layer + 1) % interval > 0 for layer in range(config.layers)]
+    return config.layers_of("layer_types", linear, full, lambda n: (n + 1) % interval > 0)
 
 
 def _rope(config: Config, width: int) -> Rope:
@@ -140,14 +138,24 @@ def build(config: Config, weights: Weights) -> Decoder:
     return Decoder(config, weights.with_norm_offset(0 if config.gguf else 1), block)
 
 
+def _derived(config: Config) -> Settings:
+    values = config.count("linear_num_value_heads") * config.count("linear_value_head_dim")
+    sections = config.section(config.rope_key).get("mrope_section", [11, 11, 10])
+    return gguf_widths(config) | {
+        "attention.recurrent_layers": _linear_layers(config),
+        "rope.dimension_count": _rope(config, config.count("head_dim")).width,
+        "rope.dimension_sections": [*sections, 0],
+        "ssm.inner_size": values,
+    }
+
+
 QWEN = Family(
     "qwen3_5_moe",
     build,
     NAMES,
-    GGUF_KEYS,
+    Gguf("qwen35moe", GGUF_KEYS, _derived),
     {"rms_norm_eps": 1e-6},
     section="text_config",
     ignored=("model.visual.", "mtp."),
 )
 MODEL_TYPES = {"qwen3_5_moe": QWEN, "qwen3_5_moe_text": QWEN}
-GGUF_ARCHITECTURES = {"qwen35moe": QWEN}

@@ -41,10 +41,9 @@ def read_sizes(config: Config, key_width: str, taps: str) -> tuple[int, int]:
     return config.count(key_width), config.count(taps)
 
 
-def read_rate(config: Config, weights: Weights, heads: int, *, padded: bool = False) -> Array:
+def read_rate(config: Config, weights: Weights, heads: int, shape: tuple[int, ...] = ()) -> Array:
     """Safetensors hold the log of each head's rate of decay, and GGUF its negative."""
-    length = max(weights.tensor("ssm_a").shape[0], heads) if padded else heads
-    stored = weights.floats("ssm_a", length)[:heads]
+    stored = weights.floats("ssm_a", *(shape or (heads,))).ravel()[:heads]
     return weights.array(-stored if config.gguf else np.exp(stored))
 
 

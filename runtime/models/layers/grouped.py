@@ -14,10 +14,14 @@ from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Part, Weights
 
 
-def gguf_widths(width: int) -> dict[str, object]:
+def head_width(config: Config) -> int:
+    return config.count("head_dim", config.hidden // config.count("num_attention_heads"))
+
+
+def gguf_widths(config: Config) -> dict[str, object]:
     """GGUF gives the width of a head three times."""
     keys = ("attention.key_length", "attention.value_length", "rope.dimension_count")
-    return dict.fromkeys(keys, width)
+    return dict.fromkeys(keys, head_width(config))
 
 
 class GroupedAttention(Attention):

@@ -22,20 +22,19 @@ from tests.support.command import at_the_smallest_budget
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.options import Options
 from woodstar.tools.convert import tensors
-from woodstar.tools.convert.conversion import convert
-from woodstar.tools.convert.settings import LAYOUTS
+from woodstar.tools.convert.conversion import CONVERTIBLE, convert
 from woodstar.traces.errors import WoodstarError
 
 # Of the settings that the families are tested with, these have no form in GGUF.
 REFUSED = {
     "deepseek_v2": {"mscale"},
     "deepseek_v3": {"rope_interleave", "truncate"},
-    "glm4_moe_lite": {"rope_interleave"},
+    "glm4_moe_lite": {"mlp_layer_types"},
     "mixtral": {"sliding_window"},
     "olmoe": {"norm_topk_prob"},
     "qwen3_moe": {"norm_topk_prob", "sliding_window"},
 }
-CASES = [(family, each) for family in LAYOUTS for each in ({}, *tiny.SPECS[family].options)]
+CASES = [(family, each) for family in CONVERTIBLE for each in ({}, *tiny.SPECS[family].options)]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 160}
 WIDE |= {"v_head_dim": 32}
 CASES += [("deepseek_v3", {"quantise": style, **WIDE}) for style in ("fp8", "fp8-e8m0", "int4")]
@@ -67,7 +66,7 @@ def test_a_model_keeps_its_logits_or_is_refused_by_the_setting(family, options, 
     try:
         exact(source, out)
     except WoodstarError as error:
-        key = re.search(r"no way to say that (?:\w+\.)?(\w+) is", str(error))[1]
+        key = re.search(r"(?:say that|setting) (?:\w+\.)?(\w+) is", str(error))[1]
         assert key in REFUSED[family] and key in json.dumps(options)
         assert not list(out.parent.iterdir())
     else:
@@ -104,7 +103,9 @@ def test_each_tensor_is_what_the_gguf_package_makes_of_it_whole(
         assert tensor.data.tobytes() == gguf.quantize(values, tensor.tensor_type).tobytes()
 
 
-@pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - {*LAYOUTS, "kimi_k2", "kimi_k25"}))
+@pytest.mark.parametrize(
+    "family", sorted(set(tiny.FAMILIES) - {*CONVERTIBLE, "kimi_k2", "kimi_k25"})
+)
 def test_an_unchecked_family_is_refused_by_name(woodstar, out, family):
     assert re.search(
         r"the family \w+ cannot be converted; these can: deepseek_v2",

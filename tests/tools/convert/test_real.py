@@ -14,8 +14,7 @@ from tests.support.spec import PLAIN_YARN
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.runtime.text import Tokenizer
-from woodstar.tools.convert.conversion import convert
-from woodstar.tools.convert.settings import LAYOUTS
+from woodstar.tools.convert.conversion import CONVERTIBLE, convert
 from woodstar.tools.evaluate import Scores
 
 pytestmark = pytest.mark.real
@@ -32,7 +31,7 @@ RUNNABLE = {
     "olmoe": {"num_key_value_heads": 4},
 }
 CASES = [
-    *((family, {}) for family in LAYOUTS),
+    *((family, {}) for family in CONVERTIBLE),
     ("deepseek_v2", {"q_lora_rank": None}),
     ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False, "head_dim": 24}),
     ("qwen3_moe", {"rope_scaling": PLAIN_YARN, "tie_word_embeddings": True}),

@@ -1,6 +1,5 @@
 import shutil
 import subprocess
-from dataclasses import asdict, replace
 from math import prod
 from typing import get_args
 
@@ -26,12 +25,16 @@ def shrunk(monkeypatch):
     for name, real in GEOMETRIES.items():
         sizes = {"hidden_size": 256, "intermediate_size": 288, "moe_intermediate_size": 256}
         sizes |= {"vocab_size": 1200, "num_attention_heads": 2, "n_routed_experts": 16}
+        sizes |= {
+            "num_experts": 16,
+            "num_local_experts": 16,
+            "shared_expert_intermediate_size": 256,
+        }
         sizes |= {"o_groups": 2, "o_lora_rank": 256, "routed_expert_hidden_size": 128}
         sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-        sizes["q_lora_rank"] = min(getattr(real, "q_lora_rank", 0), 256)
-        sizes["num_key_value_heads"] = 2
-        own = {key: size for key, size in sizes.items() if hasattr(real, key)}
-        monkeypatch.setitem(GEOMETRIES, name, replace(real, **own))
+        sizes["q_lora_rank"] = min(real.config.get("q_lora_rank", 0), 256)
+        sizes["num_key_value_heads"] = min(real.config.get("num_key_value_heads", 2), 2)
+        monkeypatch.setitem(GEOMETRIES, name, real.changed(**sizes))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +48,7 @@ def shrunk(monkeypatch):
 )
 def test_geometries_are_the_defaults_of_transformers(name, config):
     theirs = getattr(pytest.importorskip("transformers"), config)().to_dict()
-    ours = asdict(GEOMETRIES[name])
+    ours = GEOMETRIES[name].config
     common = (ours.keys() & theirs.keys()) - {"max_position_embeddings"}
     assert len(common) >= 16
     assert {key: ours[key] for key in common} == {key: theirs[key] for key in common}
@@ -70,7 +73,7 @@ def test_geometries_are_the_defaults_of_transformers(name, config):
     ],
 )
 def test_geometries_have_their_published_sizes(name, billions):
-    weights = sum(prod(tensor.shape) for tensor in invent.tensors(GEOMETRIES[name], "Q4_K_M", 0))
+    weights = sum(prod(tensor.shape) for tensor in invent.lay_out(GEOMETRIES[name])[2])
     assert weights / 1e9 == pytest.approx(billions, rel=0.005)
 
 
@@ -130,7 +133,10 @@ def test_a_seed_fixes_the_file_and_its_tokenizer_keeps_text(woodstar, shrunk, tm
 
 
 def test_the_made_up_tokenizer_fills_the_largest_vocabulary():
-    size, writer = max(g.vocab_size for g in GEOMETRIES.values()), gguf.GGUFWriter(None, "llama")
+    size, writer = (
+        max(g.config["vocab_size"] for g in GEOMETRIES.values()),
+        gguf.GGUFWriter(None, "llama"),
+    )
     add_tokenizer(writer, size)
     assert len(set(writer.kv_data[0]["tokenizer.ggml.tokens"].value)) == size
 
