@@ -4,31 +4,30 @@ Earlier turns are never rendered again, so a template that would write them diff
 (a new date, reasoning dropped) costs no prefill.
 """
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from functools import partial
-from itertools import pairwise
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import anyio
 from anyio.to_thread import run_sync
 
-from woodstar.kv.companion import Turn
 from woodstar.kv.conversation import Conversation
 from woodstar.kv.keys import token_of
 from woodstar.kv.resume import Transfer
 from woodstar.kv.state import State
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.audio.parts import audio_parts, with_audio
+from woodstar.runtime.chat_rendering import Renderer
+from woodstar.runtime.chat_transcript import Exchange, Transcript
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.generation import Generation
 from woodstar.runtime.request import Branch, Request
 from woodstar.runtime.sampling import Sampling
 from woodstar.traces.errors import WoodstarError
 
-# Stands for earlier turns whose words are not on record: only what follows them is rendered.
-_UNRECORDED = ({"role": "user", "content": "?"}, {"role": "assistant", "content": "."})
+log = logging.getLogger("woodstar")
 
 
 class Chat:
@@ -42,24 +41,15 @@ class Chat:
         self,
         engine: Engine,
         file: Conversation | None,
-        system: str | None,
         think: bool | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         self.think, self.template_kwargs = think, template_kwargs
-        self.ids = [token_of(key) for key in file.keys] if file else []
-        self.notices = list(file.notices) if file else []  # what to tell the user on opening
+        self.notices: list[str] = []  # what to tell the user on opening
+        self.unsaved = False  # whether the last save failed
         self._engine, self._file, self._branch = engine, file, Branch()
-        self._turns = list(file.turns) if file else []
+        self._transcript = Transcript.new(None)
         self._latest: Request | None = None
-        saved = [turn for turn in self._turns if turn.message["role"] == "system"]
-        given = [] if system is None else [Turn({"role": "system", "content": system}, 0)]
-        self._system = saved if self.ids else given
-        if file and self.ids:
-            count = f"{self.turns} turn{'s' * (self.turns != 1)}, " if self.turns else ""
-            self.notices.insert(0, f"resumed {file.path}: {count}{len(self.ids)} tokens")
-            if given and given != saved:
-                self.notices.append(f"{file.path} keeps the system prompt that it began with")
 
     @classmethod
     @asynccontextmanager
@@ -73,30 +63,40 @@ class Chat:
         template_kwargs: Mapping[str, Any] | None = None,
         rebuild: bool = False,
     ) -> AsyncIterator["Chat"]:
-        """Begin a chat, or resume the one in `path`. With `rebuild` its rows are computed anew."""
+        """Begin a chat, or resume the one in `path`.
+
+        With `rebuild` it is written and computed anew, for this model and its template. Leaving the
+        block tries a failed save once more, and logs a warning if that fails too.
+        """
         file = None if path is None else await engine.open_conversation(path, rebuild=rebuild)
-        chat = cls(engine, file, system, think, template_kwargs)
-        try:
+        with file or nullcontext():
+            chat = cls(engine, file, think, template_kwargs)
             if file:
-                chat._restore_audio(file)
-            if rebuild and not all(map(chat._spells, chat._exchanges())):
-                await chat._rewrite(0)
-            yield chat
-        finally:
-            with anyio.CancelScope(shield=True):
-                if chat._latest:
-                    await Generation(engine, chat._latest).aclose()
-                engine.forget(chat._branch)
-                if file:
-                    file.close()
+                await chat._resume(file, system, rebuild)
+            if not chat.ids and system is not None:
+                chat._transcript = Transcript.new(system)
+            try:
+                yield chat
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await chat._close()
+
+    @property
+    def ids(self) -> list[int]:
+        return self._transcript.ids
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        return [dict(turn.message) for turn in self._turns or self._system]
+        return self._transcript.messages
 
     @property
     def turns(self) -> int:
-        return len(self._exchanges())
+        return len(self._transcript.exchanges)
+
+    @property
+    def editable_turns(self) -> int:
+        """How many can be undone or dropped: those after any history that has no transcript."""
+        return len(self._transcript.editable)
 
     def send(
         self,
@@ -108,12 +108,110 @@ class Chat:
         """`audio` holds parts from `Engine.read_audio`, which come before the text."""
         self._check_idle()
         self._engine.check_length(text)
-        return self._answer(*self._ask(self.ids, self._turns, with_audio(audio, text)), sampling)
+        return self._submit(self._renderer.ask(self._transcript, with_audio(audio, text)), sampling)
 
     def send_raw(self, prompt: str | Sequence[int], sampling: Sampling | None = None) -> Generation:
         """Go on with no template. A prompt that repeats the conversation so far adds the rest."""
         self._check_idle()
-        tokenizer, known = self._engine.tokenizer, self.ids
+        return self._submit(self._ask_raw(self._transcript, prompt), sampling)
+
+    def retry(self, sampling: Sampling | None = None, *, text: str | None = None) -> Generation:
+        """Answer the last turn again, with `text` in place of what the user said if given."""
+        return self._submit(self._ask_again(self._transcript, text), sampling)
+
+    def prefill(self) -> Generation:
+        """Compute and save whatever rows the conversation lacks, as after `rebuild`."""
+        self._check_idle()
+        return self._submit(self._transcript, Sampling(max_tokens=0), answered=False)
+
+    async def undo(self) -> None:
+        """Forget the last turn."""
+        transcript, last = self._transcript, self._last_exchange(self._transcript)
+        await self._edit(
+            transcript.before(last.index) if self.editable_turns > 1 else transcript.fixed
+        )
+
+    async def drop_oldest(self, turns: int) -> None:
+        """Forget the first turns. The rest is prefilled again.
+
+        The system prompt stays, and so does history that has no transcript.
+        """
+        if turns > 0:
+            self._last_exchange(self._transcript)
+            await self._edit(await run_sync(self._renderer.without_oldest, self._transcript, turns))
+
+    def turns_to_drop(self, text: str | None, *, retry: bool = False) -> int | None:
+        """How many of the oldest turns to drop so that `send(text)` or `retry(text=text)` fits.
+
+        It is half of them, or more if that is too few, or None if dropping turns cannot help.
+        """
+        self._engine.check_length(text or "")
+        droppable = self.editable_turns - retry
+        count = (droppable + 1) // 2
+        while count > 0:
+            shorter = self._renderer.without_oldest(self._transcript, count)
+            asked = self._ask_again(shorter, text) if retry else self._renderer.ask(shorter, text)
+            if len(asked.ids) < self._engine.plan.context:
+                return count
+            count = 0 if count == droppable else (count + droppable + 1) // 2
+        return None
+
+    async def save(self) -> None:
+        """If the last save failed, write the transcript now, or raise `WoodstarError`.
+
+        Rows that did not reach the file are computed again when it is next opened.
+        """
+        self._check_idle()
+        if self.unsaved:
+            await self._edit(self._transcript)
+
+    @property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._engine.chat_format, self.think, self.template_kwargs)
+
+    async def _resume(self, file: Conversation, system: str | None, rebuild: bool) -> None:
+        format = self._engine.architecture.audio_format
+        parts = audio_parts(turn.message for turn in file.turns)
+        # The file's keys name its frames of audio, and its transcript has their codes.
+        frames: dict[int, int] = {each: each for part in parts for each in format().frames(part)}
+        ids = [frames.get(key, token_of(key)) for key in file.keys]
+        saved = self._transcript = Transcript.saved(ids, file.turns)
+        if rebuild:
+            try:
+                self._transcript = await run_sync(self._renderer.rebuilt, saved)
+            except WoodstarError as error:
+                raise WoodstarError(f"{file.path} was left untouched: {error}") from None
+
+        if self.ids:
+            count = f"{self.turns} turn{'s' * (self.turns != 1)}, " if self.turns else ""
+            self.notices.append(f"resumed {file.path}: {count}{len(self.ids)} tokens")
+        self.notices += file.notices
+        if self.ids and system is not None and saved.system != Transcript.new(system).system:
+            self.notices.append(f"{file.path} keeps the system prompt that it began with")
+        if self._transcript is not saved:
+            self.notices.append(f"{file.path} is written anew, as this model's template has it")
+            await self._edit(self._transcript)
+        elif ids != file.keys:
+            self.notices.append(
+                f"{file.path} was fed audio or embeddings that it does not hold, "
+                "and goes on without them"
+            )
+        elif not rebuild and self._was_framed_otherwise(saved):
+            self.notices.append(
+                f"{file.path} was written in another chat template: give that one with "
+                "--chat-template, or use --rebuild to write it in this one"
+            )
+
+    def _was_framed_otherwise(self, transcript: Transcript) -> bool:
+        renderer = self._renderer
+        with suppress(WoodstarError):  # A template that fails is reported when a turn needs it.
+            for exchange in reversed(transcript.exchanges):
+                if not renderer.is_raw(exchange):
+                    return not renderer.recognises(exchange.question_ids)
+        return False
+
+    def _ask_raw(self, transcript: Transcript, prompt: str | Sequence[int]) -> Transcript:
+        tokenizer, known, turns = self._engine.tokenizer, transcript.ids, transcript.turns
         if not known:
             added = self._engine.encode(prompt)
         elif isinstance(prompt, str):
@@ -123,135 +221,91 @@ class Chat:
         else:
             added = self._engine.encode(prompt)
             # The last token was sampled but never fed, so a caller may well leave it out.
-            unfed = max(len(known) - 1, self._turns[-1].start) if self._turns else len(known)
-            if added[:unfed] == known[:unfed]:
-                same = len(known) if added[: len(known)] == known else unfed
+            sampled = turns[-1].message["role"] == "assistant"
+            fed = max(len(known) - 1, turns[-1].start) if sampled else len(known)
+            if added[:fed] == known[:fed]:
+                same = len(known) if added[: len(known)] == known else fed
                 known, added = known[:same], added[same:]
         if any(isinstance(key, Frame) for key in added):
             raise WoodstarError("a chat takes audio through send, which keeps it in the transcript")
-        asked = Turn({"role": "user", "content": tokenizer.decode(added)}, len(known))
-        return self._answer([*known, *added], [*self._turns, asked], sampling)
+        return self._renderer.ask_raw(Transcript(known, turns), added)
 
-    def retry(self, sampling: Sampling | None = None, *, text: str | None = None) -> Generation:
-        """Answer the last turn again, with `text` in place of what the user said if given."""
-        asked, answered = self._last_exchange()
+    def _ask_again(self, transcript: Transcript, text: str | None) -> Transcript:
+        """The last question, or `text` in its place, asked in the way that it was."""
+        last = self._last_exchange(transcript)
+        earlier, raw = transcript.before(last.index), self._renderer.is_raw(last)
+        if text is None and raw:
+            return transcript.before(last.index + 1)
         if text is None:
-            return self._answer(self.ids[: answered.start], self._turns[:-1], sampling)
+            return self._renderer.ask(earlier, last.question)
+        if raw:
+            return self._ask_raw(earlier, text)
         self._engine.check_length(text)
-        said = with_audio(audio_parts([asked.message]), text)
-        return self._answer(*self._ask(self.ids[: asked.start], self._turns[:-2], said), sampling)
+        return self._renderer.ask(earlier, with_audio(audio_parts([last.asked.message]), text))
 
-    def prefill(self) -> Generation:
-        """Compute and save whatever rows the conversation lacks, as after `rebuild`."""
+    def _last_exchange(self, transcript: Transcript) -> Exchange:
         self._check_idle()
-        return self._submit(self.ids, Sampling(max_tokens=0), lambda _: self._turns)
-
-    async def undo(self) -> None:
-        """Forget the last turn."""
-        start = self._last_exchange()[0].start
-        self.ids, self._turns = self.ids[:start], self._turns[:-2] if start else []
-        await self._save_edit()
-
-    async def drop_oldest(self, turns: int) -> None:
-        """Forget the first turns, keeping the system prompt. The rest is prefilled again."""
-        self._last_exchange()
-        await self._rewrite(max(turns, 0))
-
-    def _restore_audio(self, file: Conversation) -> None:
-        """The file's keys name its frames, and its transcript has their codes."""
-        format, parts = self._engine.architecture.audio_format, audio_parts(self.messages)
-        frames: dict[int, int] = {each: each for part in parts for each in format().frames(part)}
-        self.ids = [frames.get(key, id) for key, id in zip(file.keys, self.ids, strict=True)]
-        if self.ids != file.keys:
-            self.notices.append(
-                f"{file.path} was fed audio or embeddings that it does not hold, "
-                "and goes on without them"
+        if editable := transcript.editable:
+            return editable[-1]
+        if fixed := len(transcript.fixed.ids):
+            raise WoodstarError(
+                f"the conversation has no turn to go back on: its {fixed} tokens "
+                "end in history that has no transcript, and stay as they are"
             )
+        raise WoodstarError("the conversation has no turn to go back on")
 
-    async def _rewrite(self, first: int) -> None:
-        self.ids, self._turns = await run_sync(self._retell, first)
-        await self._save_edit()
-
-    async def _save_edit(self) -> None:
-        """A file keeps the rows that still apply."""
-        if self._file:
-            self._file.routes = []  # they would tell of what was taken back
-            save = partial(self._file.save, self._engine.empty_state(), edit=True)
-            if problem := (await run_sync(save, self._turns, self.ids)).problem:
-                raise WoodstarError(problem)
-
-    def _ask(self, ids: list[int], turns: list[Turn], said: object) -> tuple[list[int], list[Turn]]:
-        """The prompt and the turns once the user has added a message with that content."""
-        chat_format, asked = self._engine.chat_format, {"role": "user", "content": said}
-        settings: dict[str, Any] = {"think": self.think, "template_kwargs": self.template_kwargs}
-        if ids:
-            earlier = [turn.message for turn in turns] or _UNRECORDED
-            prompt = chat_format.extend(ids, earlier, [asked], **settings)
-        else:
-            turns = self._system
-            prompt = chat_format.encode([*(turn.message for turn in turns), asked], **settings)
-        return prompt, [*turns, Turn(asked, len(ids))]
-
-    def _answer(self, ids: list[int], turns: list[Turn], sampling: Sampling | None) -> Generation:
-        def transcript(answer: str) -> list[Turn]:
-            return [*turns, Turn({"role": "assistant", "content": answer}, len(ids))]
-
-        return self._submit(ids, sampling, transcript)
+    # Only what follows uses the engine's private side.
 
     def _submit(
-        self, ids: list[int], sampling: Sampling | None, transcript: Callable[[str], list[Turn]]
+        self, asked: Transcript, sampling: Sampling | None, *, answered: bool = True
     ) -> Generation:
         def commit(request: Request, state: State) -> Transfer:
             choice = request.samples[0].choice
             if choice is None or not request.prefilled_at:
                 return Transfer()
-            before = self._turns
-            self.ids, self._turns = ids + choice.token_ids, transcript(choice.text)
+            before = self._transcript.turns
+            after = asked.with_answer(choice.text, choice.token_ids) if answered else asked
+            self._transcript = after
             if self._file is None:
                 return Transfer()
-            replaced = self._turns[: len(before)] != before  # as in `_save_edit`, its routes go too
-            earlier = [] if replaced else self._file.routes
+            # Routes would tell of an answer that was taken back, so they go with it.
+            earlier = self._file.routes if after.turns[: len(before)] == before else []
             self._file.routes = self._engine.pager.answers.routes(request.id, earlier)
-            return self._file.save(state, self._turns, self.ids, edit=True, request=request.id)
+            saved = self._file.save(state, after.turns, after.ids, edit=True, request=request.id)
+            self.unsaved = saved.problem is not None
+            return saved
 
-        request = self._engine.request(ids, sampling)
+        request = self._engine.request(asked.ids, sampling)
         request.source = self._branch if self._engine.options.reuse else None
         request.target, request.conversation, request.commit = self._branch, self._file, commit
-        self._latest = request
-        return self._engine.submit(request)
+        generation = self._engine.submit(request)
+        self._latest = request  # Only now, since a request that was refused never ends.
+        return generation
 
-    def _retell(self, first: int) -> tuple[list[int], list[Turn]]:
-        """The conversation from one turn on, rendered anew around the ids of its answers."""
-        ids: list[int] = []
-        turns: list[Turn] = []
-        for exchange in self._exchanges()[first:]:
-            asked, answered, said = exchange
-            if not self._spells(exchange):
-                said = self._engine.tokenizer.encode(answered.message["content"], special=False)
-            ids, turns = self._ask(ids, turns, asked.message["content"])
-            ids, turns = ids + said, [*turns, Turn(answered.message, len(ids))]
-        return ids, turns
-
-    def _spells(self, exchange: tuple[Turn, Turn, list[int]]) -> bool:
-        """Whether an answer's ids still spell its text. Under another vocabulary they don't."""
-        _, answered, said = exchange
-        return self._engine.tokenizer.decode(said).startswith(answered.message["content"])
-
-    def _exchanges(self) -> list[tuple[Turn, Turn, list[int]]]:
-        """Each question with its answer and the answer's ids."""
-        ends = [turn.start for turn in self._turns[2:]] + [len(self.ids)]
-        return [
-            (asked, answered, self.ids[answered.start : end])
-            for (asked, answered), end in zip(pairwise(self._turns), ends, strict=False)
-            if answered.message["role"] == "assistant"
-        ]
-
-    def _last_exchange(self) -> tuple[Turn, Turn]:
-        self._check_idle()
-        if not self.turns:
-            raise WoodstarError("the conversation has no turn to go back on")
-        return self._turns[-2], self._turns[-1]
+    async def _edit(self, transcript: Transcript) -> None:
+        """Take on a transcript and save it. The file keeps the rows that still apply."""
+        changed, self._transcript = transcript is not self._transcript, transcript
+        if file := self._file:
+            file.routes = [] if changed else file.routes
+            state = self._engine.empty_state()
+            saved = await run_sync(
+                lambda: file.save(state, transcript.turns, transcript.ids, edit=True)
+            )
+            self.unsaved = saved.problem is not None
+            if saved.problem:
+                raise WoodstarError(saved.problem)
 
     def _check_idle(self) -> None:
         if self._latest and not self._latest.settled:
             raise WoodstarError("the last answer is still running: await its result, or close it")
+
+    async def _close(self) -> None:
+        try:
+            if self._latest:
+                await Generation(self._engine, self._latest).aclose()
+        finally:
+            self._engine.forget(self._branch)
+        try:
+            await self.save()
+        except WoodstarError as error:
+            log.warning("%s; what was said since its last save is lost", error)
