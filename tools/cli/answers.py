@@ -10,6 +10,7 @@ from woodstar.tools.cli.running import on_interrupt
 from woodstar.tools.synth.label import weights_label
 
 if TYPE_CHECKING:
+    from woodstar.runtime.chat import Chat
     from woodstar.runtime.engine import Engine
     from woodstar.runtime.generation import Generation
 
@@ -42,6 +43,13 @@ async def follow(generation: "Generation", *, stream: bool) -> Result:
     for warning in result.warnings:
         notify(f"warning: {warning}")
     return result
+
+
+async def save(chat: "Chat") -> None:
+    """The last try of a save that failed. If it fails too, so does the command."""
+    if chat.unsaved:
+        await chat.save()
+        notify("the transcript is saved now; rows that are missing will be computed again")
 
 
 def was_stopped(result: Result) -> bool:

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from textwrap import shorten
 from typing import TYPE_CHECKING
@@ -23,6 +23,7 @@ from woodstar.tools.cli.options import (
     shared,
 )
 from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.inputs import MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ COMMANDS = {
     "/help": "show this",
     "/exit": "leave, as Ctrl-D does",
 }
+_LONGEST_TOKEN = 256  # bytes
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -78,6 +80,8 @@ async def _converse(
         open_engine(model, options) as engine,
         Chat.open(engine, kv, rebuild=rebuild, **framing) as conversation,
     ):
+        if isinstance(keyboard, Piped):
+            keyboard.longest = min(MAX_CHARACTERS, _LONGEST_TOKEN * engine.plan.context)
         await _Dialogue(engine, conversation, keyboard, sampling).run(kv, rebuild)
 
 
@@ -99,15 +103,39 @@ class _Dialogue:
         while (line := await self.keyboard.read("> ")) is not None:
             try:
                 if (line := line.strip()) in ("/exit", "/quit"):
-                    return
-                if command := _COMMAND.fullmatch(line):
+                    break
+                if command := self._command(line):
                     await self._obey(command[1], command[2] or "")
                 elif line:
-                    await self._answer(lambda: self.chat.send(line, self.sampling), line)
+                    escaped = line.startswith("/") and self._command(line[1:])
+                    await self._answer(line[1:] if escaped else line)
             except WoodstarError as error:
                 if not self.keyboard.interactive:
                     raise
                 notify(f"error: {error}")
+        await self._save()
+
+    def _command(self, line: str) -> re.Match[str] | None:
+        """A command, or what was meant for one. "/usr is full, why?" is a message."""
+        if not (found := _COMMAND.fullmatch(line)):
+            return None
+        lone_word = self.keyboard.interactive and not found[2]
+        return found if lone_word or get_close_matches(found[1], COMMANDS, cutoff=0.8) else None
+
+    async def _save(self) -> None:
+        """A person gets the chance to make room on the disk before turns are lost."""
+        while True:
+            try:
+                return await answers.save(self.chat)
+            except WoodstarError as error:
+                if not self.keyboard.interactive:
+                    raise
+                notify(str(error))
+                reply = await self.keyboard.read(
+                    "Try again? If not, unsaved turns are lost. [Y/n] "
+                )
+                if reply is None or reply.strip().lower() in ("n", "no"):
+                    raise
 
     def _greet(self, kv: Path | None) -> None:
         notify(f"{self.engine.name}, with a context of {self.engine.plan.context} tokens")
@@ -128,13 +156,13 @@ class _Dialogue:
             case "/retry", "":
                 if self.sampling.seed is not None:  # the same seed would give the same answer
                     self.sampling = replace(self.sampling, seed=(self.sampling.seed + 1) % 2**63)
-                await self._answer(lambda: self.chat.retry(self.sampling), "", keep=1)
+                await self._answer(None, retry=True)
             case "/edit", _:
-                if not self.chat.turns:
+                if not self.chat.editable_turns:
                     raise WoodstarError("there is no message to edit")
                 last = text_of(self.chat.messages[-2], clip="")
                 if new := (text or await self.keyboard.read("edit> ", last) or "").strip():
-                    await self._answer(lambda: self.chat.retry(self.sampling, text=new), new, 1)
+                    await self._answer(new, retry=True)
             case "/drop", _ if re.fullmatch(r"\d{0,9}", text):
                 await self._drop(int(text or 1))
             case "/think", "on" | "off":
@@ -143,27 +171,33 @@ class _Dialogue:
                 notify(self.last_speed)
                 notify(answers.cost(self.engine))
                 notify(f"context: {len(self.chat.ids)} of {self.engine.plan.context} tokens")
-            case "/help", _:
+            case "/help", "":
                 for name, purpose in COMMANDS.items():
                     notify(f"{name:8}{purpose}")
+                notify("To send a message that begins with one of these, double its slash.")
             case _ if command in COMMANDS:
-                raise WoodstarError(f"{command} does not take {text!r:.40}: see /help")
+                raise WoodstarError(
+                    f"{command} does not take {text!r:.40}; /{command} begins a message with it"
+                )
             case _:
                 raise WoodstarError(f"there is no command {command}: see /help")
 
-    async def _answer(self, ask: Callable[[], "Generation"], text: str, keep: int = 0) -> None:
-        """`keep` is how many of the latest turns `ask` needs."""
+    async def _answer(self, text: str | None, *, retry: bool = False) -> None:
         from woodstar.runtime.engine import ContextFull
 
-        while True:
-            try:
-                generation = ask()
-                break
-            except ContextFull as full:
-                if self.chat.turns <= keep or not self._fits_alone(text):
-                    raise
-                if not await self._offer_to_drop(full, (self.chat.turns - keep + 1) // 2):
-                    return
+        def ask() -> "Generation":
+            if retry or text is None:
+                return self.chat.retry(self.sampling, text=text)
+            return self.chat.send(text, self.sampling)
+
+        try:
+            generation = ask()
+        except ContextFull as full:
+            if not (turns := self.chat.turns_to_drop(text, retry=retry)):
+                raise
+            if not await self._offer_to_drop(full, turns):
+                return
+            generation = ask()
         result = await answers.follow(generation, stream=True)
         self.last_speed = answers.speed(result)
         if answers.was_stopped(result):
@@ -175,17 +209,13 @@ class _Dialogue:
         if self.keyboard.interactive:
             show("")
 
-    def _fits_alone(self, text: str) -> bool:
-        """Whether dropping turns can help at all."""
-        system = [message for message in self.chat.messages[:1] if message["role"] == "system"]
-        alone = self.engine.encode_messages([*system, {"role": "user", "content": text}])
-        return len(alone) < self.engine.plan.context
-
     async def _offer_to_drop(self, full: WoodstarError, turns: int) -> bool:
         if not self.keyboard.interactive:
             raise WoodstarError(f"{full}; /drop N forgets the N oldest turns")
         notify(f"The context of {self.engine.plan.context} tokens is full.")
-        question = f"Forget the oldest {turns} of {self.chat.turns} turns to make room? [y/N] "
+        question = (
+            f"Forget the oldest {turns} of {self.chat.editable_turns} turns to make room? [y/N] "
+        )
         if (await self.keyboard.read(question) or "").strip().lower() not in ("y", "yes"):
             notify("nothing was changed, and the message was not sent")
             return False
@@ -193,6 +223,6 @@ class _Dialogue:
         return True
 
     async def _drop(self, turns: int) -> None:
-        before = self.chat.turns
+        before = self.chat.editable_turns
         await self.chat.drop_oldest(turns)
-        notify(f"forgot the oldest {before - self.chat.turns} of {before} turns")
+        notify(f"forgot the oldest {before - self.chat.editable_turns} of {before} turns")

@@ -1,16 +1,48 @@
-"""Where a chat's lines come from: a line editor on a terminal, or else a pipe."""
+"""Standard input: a chat's lines, from a line editor or a pipe, and text that is left unread."""
 
+import fcntl
 import io
+import os
 import sys
-from collections.abc import Iterable
+import termios
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from anyio.to_thread import run_sync
-
+from woodstar.tools.cli.console import notify
+from woodstar.tools.inputs import MAX_CHARACTERS, STDIN
 from woodstar.traces.errors import WoodstarError
+
+_UNREAD = "note: text on standard input is not read; --prompt-file - puts it in the prompt"
+
+
+def is_stdin(path: Path | None) -> bool:
+    """Whether it is `-`, or another name for the same file, such as /dev/stdin."""
+    with suppress(OSError):
+        if path and path != STDIN:
+            return os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))
+    return path == STDIN
+
+
+@contextmanager
+def noting_unread_input() -> Iterator[None]:
+    """Say so if text is piped in. It is neither read nor waited for: a shell loop may own it."""
+    if noted := _input_waits():
+        notify(_UNREAD)
+    yield
+    if not noted and _input_waits():  # The program before this one was slow to write.
+        notify(_UNREAD)
+
+
+def _input_waits() -> bool:
+    with suppress(OSError):  # /dev/null, for one, cannot be asked.
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
 
 
 class Piped:
     interactive = False
+    longest = MAX_CHARACTERS  # bytes in a line
 
     def __init__(self) -> None:
         # Unbuffered: a thread that waits inside a buffered reader would hold its lock at exit.
@@ -18,7 +50,11 @@ class Piped:
 
     async def read(self, prompt: str, default: str = "") -> str | None:
         """One line, or None at the end of the input."""
-        line = await run_sync(self._input.readline, abandon_on_cancel=True)
+        from anyio.to_thread import run_sync
+
+        line = await run_sync(self._input.readline, self.longest + 1, abandon_on_cancel=True)
+        if len(line) > self.longest:
+            raise WoodstarError(f"a line of over {self.longest:,} bytes cannot fit in the context")
         try:
             return line.decode("utf-8-sig") if line else None
         except UnicodeDecodeError:

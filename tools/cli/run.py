@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections import deque
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Sequence
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,9 @@ from typer import Option
 from woodstar.runtime.events import Result
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
+from woodstar.tools.cli.batch import Spool, in_order, spooled
 from woodstar.tools.cli.console import Meter, notify, show
+from woodstar.tools.cli.keyboard import is_stdin, noting_unread_input
 from woodstar.tools.cli.options import (
     Framing,
     Json,
@@ -31,11 +32,12 @@ from woodstar.tools.cli.options import (
     whole_numbers,
 )
 from woodstar.tools.cli.running import open_engine, run_async
-from woodstar.tools.inputs import STDIN, Record, read_records, read_text
+from woodstar.tools.inputs import STDIN, Record, read_text
 from woodstar.traces.errors import WoodstarError
 
 if TYPE_CHECKING:
     from woodstar.runtime.engine import Engine
+    from woodstar.runtime.generation import Generation
     from woodstar.runtime.sampling import Sampling
 
 SAMPLES_IN_FLIGHT = 32
@@ -50,7 +52,10 @@ def run(
     prompt: Annotated[
         str | None, Option("-p", "--prompt", metavar="TEXT", help="Default: standard input.")
     ] = None,
-    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="The prompt's text.")] = None,
+    prompt_file: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The prompt, or text to put before -p; - is standard input."),
+    ] = None,
     ids: Annotated[str | None, Option(metavar="1,2,3", help="The prompt's token ids.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="A batch, as JSON Lines: one prompt a line.")
@@ -67,13 +72,17 @@ def run(
 ) -> None:
     """Answer a prompt, or a file of prompts."""
     sources = {"-p": prompt, "--prompt-file": prompt_file, "--ids": ids, "--prompts": prompts}
-    if len(given := [flag for flag, value in sources.items() if value is not None]) > 1:
+    given = [flag for flag, value in sources.items() if value is not None]
+    if len(given) > 1 and given != ["-p", "--prompt-file"]:
         raise WoodstarError(f"{' and '.join(given)} each give the prompt: choose one")
     if audio and (prompts or raw or ids is not None):
         raise WoodstarError("--audio is part of one message: it takes no --prompts, --raw or --ids")
-    piped = not sys.stdin.isatty()
-    if not (given or audio or rebuild or piped):
-        raise WoodstarError('there is no prompt: give -p "TEXT", --prompt-file, --ids or --prompts')
+    if not (given or audio or rebuild):
+        if sys.stdin.isatty():
+            raise WoodstarError(
+                'there is no prompt: give -p "TEXT", --prompt-file, --ids or --prompts'
+            )
+        prompt_file = STDIN
     if kv and (prompts or best):
         raise WoodstarError("--kv keeps one answer, the first: it takes no --prompts or --best")
     if rebuild and not kv:
@@ -85,18 +94,28 @@ def run(
         )
 
     job = _Job(model, options, replace(sampling, n=n), framing, raw, best, as_json)
-    if prompts:
-        run_async(job.answer_all, read_records(prompts))
-    elif ids is not None:
-        run_async(job.answer, Record("--ids", ids=whole_numbers(ids, "--ids")), kv, rebuild)
-    else:
-        if prompt is None:
-            prompt = read_text(prompt_file or STDIN) if prompt_file or (piped and not audio) else ""
-            prompt = prompt if raw else prompt.lstrip("\n").rstrip()
-        if not prompt and not audio and (given or not rebuild):
-            raise WoodstarError("the prompt is empty")
-        record = Record("-p", [{"role": "user", "content": prompt}])
-        run_async(job.answer, record, kv, rebuild, _read_clips(model, audio) if audio else [])
+    with nullcontext() if is_stdin(prompts or prompt_file) else noting_unread_input():
+        if prompts:
+            with spooled(prompts) as records:
+                run_async(job.answer_all, records)
+        elif ids is not None:
+            run_async(job.answer, Record("--ids", ids=whole_numbers(ids, "--ids")), kv, rebuild)
+        else:
+            text = _prompt_text(prompt_file, prompt, raw)
+            if not text and not audio and (given or not rebuild):
+                raise WoodstarError("the prompt is empty")
+            record = Record("-p", [{"role": "user", "content": text}])
+            run_async(job.answer, record, kv, rebuild, _read_clips(model, audio) if audio else [])
+
+
+def _prompt_text(file: Path | None, prompt: str | None, raw: bool) -> str:
+    """The file comes first, so that other questions about it reuse its state."""
+    if file is None:
+        return prompt or ""
+    text = read_text(file) if raw else read_text(file).lstrip("\n").rstrip()
+    if prompt and not text:  # The command that should have filled a pipe has failed.
+        raise WoodstarError(f"--prompt-file {file} is empty")
+    return ("" if raw else "\n\n").join(filter(None, (text, prompt)))
 
 
 def _read_clips(model: str, paths: list[Path]) -> list[dict[str, str]]:
@@ -156,53 +175,63 @@ class _Job:
                 notify(_cut(engine))
             notify(answers.speed(result))
             notify(answers.cost(engine))
+            if kv:
+                await answers.save(chat)
         if answers.was_stopped(result):
             raise KeyboardInterrupt
 
-    async def answer_all(self, records: list[Record]) -> None:
+    async def answer_all(self, records: Spool) -> None:
         """Results come in the file's order, each as soon as those before it are shown."""
-        import anyio
+        for note in records.notes():
+            notify(f"note: {note}")
+        options = replace(self.options, set_aside=records.working_bytes)
+        async with open_engine(self.model, options) as engine:
+            answered = tokens = 0
 
-        if any(record.follow_ups for record in records):
-            notify("note: of a question with several turns, only the first is answered")
-        async with open_engine(self.model, self.options) as engine:
-            for record in records:  # a bad line is found before any long work
-                try:
-                    engine.request(self._encode(engine, record), self.sampling)
-                except WoodstarError as error:
-                    raise WoodstarError(f"{record.place}: {error}") from None
-            waiting, ready = deque(enumerate(records, 1)), dict[int, Result]()
-            shown = tokens = 0
+            def begin(record: Record) -> Awaitable[Result]:
+                generation = engine.generate(self._encode(engine, record), self.sampling)
+                return finish(record.place, generation)
 
-            async def work() -> None:
-                nonlocal shown, tokens
-                while waiting:
-                    number, record = waiting.popleft()
-                    generation = engine.generate(self._encode(engine, record), self.sampling)
-                    ready[number] = answer = await generation.saved()
-                    cut = [_cut(engine)] * answers.filled_context(engine, answer)
-                    for notice in (*answer.warnings, *cut):
-                        meter.clear()
-                        notify(f"{record.place}: {notice}")
-                    while result := ready.pop(shown + 1, None):
-                        shown, tokens = shown + 1, tokens + result.usage.completion_tokens
-                        if sys.stdout.isatty():
-                            meter.clear()
-                        self._show(engine, result, shown)
-                    meter("prompts", shown + len(ready), len(records))
+            async def finish(place: str, generation: "Generation") -> Result:
+                nonlocal answered, tokens
+                result = await generation.saved()
+                cut = [_cut(engine)] * answers.filled_context(engine, result)
+                for notice in (*result.warnings, *cut):
+                    meter.clear()
+                    notify(f"{place}: {notice}")
+                answered, tokens = answered + 1, tokens + result.usage.completion_tokens
+                meter("prompts", answered, len(records))
+                return result
 
-            began = perf_counter()
+            def show_result(result: Result, number: int) -> None:
+                if sys.stdout.isatty():
+                    meter.clear()
+                self._show(engine, result, number)
+
             with Meter() as meter:
+                await self._check_all(engine, records, meter)
+                began = perf_counter()
                 meter("prompts", 0, len(records))
-                async with anyio.create_task_group() as group:
-                    for _ in range(max(1, SAMPLES_IN_FLIGHT // self.sampling.n)):
-                        group.start_soon(work)
+                at_once = max(1, SAMPLES_IN_FLIGHT // self.sampling.n)
+                await in_order(records, begin, show_result, at_once)
             seconds = perf_counter() - began
             notify(
-                f"prompts: {shown} in {seconds:.2f} s; "
+                f"prompts: {answered} in {seconds:.2f} s; "
                 f"answers: {tokens} tokens at {tokens / seconds:.1f} tokens/s, prefill included"
             )
             notify(answers.cost(engine))
+
+    async def _check_all(self, engine: "Engine", records: Spool, meter: Meter) -> None:
+        """A bad line is found before any long work."""
+        from anyio.lowlevel import checkpoint
+
+        for number, record in enumerate(records, 1):
+            try:
+                engine.request(self._encode(engine, record), self.sampling)
+            except WoodstarError as error:
+                raise WoodstarError(f"{record.place}: {error}") from None
+            meter("check", number, len(records))
+            await checkpoint()  # Ctrl-C is heard only here.
 
     def _encode(self, engine: "Engine", record: Record) -> list[int]:
         messages, system = record.messages, self.framing["system"]

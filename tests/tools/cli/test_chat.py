@@ -1,6 +1,7 @@
 import os
 import pty
 import select
+from unittest.mock import Mock
 
 import pytest
 
@@ -86,6 +87,56 @@ def test_a_message_that_could_never_fit_costs_no_turns(chat):
 def test_a_script_stops_at_its_first_error(woodstar, line, cause):
     ran = woodstar("chat", tiny.gguf(), *SHORT, stdin=b"\xef\xbb\xbf/stats\r\n%s\r\none\r\n" % line)
     assert cause in ran.error and "no answer yet" in ran.err and ran.out == ""
+
+
+def test_a_piped_line_that_only_looks_like_a_command_is_a_message(woodstar, tmp_path):
+    lines, named = ["/usr is full, why?", "/tmp", "//undo that", "// a comment"], tmp_path / "a"
+    ran = woodstar("chat", tiny.gguf(), *SHORT, "--kv", named, stdin="\n".join(lines).encode())
+    assert ran.status == 0, ran.err
+    turns = woodstar("kv", "inspect", named, "--json").json["turns"]
+    lines[2] = "/undo that"
+    assert [turn["message"]["content"] for turn in turns[::2]] == lines
+    assert "no command /udno" in woodstar("chat", tiny.gguf(), *SHORT, stdin=b"/udno").error
+
+
+def test_a_piped_line_is_not_read_past_what_a_context_could_hold(woodstar):
+    ran = woodstar("chat", tiny.gguf(), *SHORT, "--context", 32, stdin=b"x" * 100_000)
+    assert "over 8,192 bytes" in ran.error
+
+
+def test_a_full_context_never_offers_history_that_has_no_transcript(chat, woodstar, tmp_path):
+    flags = ("--context", 64, "--kv", named := tmp_path / "a.coli_kv")
+    chat("1" * 12, flags=flags)
+    named.with_name("a.coli_kv.meta").unlink()
+    held = woodstar("kv", "inspect", named, "--json").json["token_ids"]
+    asked = []
+    ran = chat("/drop 0", "/drop", "2" * 12, "3" * 45, "3" * 20, "y", flags=flags, asked=asked)
+    assert ran.err.count("error: ") == 2 and "forgot the oldest 1 of 1" in ran.err
+    assert sum("Forget" in prompt for prompt, _ in asked) == 1
+    assert woodstar("kv", "inspect", named, "--json").json["token_ids"][: len(held)] == held
+
+
+def test_the_offer_drops_enough_turns_at_once(chat):
+    ran = chat("1", "2", "3", "4", "5" * 45, "y", flags=("--context", 64))
+    assert "forgot the oldest 3 of 4" in ran.err and "error" not in ran.err
+
+
+def test_a_person_may_make_room_on_the_disk_before_leaving(woodstar, tmp_path, monkeypatch):
+    disk, lines = pytest.MonkeyPatch(), ["one", "/exit", "", ""]
+
+    class Person:
+        interactive = True
+
+        async def read(self, prompt, default=""):
+            disk.undo()
+            if len(lines) > 1:
+                disk.setattr(os, "fsync", Mock(side_effect=OSError(28, "No space left on device")))
+            return lines.pop(0)
+
+    monkeypatch.setattr(keyboard, "Piped", Person)
+    ran = woodstar("chat", tiny.gguf(), *SHORT, "--kv", tmp_path / "a")
+    assert (ran.status, lines) == (0, []) and "saved now" in ran.err
+    assert len(woodstar("kv", "inspect", tmp_path / "a", "--json").json["turns"]) == 2
 
 
 def test_on_a_terminal_ctrl_c_stops_the_answer_and_not_the_chat():

@@ -62,6 +62,7 @@ def test_the_manual_names_every_option_of_these_commands_and_no_other():
     names = ("run", "chat", "serve", "plan", "convert", "eval", "synth")
     commands = [*map(WOODSTAR.commands.get, names), *WOODSTAR.commands["bench"].commands.values()]
     flags = {flag for command in commands for option in command.params for flag in option.opts}
-    text = (places.REPO / CLI).read_text() + (places.REPO / SERVER).read_text()
+    text = (places.REPO / CLI).read_text()
+    text += (places.REPO / SERVER).read_text().partition("## Client set-ups")[0]
     manual = set(re.findall(r"(?<=[` ])--[a-z-]+", text)) - {"--help"}
     assert manual == {flag for flag in flags if flag.startswith("--")}

@@ -1,12 +1,15 @@
 import json
 import os
+import resource
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
 from tests.support import bare, tiny, tiny_tokenizer
-from tests.support.command import SLOWLY, start
+from tests.support.command import SLOWLY, finish, start
+from woodstar.tools.cli import main
 from woodstar.tools.cli.console import Meter, printable
 
 GREEDY = ("--temperature", 0, "--ignore-eos", "--threads", 1)
@@ -54,6 +57,51 @@ def test_every_way_to_give_a_prompt_agrees(woodstar, model, tmp_path):
     assert woodstar(*common, stdin=file.read_bytes()).json["choices"] == expected
 
 
+def test_a_file_or_piped_text_goes_before_the_prompt(woodstar, model):
+    common = ("run", model, *SHORT, "--json")
+    for flags, whole in ((), "the text\n\nSum up"), (("--raw",), "the text\nSum up"):
+        ran = woodstar(*common, *flags, "-p", "Sum up", "--prompt-file", "-", stdin=b"the text\n")
+        assert ran.json["choices"] == woodstar(*common, *flags, "-p", whole).json["choices"]
+        assert "not read" not in ran.err
+    assert "is empty" in woodstar(*common, "-p", "Sum up", "--prompt-file", "-").error
+
+
+@pytest.mark.parametrize("flags", [("-p", "hi"), ("--ids", "1"), ("--rebuild",)])
+@pytest.mark.parametrize("waiting", [b"next line\n", b""])
+def test_piped_text_that_is_not_the_prompt_is_named_and_left_to_the_loop(
+    woodstar, model, tmp_path, monkeypatch, capsys, flags, waiting
+):
+    named = ("--kv", tmp_path / "a.coli_kv", *SHORT)
+    woodstar("run", model, "-p", "one", *named)
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as stdin, monkeypatch.context() as patch:
+        with os.fdopen(writing, "wb", 0) as pipe:  # It stays open, so a read would never end.
+            pipe.write(waiting)
+            patch.setattr("sys.stdin", stdin)
+            assert main(list(map(str, ("run", model, *flags, *named)))) == 0
+        assert stdin.read() == waiting
+    assert capsys.readouterr().err.count("--prompt-file -") == bool(waiting)
+    turns = woodstar("kv", "inspect", named[1], "--json").json["turns"]
+    assert len(turns) == (2 if flags == ("--rebuild",) else 4)
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_turn_that_the_disk_will_not_take_fails_the_command(woodstar, model, tmp_path, command):
+    named = ("--kv", tmp_path / "a.coli_kv", *SHORT, "--no-persist")
+    woodstar("run", model, "-p", "one", *named)
+
+    def second_turn(most_bytes):
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+        ran = finish(start(command, model, *named, preexec_fn=limit), b"two")
+        assert ran.out and "Traceback" not in ran.err
+        return ran, len(woodstar("kv", "inspect", named[1], "--json").json["turns"])
+
+    ran, turns = second_turn(64)
+    assert "could not be saved" in ran.error and (ran.status, turns) == (1, 2)
+    ran, turns = second_turn(named[1].stat().st_size)  # There is room for the transcript alone.
+    assert "transcript is saved" in ran.err and (ran.status, turns) == (0, 4)
+
+
 def test_think_and_template_variables_reach_the_template(woodstar, model, tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text("{{ messages[0].content }}{{ mood }}{{ '??' if enable_thinking }}")
@@ -86,6 +134,15 @@ def test_a_batch_answers_in_order_as_single_runs_do(woodstar, model, tmp_path):
         single = woodstar("run", model, "-p", texts[index], *SHORT, "--json")
         assert batch[index] == single.json["choices"]
     assert batch[42] == woodstar("run", model, "--ids", "1,2,3", *SHORT, "--json").json["choices"]
+
+
+def test_a_piped_batch_names_the_keys_that_it_does_not_read(woodstar, model):
+    lines = b'{"role": "user", "prompt": "one"}\n{"prompt": "two", "max_tokens": 1}\n'
+    ran = woodstar("run", model, "--prompts", "-", *SHORT, "--json", stdin=lines)
+    singles = [woodstar("run", model, "-p", text, *SHORT, "--json") for text in ("one", "two")]
+    batch = [json.loads(line)["choices"] for line in ran.out.splitlines()]
+    assert batch == [single.json["choices"] for single in singles]
+    assert "no effect: 'role', 'max_tokens'" in ran.err and "not read" not in ran.err
 
 
 def test_a_bad_line_stops_a_batch_before_any_answer(woodstar, model, tmp_path):
