@@ -24,7 +24,9 @@ from numpy.typing import NDArray
 from woodstar.pager.tensors import stored_bytes
 from woodstar.runtime.events import Progress
 from woodstar.runtime.options import MIB, format_size
+from woodstar.traces.atomic import publish
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.outputs import check_output
 from woodstar.traces.system import round_up
 
 Bytes = NDArray[np.uint8]
@@ -61,8 +63,7 @@ def partial_of(path: Path) -> Path:
 def check_target(path: Path, size: int) -> None:
     if path.suffix != ".gguf":
         raise WoodstarError(f"the model's name must end in .gguf, and {path} does not")
-    if os.path.lexists(path):
-        raise WoodstarError(f"{path} exists already: remove it, or choose another name")
+    check_output(path, "a model")
     if (free := shutil.disk_usage(path.parent).free) < size + HEADROOM:
         raise WoodstarError(
             f"{path} needs {format_size(size + HEADROOM)}, and only {format_size(free)} is free"
@@ -105,9 +106,9 @@ def write_model(
                         file.write(piece.data)
                         progress("write", file.tell(), total)
                     _finish(file, bytes(-tensor.size % _ALIGNMENT))
-            if os.path.lexists(path):
-                raise WoodstarError(f"{path} appeared while it was being written")
-            partial.rename(path)
+            publish(file, path, overwrite=False)
+        except FileExistsError:
+            raise WoodstarError(f"{path} appeared while it was being written") from None
         finally:
             if not (resumable and os.fstat(file.fileno()).st_size):
                 partial.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ import pytest
 from tests.support.places import examples
 from tests.traces.recording import record
 from woodstar.tools.cli import main
+from woodstar.traces.file import Trace
 
 
 @pytest.fixture
@@ -57,7 +58,9 @@ def test_a_trace_with_no_events_still_has_a_summary_and_a_report(tmp_path, trace
 
 def test_pandas_loads_the_csv(path, trace):
     events = pd.read_csv(trace("export", path).strip())
-    assert len(events) == 45
+    assert (
+        len(events) == sum(len(t["time"]) for b in Trace(path).batches() for t in b.values()) > 40
+    )
     assert events.time.is_monotonic_increasing
     reads = events[events.event == "Read"]
     assert reads.groupby("cause").length.sum().to_dict() == {"demand": 3000, "prefetch": 3000}
@@ -127,5 +130,32 @@ def test_an_output_that_cannot_be_written_is_named(path, trace):
     assert f"Cannot write {output}: No such file" in trace("export", path, "-o", output, status=1)
 
 
-def test_an_export_never_replaces_its_trace(path, trace):
-    assert "Cannot write over" in trace("export", path, "-o", path, status=1)
+@pytest.mark.parametrize("command", ["report", "export"])
+def test_an_output_replaces_no_other_kind_of_file(path, trace, tmp_path, command):
+    others = {
+        "model.gguf": b"GGUF\3\0\0\0",
+        "chat.coli_kv.meta": b'0123456789abcdef {"version":1}\n',
+        "page.html": b"<!doctype html><title>Mine</title>",
+        "diary.csv": b"event,time\r\nlunch,12\r\n",
+        "chrome.json": b'{"traceEvents": []}',
+        path.name: path.read_bytes(),
+    }
+    for name, data in others.items():
+        (tmp_path / name).write_bytes(data)
+        (link := tmp_path / f"{name}.link").symlink_to(name)
+        for output in tmp_path / name, link:
+            assert "exists and is not" in trace(command, path, "-o", output, status=1)
+            assert output.read_bytes() == data
+    assert "exists and is not" in trace(command, path, "-o", tmp_path, status=1)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["report"], ["export"], ["export", "--events=read"], ["export", "--format=perfetto"]],
+)
+def test_an_output_replaces_an_empty_file_and_then_itself(path, trace, tmp_path, command):
+    (output := tmp_path / "out").touch()
+    for _ in range(2):
+        before = output.stat().st_ino
+        trace(*command, path, "-o", output)
+        assert output.stat().st_size and output.stat().st_ino != before

@@ -1,9 +1,9 @@
 """`woodstar trace`: read what `--trace` recorded. No model is loaded."""
 
+import io
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal, TextIO
 
@@ -12,7 +12,9 @@ import typer
 from woodstar.runtime.options import parse_size
 from woodstar.tools.cli.console import Meter, notify, show, table
 from woodstar.tools.cli.options import Json
+from woodstar.traces.atomic import atomic_write
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.outputs import check_output
 
 app = typer.Typer(help="Summarise, draw, replay and export a trace.", no_args_is_help=True)
 
@@ -51,9 +53,9 @@ def summary(file: File, as_json: Json = False) -> None:
 @app.command()
 def report(file: File, output: Output = None) -> None:
     """Draw the trace on one self-contained HTML page."""
-    from woodstar.tools.reports.page import render
+    from woodstar.tools.reports.page import is_report, render
 
-    with _writing(file, output, ".html") as out:
+    with _writing(output or _beside(file, ".html"), "a report", is_report) as out:
         out.write(render(file))
 
 
@@ -118,7 +120,7 @@ def export(
     ] = None,
 ) -> None:
     """Write the events as CSV for pandas, or as JSON for ui.perfetto.dev."""
-    from woodstar.tools.reports.export import write_csv, write_perfetto
+    from woodstar.tools.reports.export import is_export, write_csv, write_perfetto
     from woodstar.traces.events import RECORDED
     from woodstar.traces.file import Trace
 
@@ -128,7 +130,7 @@ def export(
         raise WoodstarError(f"Unknown event {unknown[0]!r}: use {', '.join(known)}")
     perfetto = format == "perfetto" if format else output and output.suffix.lower() == ".json"
     write, suffix = (write_perfetto, ".json") if perfetto else (write_csv, ".csv")
-    with _writing(file, output, suffix) as out:
+    with _writing(output or _beside(file, suffix), "an export of a trace", is_export) as out:
         write(Trace(file), [known[name] for name in names], out)
 
 
@@ -136,20 +138,20 @@ def _split(values: Many) -> list[str]:
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
 
 
+def _beside(trace: Path, suffix: str) -> Path:
+    return trace.with_name(trace.name + suffix)
+
+
 @contextmanager
-def _writing(trace: Path, output: Path | None, suffix: str) -> Iterator[TextIO]:
+def _writing(path: Path, kind: str, is_same_kind: Callable[[Path], bool]) -> Iterator[TextIO]:
     """The file appears only once it is whole. Prints its name."""
-    output = output or trace.with_name(trace.name + suffix)
-    if output.exists() and (not output.is_file() or output.samefile(trace)):
-        raise WoodstarError(f"Cannot write over {output}; choose another output")
-    partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as out:
+        check_output(path, kind, is_same_kind)
+        with atomic_write(path) as file:
+            out = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
             yield out
-        partial.replace(output)
+            out.detach()
+            check_output(path, kind, is_same_kind)  # The name may have been taken meanwhile.
     except OSError as error:
-        raise WoodstarError(f"Cannot write {output}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-    show(str(output))
+        raise WoodstarError(f"Cannot write {path}: {error.strerror}") from error
+    show(str(path))

@@ -3,10 +3,12 @@
 import csv
 import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 from woodstar.traces.columns import lists_of, schema
 from woodstar.traces.events import (
+    RECORDED,
     Event,
     Evict,
     KvLoad,
@@ -25,6 +27,21 @@ from woodstar.traces.file import Trace
 
 _CLOCKS = ("time", "submitted", "started")
 _TRACKS = {"steps": 1, "stalls": 2, "cache": 3, "requests": 4}
+_PERFETTO_START = '{"traceEvents": [' + ",\n".join(
+    json.dumps({"pid": 1, "ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}})
+    for name, track in _TRACKS.items()
+)
+
+
+def is_export(path: Path) -> bool:
+    """Whether the file starts as `write_csv` or `write_perfetto` starts one."""
+    with path.open("rb") as file:
+        start = file.read(4096).decode("latin-1")
+    first, *columns = start.partition("\r\n")[0].split(",")
+    is_csv = first == "event" and any(
+        columns[: len(names := list(schema(kind)))] == names for kind in RECORDED
+    )
+    return is_csv or start.startswith(_PERFETTO_START)
 
 
 def _events(
@@ -67,11 +84,7 @@ def _cell(value: object) -> object:
 
 def write_perfetto(trace: Trace, kinds: Sequence[type[Event]], out: TextIO) -> None:
     """Chrome's JSON trace format, which ui.perfetto.dev opens."""
-    names = (
-        {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
-        for name, track in _TRACKS.items()
-    )
-    out.write('{"traceEvents": [' + ",\n".join(json.dumps({"pid": 1} | name) for name in names))
+    out.write(_PERFETTO_START)
     last_step = None
     for number, (kind, fields) in enumerate(_events(trace, kinds)):
         if kind is Step:

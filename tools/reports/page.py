@@ -12,6 +12,14 @@ from woodstar.tools.reports.sweep import POLICIES, sweep, trial_rows, usual_budg
 
 REPLAYED_VISITS = 6000  # each is replayed some 30 times
 LISTED_REQUESTS = 30
+_TITLE_END = " · Woodstar trace</title>".encode()
+
+
+def is_report(path: Path) -> bool:
+    """Whether the file starts like a page that `render` made."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return start.lstrip().startswith(b"<!doctype html>") and _TITLE_END in start
 
 
 def render(path: Path) -> str:

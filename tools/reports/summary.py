@@ -56,7 +56,8 @@ class Summary:
     @property
     def disk_rate(self) -> float | None:
         """Bytes a second while reading."""
-        read = self.totals.overall().weight_bytes_read
+        counts = self.totals.overall()
+        read = counts.expert_bytes_read + counts.dense_bytes_read  # Busy time covers only these.
         return read / self.disk_busy_s if read and self.disk_busy_s else None
 
     @property

@@ -41,6 +41,7 @@ _LINES: dict[str, Callable[[Counts], str]] = {
     "Experts missed": lambda c: f"{c.expert_misses:,}",
     "Bytes requested": lambda c: format_size(c.weight_bytes_read),
     "  of dense layers": lambda c: format_size(c.dense_bytes_read),
+    "  of embedding rows": lambda c: format_size(c.embedding_bytes_read),
     "  for each token": lambda c: format_size(c.weight_bytes_read / c.tokens) if c.tokens else "-",
     "Bytes from the device": lambda c: format_size(c.physical_bytes_read),
     "Prefetched and used": lambda c: format_size(c.prefetch_used_bytes),
