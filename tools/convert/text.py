@@ -5,7 +5,6 @@ as the checkpoint's own does: publishers spell one rule in several ways. Otherwi
 """
 
 import json
-import logging
 import re
 from itertools import product
 from pathlib import Path
@@ -22,8 +21,6 @@ from woodstar.runtime.text.settings import GGUF_NAMES, read_settings, read_templ
 from woodstar.runtime.text.splits import SPLITS
 from woodstar.runtime.text.vocabulary import blaming, find_origins, read_spec
 from woodstar.traces.errors import WoodstarError
-
-log = logging.getLogger("woodstar")
 
 _FRAGMENTS = (
     *("word", "Word", "WORD", "x", "'s", "'LL", "'d", "7", "1234567", "\u0663\xbd", "_", "/", "."),
@@ -78,8 +75,6 @@ def _tokenizer(checkpoint: Checkpoint, origin: Path, size: int) -> dict[str, Any
         if (token := settings.named_tokens.get(f"{role}_token")) in vocab
     }
     stops = [id for id in dict.fromkeys([named.get("eos"), *settings.stop_ids]) if id is not None]
-    if lost := stops[len(_STOPS) :]:
-        log.warning("a GGUF names three stop tokens, so these ids are left out: %s", lost)
     named |= zip(_STOPS, stops, strict=False)
     adds_bos = spec["adds_bos"] if settings.adds_bos is None else settings.adds_bos
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
@@ -88,6 +83,8 @@ def _tokenizer(checkpoint: Checkpoint, origin: Path, size: int) -> dict[str, Any
         "tokens": tokens,
         "token_type": [kind.value for kind in types],
         **{f"{name}_token_id": id for name, id in named.items()},
+        "eos_token_ids": stops if len(stops) > len(_STOPS) else [],
+        **({"normalizer.nfc": True} if _cut(spec, "e\u0301") == _cut(spec, "\xe9") else {}),
         "add_bos_token": bool(adds_bos and "bos" in named),
     }
 
@@ -110,11 +107,11 @@ def _joining(origin: Path, spec: Spec, tokens: list[str], merges: list[str]) -> 
     )
 
 
-def _cut(spec: Spec) -> list[str]:
+def _cut(spec: Spec, text: str = _PROBE) -> list[str]:
     steps = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer")}
     empty = {"type": "BPE", "vocab": {}, "merges": []}
     rule: Any = tokenizers.Tokenizer.from_str(json.dumps({**steps, "model": empty}))
-    text = rule.normalizer.normalize_str(_PROBE) if rule.normalizer else _PROBE
+    text = rule.normalizer.normalize_str(text) if rule.normalizer else text
     if rule.pre_tokenizer is None:
         return [text]
     return [word for word, _ in rule.pre_tokenizer.pre_tokenize_str(text)]

@@ -72,6 +72,18 @@ def test_a_rule_is_known_however_it_is_spelled(source, converted):
     assert converted().config["tokenizer.ggml.pre"] == "qwen2"
 
 
+@pytest.mark.parametrize("normalizer", [None, normalizers.NFC()])
+def test_decomposed_accents_keep_their_ids(source, converted, normalizer):
+    reference = save(source, GPT2, normalizer=normalizer)
+    assert_same_ids(converted(), reference, ["cafe\u0301 A\u030a \u1112\u1161\u11ab"])
+
+
+def test_more_stop_tokens_than_gguf_has_names_for_carry_over(source, converted):
+    save(source, GPT2)
+    (source / "generation_config.json").write_text('{"eos_token_id": [5, 6, 7, 8, 9]}')
+    assert Ours.load(converted()).stop_ids == {5, 6, 7, 8, 9}
+
+
 @pytest.mark.parametrize(
     "unknown",
     [
