@@ -7,7 +7,7 @@ Nothing here reads a weight.
 from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import takewhile
 from operator import add
 from typing import Self, TypeAlias
 
@@ -47,6 +47,7 @@ MLP_NAMES: Names = {  # as most of transformers' families have them
     "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
     "ffn_down_exps.weight": "mlp.experts.down_proj",
 }
+_MOST_PREDICTING_AHEAD = 64  # layers; published models have a few
 
 
 def under(prefix: str) -> Names:
@@ -197,7 +198,8 @@ class TensorIndex:
         if not self.config.gguf:  # Old files hold what every reader derives instead.
             for layer in range(layers):
                 self.of_layer(layer).ignore("rope_freqs.weight")
-        for extra in takewhile(TensorIndex.predicts_ahead, map(self.of_layer, count(layers))):
+        beyond = map(self.of_layer, range(layers, layers + _MOST_PREDICTING_AHEAD))
+        for extra in takewhile(TensorIndex.predicts_ahead, beyond):
             ignored += tuple(extra._prefixes())
         for name in sorted(self.tensors.keys() - self.tally.names):
             if not name.startswith(ignored):

@@ -27,7 +27,7 @@ _TABLE_ROWS = 4096
 _PLAIN = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0}  # They change neither bytes nor work.
 
 
-class _Wishes(Weights):
+class _Blank(Weights):
     """Stands for a GGUF that holds whatever a family asks for, and notes those tensors."""
 
     def __init__(self, config: Config, usual: Collection[str]) -> None:
@@ -53,14 +53,13 @@ def lay_out(g: Geometry) -> tuple[str, Settings, list[Tensor]]:
     given = {key: config.get(key) for key in (*config.values, *config.aliases)}
     settings = layout.settings(given, config)
     if settings.get("attention.indexer.types") == [True] * config.layers:
-        del settings["attention.indexer.types"]  # Published files list only a real schedule.
+        del settings["attention.indexer.types"]  # That is what readers assume.
     metadata = layout.metadata(settings)
     family, config = from_gguf(
         config.model, {"general.architecture": layout.architecture, **metadata}
     )
-    wishes = _Wishes(config, layout.usual)
-    family.build(config, wishes)
-    return layout.architecture, metadata, list(wishes.asked.values())
+    family.build(config, blank := _Blank(config, layout.usual))
+    return layout.architecture, metadata, list(blank.asked.values())
 
 
 def invent(path: Path, name: str, g: Geometry, format: str, seed: int, progress: Progress) -> None:

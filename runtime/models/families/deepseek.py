@@ -96,14 +96,18 @@ def _dense_layers(config: Config) -> list[bool]:
     return config.layers_of("mlp_layer_types", "dense", "sparse", lambda layer: layer < leading)
 
 
-def feed_forward(config: Config, layer: Weights, router: ReadRouter) -> Dense | Mixture:
+def feed_forward_layers(config: Config, router: ReadRouter) -> Callable[[Weights], Dense | Mixture]:
     config.choice("moe_layer_freq", (1,))
     experts, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
-    shared = config.count("n_shared_experts", 0, least=0)
-    if _dense_layers(config)[layer.layer]:
-        return Dense(config, layer)
-    routes = router(config, layer, experts)
-    return Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
+    dense, shared = _dense_layers(config), config.count("n_shared_experts", 0, least=0)
+
+    def feed_forward(layer: Weights) -> Dense | Mixture:
+        if dense[layer.layer]:
+            return Dense(config, layer)
+        routes = router(config, layer, experts)
+        return Mixture(config, layer, routes, experts=experts, inner=inner, shared=shared)
+
+    return feed_forward
 
 
 def latent_decoder(
@@ -115,7 +119,7 @@ def latent_decoder(
     index_interleaved: bool = False,
 ) -> Decoder:
     """`indexed` says for each layer of a sparse model whether it has an indexer of its own."""
-    rope = read_rope(config, "qk_rope_head_dim")
+    rope, feed_forward = read_rope(config, "qk_rope_head_dim"), feed_forward_layers(config, router)
 
     def block(layer: Weights) -> Block:
         own = None
@@ -123,7 +127,7 @@ def latent_decoder(
             own = indexer.Indexer(config, layer, rope, interleaved=index_interleaved)
         elif indexed:
             layer.ignore(*indexer.ROLES)
-        return Block(LatentAttention(config, layer, rope, own), feed_forward(config, layer, router))
+        return Block(LatentAttention(config, layer, rope, own), feed_forward(layer))
 
     return Decoder(config, weights, block)
 
@@ -153,8 +157,9 @@ def _repair(config: Config, names: Collection[str]) -> Settings:
     biased = any(name.endswith("exp_probs_b.bias") for name in names)
     unstated = {"expert_gating_func": GGUF_SIGMOID if biased else _GGUF_SOFTMAX}
     shape = [config.get(key) for key in ("hidden_size", "n_routed_experts", "num_experts_per_tok")]
+    ours = "woodstar.converted.by" in config  # `convert` states any groups that there are.
     for known, used in _GROUPS_USED:
-        if shape == known and "n_group" not in config:
+        if shape == known and not ("n_group" in config or ours):
             unstated |= {"expert_group_count": 8, "expert_group_used_count": used}
     return {key: value for key, value in unstated.items() if key not in config}
 

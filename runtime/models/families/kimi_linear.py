@@ -150,12 +150,8 @@ def router(config: Config, layer: Weights, experts: int) -> Router:
 
 
 def build(config: Config, weights: Weights) -> Decoder:
-    attention = attention_layers(config)
-
-    def block(layer: Weights) -> Block:
-        return Block(attention(layer), deepseek.feed_forward(config, layer, router))
-
-    return Decoder(config, weights, block)
+    attention, feed_forward = attention_layers(config), deepseek.feed_forward_layers(config, router)
+    return Decoder(config, weights, lambda layer: Block(attention(layer), feed_forward(layer)))
 
 
 def _derived(config: Config) -> Settings:

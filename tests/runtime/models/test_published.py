@@ -1,5 +1,6 @@
 """The tiny checkpoints stand for published ones: the same names, and a plan at their real size."""
 
+from dataclasses import replace
 from math import prod
 
 import pytest
@@ -9,6 +10,10 @@ from tests.support.bare import reference_model
 from woodstar.runtime import Options, plan_model
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.checkpoint.checkpoint import collector_paused
+from woodstar.runtime.models import describe
+from woodstar.runtime.models.families import from_gguf
+from woodstar.tools.synth.geometries import GEOMETRIES
+from woodstar.tools.synth.invent import lay_out
 
 
 @pytest.mark.parametrize("family", [family for family, spec in tiny.SPECS.items() if spec.resaved])
@@ -37,3 +42,19 @@ def test_a_full_size_model_is_planned_from_its_headers(family, tmp_path):
     assert 0.6 * size < plan.expert_bytes < size
     assert plan.dense_bytes + plan.expert_bytes == pytest.approx(size, rel=0.05)
     assert plan.context == 4096
+
+
+def test_deepseek_v4_flash_has_43_layers_though_its_gguf_announces_one_that_predicts_ahead():
+    architecture, metadata, tensors = lay_out(GEOMETRIES["deepseek-v4-flash"])
+    metadata |= {"general.architecture": architecture, "deepseek4.nextn_predict_layers": 1}
+    checkpoint = open_checkpoint(tiny.gguf())
+    found = describe(replace(checkpoint, config=metadata, tensors={t.name: t for t in tensors}))
+    assert metadata["deepseek4.block_count"] == found.layers == len(found.expert_extents) == 43
+
+
+@pytest.mark.parametrize(("name", "groups"), [("deepseek-v3", (8, 4)), ("glm-4.7-flash", None)])
+def test_a_gguf_that_states_no_groups_gets_those_of_the_published_model(name, groups):
+    architecture, metadata, _ = lay_out(GEOMETRIES[name])
+    early = {key: value for key, value in metadata.items() if "expert_group" not in key}
+    _, config = from_gguf(name, early | {"general.architecture": architecture})
+    assert (config.get("n_group"), config.get("topk_group")) == (groups or (None, None))
