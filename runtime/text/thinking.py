@@ -47,7 +47,7 @@ class Thinking:
             return self._attempt(enable_thinking=True, thinking=True, **variables)
 
         quoted = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", self._source)]
-        if _UNKNOWN in prompt(_UNKNOWN):  # It prints any word, as gpt-oss's does.
+        if _UNKNOWN in prompt(_UNKNOWN).lower():  # It prints any word, as gpt-oss's does.
             return ["low", "medium", "high", *(level for level in quoted if level != "none")]
         levels = list(filter(prompt, quoted))
         # DeepSeek's name only the levels above their default, which any other word selects.

@@ -14,7 +14,8 @@ Turn: TypeAlias = dict[str, Any]
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")  # round a tool's result in a user's turn
 _ID = "probe7id7"  # Mistral's templates demand nine characters.
-_CALL = {"id": _ID, "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALLED = "probe7call"
+_CALL = {"id": _ID, "type": "function", "function": {"name": _CALLED, "arguments": {}}}
 
 
 class Turns:
@@ -32,6 +33,8 @@ class Turns:
         chat = list(self._alternate(chat))
         if any(map(_is_blank, chat)) and self._refuses_blanks:
             chat = [{**turn, "content": " "} if _is_blank(turn) else turn for turn in chat]
+        if any(map(_only_calls, chat)) and self._prefers_no_content:
+            chat = [{**turn, "content": None} if _only_calls(turn) else turn for turn in chat]
         return chat
 
     def _fold_system(self, chat: list[Turn]) -> list[Turn]:
@@ -113,6 +116,13 @@ class Turns:
         blanks = [_empty(role) for role in ("user", "assistant", "user")]
         return bool(self._render("user assistant user")) and not self._attempt(messages=blanks)
 
+    @cached_property
+    def _prefers_no_content(self) -> bool:
+        """Inkling's and R1's write an empty text beside calls, which the model did not write."""
+        question, call, result = map(_probe, ("user", "call", "tool"), range(3))
+        without = self._attempt(messages=[question, {**call, "content": None}, result])
+        return _CALLED in without and len(without) < len(self._render("user call tool"))
+
     def _refuses(self, roles: str) -> bool:
         """Whether a template that takes an ordinary chat raises on this one, or asks no answer."""
         if not self._render("user assistant user"):
@@ -143,6 +153,10 @@ def _empty(role: str) -> Turn:
 
 def _is_blank(turn: Turn) -> bool:
     return turn["content"] == "" and "tool_calls" not in turn
+
+
+def _only_calls(turn: Turn) -> bool:
+    return turn["content"] == "" and "tool_calls" in turn
 
 
 def _is_question(turn: Turn) -> bool:

@@ -264,6 +264,18 @@ def test_deepseek_gets_our_template_since_it_publishes_none(tmp_path, family):
     assert prompt.replace("\uff5c", "|") == "^s<|User|>u<|Assistant|><think>"
 
 
+def test_no_empty_text_is_written_beside_calls(make):
+    body = "{{ '[' ~ m.content ~ ']' if m.content is string }}{{ m.tool_calls }}"
+    prompt = make(EACH.replace("BODY", body)).render([called({})])
+    assert "'f'" in prompt and "[]" not in prompt
+
+
+def test_a_later_system_message_stays_in_its_place(make):
+    hoisting = EACH.replace("messages", "messages | sort(attribute='role')")
+    chat = make(hoisting.replace("BODY", "{{ m.content }}|"))
+    assert chat.render(said("system", "a", "user", "b", "system", "c")) == "a|b\n\nc|"
+
+
 def test_what_stands_before_each_answer_is_found(make):
     chat = make(EACH.replace("BODY", "[{{ m.content }}]"))
     pieces = chat.before_answers(said("user", "a", "assistant", "b", "user", "c", "assistant", "d"))

@@ -124,12 +124,15 @@ def test_every_published_template_renders_as_in_transformers(tmp_path):
         for messages, tools in ((CHAT[1:2], None), (CHAT[1:4], None), (CHAT[1:], TOOLS)):
             if chat._turns.takes_first_system:
                 messages = [CHAT[0], *messages]
+            sent = messages
+            if chat._turns._prefers_no_content:
+                messages = [{**m, "content": m["content"] or None} for m in messages]
             options = {"tools": tools, "add_generation_prompt": True, **KEEP_REASONING}
             expected = None
             with suppress(Exception):  # some templates take no tools, or no chat at all
                 expected = theirs.apply_chat_template(messages, tokenize=False, **options)
             if expected is not None:
-                assert chat.render(messages, tools=tools) == expected, name
+                assert chat.render(sent, tools=tools) == expected, name
                 compared.add((name, len(messages)))
     refused = {("Kimi-K2-Instruct", 6), ("Kimi-K2-Thinking", 6)}  # they append to a list
     folded = {("mistralai-Mistral-Nemo-Instruct-2407", length) for length in (1, 3, 5)}

@@ -34,6 +34,10 @@ ON = "{{ 'off' if enable_thinking is false else level }}"
             "{{ {'low': 1, 'high': 2, 'max': 3}[thinking_effort or 'max'] if thinking else 0 }}",
             "0 1 1 2 2 3 3",
         ),
+        (
+            "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}",
+            "low low low high high max max",
+        ),
         ("{{ enable_thinking }}", "False True True True True True True"),
     ],
 )
