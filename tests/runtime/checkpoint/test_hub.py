@@ -11,6 +11,8 @@ import time
 import pytest
 from huggingface_hub import constants
 
+from tests.support import tiny
+from tests.support.command import woodstar  # noqa: F401  (a fixture)
 from tests.support.containers import assert_holds, random_tensors, write_gguf, write_safetensors
 from tests.support.hub import Hub
 from tests.support.vocabularies import trained, write_tokenizer, write_vocabulary
@@ -281,6 +283,20 @@ def test_the_template_is_checked_before_the_download(hub, caplog, kind, template
     (own := hub.root / "own.jinja").write_text("{{ messages }}")
     check_text(checkpoint, own, "chat")
     assert not any(file.exists() for file in checkpoint.files)
+
+
+def test_plan_says_what_run_would_refuse(hub, woodstar):  # noqa: F811
+    source = tiny.gguf()
+    (hub.root / "team/tiny").mkdir()
+    served = shutil.copy(source, hub.root / "team/tiny/m.gguf")
+    assert woodstar("plan", "team/tiny", "--json").json["prompts"]["takes"] == "chat"
+
+    whole = source.read_bytes()
+    served.write_bytes(whole.replace(b"tokenizer.chat_template", b"tokenizer.chat_tempered"))
+    assert "has no chat template" in woodstar("plan", "team/tiny").out
+    served.write_bytes(whole.replace(b"tokenizer.ggml.pre", b"tokenizer.ggml.erp"))
+    assert "unknown pre-tokenizer" in woodstar("plan", "team/tiny").error
+    assert not list(hub.cache.rglob("*.gguf"))
 
 
 def test_the_tokenizer_is_checked_before_the_download(hub):
