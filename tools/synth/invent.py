@@ -50,7 +50,7 @@ def lay_out(g: Geometry) -> tuple[str, Settings, list[Tensor]]:
     family, config = from_json("the geometry", g.config | _PLAIN)
     layout = family.gguf
     assert layout
-    given = {key: config.get(key) for key in (*config.values, *config.aliases)}
+    given = {key: config.get(key) for key in (*config.values, *config.aliases) if key in config}
     settings = layout.settings(given, config)
     if settings.get("attention.indexer.types") == [True] * config.layers:
         del settings["attention.indexer.types"]  # That is what readers assume.
