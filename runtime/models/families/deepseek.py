@@ -67,7 +67,7 @@ _GROUPS_USED = (([5120, 160, 6], 3), ([7168, 256, 8], 4))
 
 def _softmax_router(config: Config, layer: Weights, experts: int) -> Router:
     config.choice("scoring_func", ("softmax",))
-    config.choice("norm_topk_prob", (False,))  # the references disagree on what true means
+    config.choice("norm_topk_prob", (False,))  # The references disagree on what true means.
     method = config.choice("topk_method", ("greedy", "group_limited_greedy"))
     terms = int(method != "greedy")
     return read_router(config, layer, experts, "softmax", normalise=False, group_score_terms=terms)

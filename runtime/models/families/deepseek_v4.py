@@ -119,7 +119,7 @@ def _ratios(config: Config) -> list[tuple[int, bool]]:
 
 
 def _rope(config: Config, *, compressed: bool) -> Rope:
-    """Compressed layers have a base of their own. YaRN is theirs alone, and leaves sizes be."""
+    """Compressed layers have their own base. Only they use YaRN, with an amplitude of 1."""
     head = config.count("head_dim")
     width = config.count("qk_rope_head_dim", head // 8)
     if "partial_rotary_factor" in config:
@@ -143,7 +143,7 @@ def _rope(config: Config, *, compressed: bool) -> Rope:
 
 
 def _limit(config: Config) -> float:
-    """GGUF repeats it for each layer, and again for the shared experts."""
+    """The gate's limit. GGUF repeats it for each layer, and again for the shared experts."""
     limits = config.get("swiglu_limit")
     if config.gguf and isinstance(limits, list) and limits:
         config.choice("swiglu_clamp_shexp", (limits,))

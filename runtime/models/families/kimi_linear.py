@@ -88,7 +88,7 @@ def _latent_layers(config: Config) -> list[bool]:
 
 
 def _no_rotation(config: Config) -> Rope:
-    """The part of the key that heads share is turned by an angle of 0."""
+    """Nothing is rotated, so the part of the key that heads share gets angles of 0."""
     config.choice("mla_use_nope", (True,))
     width = config.count("qk_rope_head_dim")
     if width % 2 or width > 4096:

@@ -23,7 +23,7 @@ from woodstar.runtime.models.weights import Weights
 
 
 class Pool:
-    """What is read after the attention of layer `after`, which is -1 before the first."""
+    """Averages the streams that have been begun once layer `after` has run its attention."""
 
     def __init__(self, config: Config, weights: Weights, role: str, after: int) -> None:
         self.hidden, self.eps = config.hidden, config.number("rms_norm_eps")

@@ -128,7 +128,7 @@ class CompressedAttention(Attention):
         self.projection = weights.stack(*(part for parts in users for part in parts))
         ends = [0, *accumulate(sum(part.outputs for part in parts) for parts in users)]
         self.columns = [slice(*span) for span in pairwise(ends)]
-        self.kept_floats = 4 * rope.width  # turns, for two rotations and two sizes of block
+        self.kept_floats = 4 * rope.width  # cosines and sines, for two rotations and two ratios
         self.tile_floats = self.connection.row_floats + ends[-1] + 3 * heads * (width + 1)
         self.tile_floats += groups * group_rank + (self.indexer.tile_floats if self.indexer else 0)
 

@@ -28,7 +28,7 @@ def _convolution(config: Config, weights: Weights, columns: int, *roles: str) ->
 
 
 class _Branch:
-    """The way from a layer's output to the residual."""
+    """Convolves a layer's output over positions, and adds it to the residual."""
 
     def __init__(self, config: Config, weights: Weights, role: str) -> None:
         self._convolve = _convolution(config, weights, config.hidden, role)
@@ -92,7 +92,7 @@ class RelativeAttention(GroupedAttention):
                 self.elementwise.multiply(x, factors, out=x)
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
-        return {}  # each depends on the rows before it
+        return {}  # The convolution makes each stored row depend on the rows before it.
 
 
 class ConvolvedDense(FeedForward):

@@ -25,7 +25,7 @@ GGUF_KEYS = {
     "rope_theta": "rope.freq_base",
 }
 _KNOWN = {*GGUF_KEYS, "type", "mscale", "partial_rotary_factor"}
-_KNOWN |= {"mrope_section", "mrope_interleaved"}  # for text, all of its axes have one position
+_KNOWN |= {"mrope_section", "mrope_interleaved"}  # For text, these change nothing.
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ def _yarn(config: Config, rope: Config, frequencies: NDArray[np.float64], theta:
     slowed = np.clip((np.arange(pairs) - low) / (high - low or 0.001), 0, 1)
 
     rotary, whole = (rope.number(key, 0, above=-1) for key in ("mscale", "mscale_all_dim"))
-    if rope.gguf:  # it keeps a tenth of one weight, and takes the other to be equal
+    if rope.gguf:  # GGUF stores a tenth of `mscale_all_dim`, and takes `mscale` to equal it.
         rotary = whole = 10 * whole
     amplitude = gain(rotary) / gain(whole) if rotary and whole else gain(1)
     return Rope(
