@@ -4,13 +4,14 @@ Whoever names a page or a slot holds it, and only a sole holder writes to it. An
 """
 
 from collections.abc import Iterable
+from itertools import accumulate
 from threading import RLock
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.kv.layout import PAGE, StateLayout
+from woodstar.kv.layout import PAGE, Carried, StateLayout
 from woodstar.kv.slab import Slab
 from woodstar.traces.errors import WoodstarError
 
@@ -49,6 +50,14 @@ class PagePool:
     def resident_bytes(self) -> int:
         """What the OS counts for the pool once everything that is held has been written."""
         return self.pages.resident_bytes + self.slots.resident_bytes
+
+    def carried(self, slot: int | None) -> dict[Carried, NDArray[np.float32]]:
+        """Views of a slot's parts, for the model to update in place."""
+        if slot is None:
+            return {}
+        parts, values = self.layout.carried, self.slots.array[slot]
+        ends = accumulate(part.size for part in parts)
+        return {part: values[end - part.size : end] for part, end in zip(parts, ends, strict=True)}
 
     def allocate(self, pages: int, slots: int = 0) -> tuple[list[int], list[int]]:
         """All or nothing. Their contents are undefined."""

@@ -6,13 +6,9 @@ written in place and so falls back to a snapshot. One thread at a time uses a st
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
-
-import numpy as np
-from numpy.typing import NDArray
 
 from woodstar.kv.keys import untainted
-from woodstar.kv.layout import PAGE, Carried, pages_for
+from woodstar.kv.layout import PAGE, pages_for
 from woodstar.kv.pool import PagePool
 
 
@@ -26,7 +22,7 @@ class State:
         self.slot: int | None = None  # the carried state after `keys`
         self.snapshots: dict[int, int] = {}  # length -> slot, ascending
         self.exact = True  # False once it holds rows that other arithmetic made
-        self._coming: dict[int, int] = {}  # length -> slot, for snapshots inside the next step
+        self.coming_snapshots: dict[int, int] = {}  # length -> slot, inside the next step
         self._reserved = 0  # the length up to which a step may write
 
     @classmethod
@@ -47,16 +43,6 @@ class State:
     def shareable(self) -> int:
         """How many positions may be offered to other sequences on the strength of their keys."""
         return untainted(self.keys) if self.exact else 0
-
-    @property
-    def carried(self) -> dict[Carried, NDArray[np.float32]]:
-        """Views for the model to update in place. Ask again after each `reserve`."""
-        return {} if self.slot is None else self._parts(self.slot)
-
-    @property
-    def coming_snapshots(self) -> dict[int, dict[Carried, NDArray[np.float32]]]:
-        """By length, views for the model to fill as the next step passes it."""
-        return {length: self._parts(slot) for length, slot in self._coming.items()}
 
     @property
     def at_risk(self) -> int:
@@ -88,13 +74,13 @@ class State:
 
     def reserve_snapshot(self, length: int) -> None:
         """Make room for a snapshot inside the next step, in ascending order, or raise PoolFull."""
-        self._coming[length] = self.pool.allocate(0, 1)[1][0]
+        self.coming_snapshots[length] = self.pool.allocate(0, 1)[1][0]
 
     def record(self, keys: Iterable[int]) -> None:
         """Note that every layer has taken in these positions."""
         self.keys += map(int, keys)
-        self.snapshots |= self._coming
-        self._coming = {}
+        self.snapshots |= self.coming_snapshots
+        self.coming_snapshots = {}
         if len(self) > self._reserved:
             self.release()
             raise RuntimeError("positions were fed without being reserved; the state is cleared")
@@ -140,12 +126,7 @@ class State:
 
     def held_slots(self) -> list[int]:
         current = [] if self.slot is None else [self.slot]
-        return [*self.snapshots.values(), *self._coming.values(), *current]
-
-    def _parts(self, slot: int) -> dict[Carried, NDArray[np.float32]]:
-        parts, values = self.pool.layout.carried, self.pool.slots.array[slot]
-        ends = accumulate(part.size for part in parts)
-        return {part: values[end - part.size : end] for part, end in zip(parts, ends, strict=True)}
+        return [*self.snapshots.values(), *self.coming_snapshots.values(), *current]
 
     def _needs(self, count: int) -> tuple[int, bool, bool]:
         """New pages; whether the last page must be copied; whether a new slot is needed."""
@@ -171,8 +152,8 @@ class State:
         self.slot = slot
 
     def _cut(self, length: int) -> int:
-        self.pool.release(self.pages[pages_for(length) :], self._coming.values())
-        self._coming = {}
+        self.pool.release(self.pages[pages_for(length) :], self.coming_snapshots.values())
+        self.coming_snapshots = {}
         del self.pages[pages_for(length) :], self.keys[length:]
         self._reserved = length
         self.exact |= not length

@@ -5,25 +5,25 @@ Earlier turns are never rendered again, so a template that would write them diff
 """
 
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import anyio
 from anyio.to_thread import run_sync
 
+from woodstar.kv.companion import Turn
 from woodstar.kv.conversation import Conversation
 from woodstar.kv.keys import token_of
-from woodstar.kv.resume import Transfer
-from woodstar.kv.state import State
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.audio.parts import audio_parts, with_audio
 from woodstar.runtime.chat_rendering import Renderer
 from woodstar.runtime.chat_transcript import Exchange, Transcript
 from woodstar.runtime.engine import Engine
+from woodstar.runtime.events import Choice
 from woodstar.runtime.generation import Generation
-from woodstar.runtime.request import Branch, Request
+from woodstar.runtime.opening import opens
 from woodstar.runtime.sampling import Sampling
 from woodstar.traces.errors import WoodstarError
 
@@ -40,19 +40,16 @@ class Chat:
     def __init__(
         self,
         engine: Engine,
-        file: Conversation | None,
         think: bool | None,
         template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         self.think, self.template_kwargs = think, template_kwargs
         self.notices: list[str] = []  # what to tell the user on opening
-        self.unsaved = False  # whether the last save failed
-        self._engine, self._file, self._branch = engine, file, Branch()
+        self._engine, self._branch = engine, engine.branch()
         self._transcript = Transcript.new(None)
-        self._latest: Request | None = None
 
     @classmethod
-    @asynccontextmanager
+    @opens
     async def open(
         cls,
         engine: Engine,
@@ -62,24 +59,39 @@ class Chat:
         think: bool | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         rebuild: bool = False,
-    ) -> AsyncIterator["Chat"]:
+    ) -> "Chat":
         """Begin a chat, or resume the one in `path`.
 
-        With `rebuild` it is written and computed anew, for this model and its template. Leaving the
-        block tries a failed save once more, and logs a warning if that fails too.
+        With `rebuild` it is written and computed anew, for this model and its template. Use it
+        with `async with`, or await it and call `aclose` later.
         """
-        file = None if path is None else await engine.open_conversation(path, rebuild=rebuild)
-        with file or nullcontext():
-            chat = cls(engine, file, think, template_kwargs)
-            if file:
-                await chat._resume(file, system, rebuild)
-            if not chat.ids and system is not None:
-                chat._transcript = Transcript.new(system)
+        chat = cls(engine, think, template_kwargs)
+        try:
+            if path is not None:
+                await chat._resume(await chat._branch.open(path, rebuild=rebuild), system, rebuild)
+        except BaseException:
+            chat._branch.close()
+            raise
+        if not chat.ids and system is not None:
+            chat._transcript = Transcript.new(system)
+        return chat
+
+    async def aclose(self) -> None:
+        """Cancel a running answer, and unlock the file.
+
+        A save that failed is tried once more, and a warning is logged if it fails again.
+        """
+        with closing(self._branch), anyio.CancelScope(shield=True):
+            await self._branch.cancel()
             try:
-                yield chat
-            finally:
-                with anyio.CancelScope(shield=True):
-                    await chat._close()
+                await self.save()
+            except WoodstarError as error:
+                log.warning("%s; what was said since its last save is lost", error)
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether the last save failed."""
+        return self._branch.unsaved
 
     @property
     def ids(self) -> list[int]:
@@ -254,58 +266,22 @@ class Chat:
             )
         raise WoodstarError("the conversation has no turn to go back on")
 
-    # Only what follows uses the engine's private side.
-
     def _submit(
         self, asked: Transcript, sampling: Sampling | None, *, answered: bool = True
     ) -> Generation:
-        def commit(request: Request, state: State) -> Transfer:
-            choice = request.samples[0].choice
-            if choice is None or not request.prefilled_at:
-                return Transfer()
-            before = self._transcript.turns
+        def told(choice: Choice) -> tuple[list[int], list[Turn]]:
             after = asked.with_answer(choice.text, choice.token_ids) if answered else asked
             self._transcript = after
-            if self._file is None:
-                return Transfer()
-            # Routes would tell of an answer that was taken back, so they go with it.
-            earlier = self._file.routes if after.turns[: len(before)] == before else []
-            self._file.routes = self._engine.pager.answers.routes(request.id, earlier)
-            saved = self._file.save(state, after.turns, after.ids, edit=True, request=request.id)
-            self.unsaved = saved.problem is not None
-            return saved
+            return after.ids, after.turns
 
-        request = self._engine.request(asked.ids, sampling)
-        request.source = self._branch if self._engine.options.reuse else None
-        request.target, request.conversation, request.commit = self._branch, self._file, commit
-        generation = self._engine.submit(request)
-        self._latest = request  # Only now, since a request that was refused never ends.
-        return generation
+        return self._branch.generate(asked.ids, sampling, told)
 
     async def _edit(self, transcript: Transcript) -> None:
-        """Take on a transcript and save it. The file keeps the rows that still apply."""
-        changed, self._transcript = transcript is not self._transcript, transcript
-        if file := self._file:
-            file.routes = [] if changed else file.routes
-            state = self._engine.empty_state()
-            saved = await run_sync(
-                lambda: file.save(state, transcript.turns, transcript.ids, edit=True)
-            )
-            self.unsaved = saved.problem is not None
-            if saved.problem:
-                raise WoodstarError(saved.problem)
+        """Take on a transcript and save it."""
+        self._transcript = transcript
+        if problem := await self._branch.save(transcript.ids, transcript.turns):
+            raise WoodstarError(problem)
 
     def _check_idle(self) -> None:
-        if self._latest and not self._latest.settled:
+        if not self._branch.idle:
             raise WoodstarError("the last answer is still running: await its result, or close it")
-
-    async def _close(self) -> None:
-        try:
-            if self._latest:
-                await Generation(self._engine, self._latest).aclose()
-        finally:
-            self._engine.forget(self._branch)
-        try:
-            await self.save()
-        except WoodstarError as error:
-            log.warning("%s; what was said since its last save is lost", error)

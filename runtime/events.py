@@ -4,7 +4,7 @@ sample, and last the Result. A failure is raised from the iterator.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
 
@@ -47,6 +47,14 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their logprobs
 
 
+class Score(NamedTuple):
+    """How likely the model found a token, given those before it."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids there, and their logprobs
+
+
 @dataclass(frozen=True, slots=True)
 class Choice:
     index: int
@@ -79,6 +87,7 @@ class IO:
 
     expert_bytes_read: int = 0
     dense_bytes_read: int = 0
+    embedding_bytes_read: int = 0
     expert_hits: int = 0
     expert_misses: int = 0
     kv_bytes_read: int = 0
@@ -103,6 +112,7 @@ class Result:
     timing: Timing
     divergence: Divergence | None = None
     warnings: tuple[str, ...] = ()  # such as a save that failed
+    prompt_scores: tuple[Score, ...] = ()  # from the position `score_from` on
 
     @property
     def text(self) -> str:

@@ -1,38 +1,28 @@
 """A caller's end of one request."""
 
-from typing import TYPE_CHECKING, Self
+import weakref
+from typing import Self
 
-from woodstar.runtime.events import IO, Event, Result, Timing, Token, Usage
-from woodstar.runtime.request import Branch, Request
-from woodstar.runtime.worker import finished
+from woodstar.kv.keys import token_of
+from woodstar.runtime.client import Client, finished
+from woodstar.runtime.events import (
+    IO,
+    Choice,
+    Divergence,
+    Event,
+    Finished,
+    Result,
+    Score,
+    Started,
+    Timing,
+    Token,
+    Usage,
+)
+from woodstar.runtime.loading import Components
+from woodstar.runtime.prefix import Prefix
+from woodstar.runtime.scheduling.messages import Admitted, Ended, Fork, Logits, Request
 
-if TYPE_CHECKING:
-    from woodstar.runtime.engine import Engine
-
-
-class Prefix:
-    """A live state to fork from, with `engine.generate(more, after=prefix)`.
-
-    Forks share its pages. Under memory pressure it gives them up, and is computed again when used.
-    """
-
-    def __init__(self, engine: "Engine", request: Request, keys: list[int]) -> None:
-        self.keys, self.embeddings, self.branch = keys, request.embeddings, Branch()
-        self.engine = engine
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def release(self) -> None:
-        self.engine.forget(self.branch)
-
-    __del__ = release
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
+_QUOTED = 12  # tokens of each side in a divergence
 
 
 class Generation:
@@ -42,43 +32,50 @@ class Generation:
     A request whose events are not taken pauses, without holding up others.
     """
 
-    def __init__(self, engine: "Engine", request: Request) -> None:
+    def __init__(self, client: Client[Components], request: Request) -> None:
+        self.mailbox = client.submit(request)
+        weakref.finalize(self, client.cancel, self.mailbox)
         self.id = request.id  # the request's number in hook events
-        self._engine, self._request = engine, request
-        self._taken = [0] * len(request.samples)  # tokens of each sample
+        self.prompt = request.keys
+        self._client, self._loaded = client, client.thread.loaded.result()
+        self._embeddings = request.embeddings
+        self._tokens: list[list[int]] = [[] for _ in request.answers]  # those that were taken
+        self._choices: list[Choice] = []
+        self._scores: list[Score] = []
         self._result: Result | None = None
 
     @property
     def ready(self) -> bool:
         """Whether the next event is here already. Tokens come in bursts."""
-        return bool(self._request.events)
+        return bool(self.mailbox.reports)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        request = self._request
         try:
-            while not request.events and not request.done:
-                await self._engine.news(request)
-            if not request.events and request.committed:
-                await finished(request.committed)
+            while isinstance(report := await self._client.take(self.mailbox), Logits):
+                self._scores += report.scores
+            if report is None:
+                report = await self._client.settle(self.mailbox)
         except BaseException:
             self.cancel()
             raise
-        if request.events:
-            if request.paused:
-                self._engine.wake()
-            event = request.events.popleft()
-            if isinstance(event, Token):
-                self._taken[event.index] += 1
-            return event
-        if request.error:
-            raise request.error
-        if self._result:
-            raise StopAsyncIteration
-        self._result = self._summarise()
-        return self._result
+        match report:
+            case Token():
+                self._tokens[report.index].append(report.id)
+            case Finished():
+                self._choices.append(report.choice)
+            case Admitted():
+                return Started(len(self.prompt), report.cached, report.loaded, self._divergence())
+            case Ended(error=Exception() as error):
+                raise error
+            case Ended() if self._result:
+                raise StopAsyncIteration
+            case Ended():
+                self._result = self._summarise(report)
+                return self._result
+        return report
 
     async def result(self) -> Result:
         """Take the remaining events, and return the last."""
@@ -89,34 +86,25 @@ class Generation:
     async def saved(self) -> Result:
         """The result once the store has the request's state, so that it tells of that save too."""
         await self.result()
-        for save in self._request.saves:
+        ended = await self._client.settle(self.mailbox)
+        for save in ended.saves:
             await finished(save)
-        return self._summarise()
+        return self._summarise(ended)
 
     def fork(self, index: int = 0) -> Prefix:
         """The prompt, and the tokens of one sample that have been taken so far."""
-        request, sample = self._request, self._request.samples[index]
-        prefix = Prefix(
-            self._engine, request, sample.keys(0, len(request.keys) + self._taken[index])
-        )
-        self._engine.keep(sample, prefix.branch)
+        prefix = Prefix(self._client, self.prompt + self._tokens[index], self._embeddings)
+        self._client.post(Fork(self.id, index, prefix.branch))
         return prefix
 
     def cancel(self) -> None:
         """Stop within a layer's time. Events still run to a Result, with reason "cancelled"."""
-        if not self._request.done:
-            self._request.cancelled = True
-            self._engine.wake()
-
-    __del__ = cancel
+        self._client.cancel(self.mailbox)
 
     async def aclose(self) -> None:
         """Cancel, and wait until the engine has let go of the request."""
         self.cancel()
-        while not self._request.done:
-            await self._engine.news(self._request)
-        if self._request.committed:
-            await finished(self._request.committed)
+        await self._client.settle(self.mailbox)
 
     async def __aenter__(self) -> Self:
         return self
@@ -124,28 +112,35 @@ class Generation:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _summarise(self) -> Result:
-        request, started = self._request, self._request.started
-        choices = [sample.choice for sample in request.samples if sample.choice]
-        counts = self._engine.hooks.totals.request(request.id)
-        writes = filter(None, (*request.saves, request.committed))
+    def _divergence(self) -> Divergence | None:
+        if not (found := self.mailbox.admitted and self.mailbox.admitted.divergence):
+            return None
+        known, prompt = (
+            self._loaded.chat_format.tokenizer.decode(map(token_of, side[:_QUOTED]))
+            for side in (found.cached, self.prompt[found.position : found.position + _QUOTED])
+        )
+        return Divergence(found.position, known, prompt)
+
+    def _summarise(self, ended: Ended) -> Result:
+        admitted, counts = self.mailbox.admitted, self._loaded.pager.hooks.totals.request(self.id)
+        writes = filter(None, (*ended.saves, ended.saved))
         problems = [write.result().problem for write in writes if write.done()]
-        began = request.started_at or request.ended_at
-        prefilled = request.prefilled_at or request.ended_at
+        began, prefilled = ended.started_at or ended.ended_at, ended.prefilled_at or ended.ended_at
         return Result(
-            choices,
+            sorted(self._choices, key=lambda choice: choice.index),
             Usage(
-                prompt_tokens=len(request.keys),
-                cached_tokens=started.cached_tokens if started else 0,
-                completion_tokens=sum(len(choice.token_ids) for choice in choices),
+                prompt_tokens=len(self.prompt),
+                cached_tokens=admitted.cached if admitted else 0,
+                completion_tokens=sum(map(len, self._tokens)),
             ),
             IO(**{name: getattr(counts, name) for name in IO.__dataclass_fields__}),
             Timing(
-                load_s=self._engine.load_s,
-                queue_s=began - request.submitted_at,
+                load_s=self._loaded.load_s,
+                queue_s=began - self.mailbox.submitted_at,
                 prefill_s=prefilled - began,
-                decode_s=request.ended_at - prefilled,
+                decode_s=ended.ended_at - prefilled,
             ),
-            started.divergence if started else None,
-            tuple(dict.fromkeys(filter(None, (*request.warnings, *problems)))),
+            self._divergence(),
+            tuple(dict.fromkeys(filter(None, (*ended.warnings, *problems)))),
+            tuple(self._scores),
         )

@@ -1,11 +1,13 @@
 """Opens everything that an engine runs on. Whatever can be refused is refused before long work."""
 
 import logging
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from time import perf_counter
 
 import xxhash
 
@@ -21,10 +23,12 @@ from woodstar.runtime.events import Progress
 from woodstar.runtime.memory import Memory
 from woodstar.runtime.models.step import ExpertSource
 from woodstar.runtime.options import Options, format_size, parse_size
-from woodstar.runtime.plan import Plan, later_bytes, make_plan
-from woodstar.runtime.reuse import Reuse
-from woodstar.runtime.scheduler import Scheduler
-from woodstar.runtime.text import ChatFormat, Tokenizer
+from woodstar.runtime.plan import LEAST_CHUNK, Plan, later_bytes, make_plan
+from woodstar.runtime.requests import Requests
+from woodstar.runtime.runner import Runner
+from woodstar.runtime.scheduling.reuse import Post, Reuse
+from woodstar.runtime.scheduling.scheduler import Limits, Scheduler
+from woodstar.runtime.text import ChatFormat, Tokenizer, check_text
 from woodstar.traces import system
 from woodstar.traces.file import TraceWriter
 from woodstar.traces.hooks import Hooks
@@ -32,17 +36,27 @@ from woodstar.traces.hooks import Hooks
 log = logging.getLogger("woodstar")
 
 
+# A step takes the GIL back after each kernel, and waits this long for a thread busy in Python.
+SWITCH_INTERVAL_S = 0.0002
+
+_usual_intervals: list[float] = []  # one for each open engine; the first is the program's own
+
+
 @dataclass(frozen=True)
-class Parts:
+class Components:
     checkpoint: Checkpoint
     architecture: models.Architecture
     plan: Plan
     chat_format: ChatFormat
+    requests: Requests
     backend: Backend
     pager: Pager
     model: models.Model
     reuse: Reuse
+    memory: Memory
     scheduler: Scheduler
+    runner: Runner
+    load_s: float
 
 
 def identity_of(checkpoint: Checkpoint, backend: Backend) -> Identity:
@@ -58,14 +72,27 @@ def _models_digest() -> str:
 
 
 def load(
-    name: str | Path, options: Options, hooks: Hooks, progress: Progress, stack: ExitStack
-) -> Parts:
+    name: str | Path,
+    options: Options,
+    hooks: Hooks | None,
+    progress: Progress,
+    stack: ExitStack,
+    post: Post,
+) -> Components:
     """Runs on the compute thread, which later closes `stack`."""
+    began = perf_counter()
+    if hooks is None:
+        hooks = Hooks()
+        stack.callback(hooks.close)
+    _usual_intervals.append(sys.getswitchinterval())
+    stack.callback(lambda: sys.setswitchinterval(_usual_intervals.pop()))
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     system.tune_heap()
     checkpoint = open_checkpoint(name, weights=False)
     architecture = models.describe(checkpoint)
     plan = make_plan(checkpoint.name, architecture, options)
     if not checkpoint.downloaded:
+        check_text(checkpoint, options.chat_template, options.needs)
         checkpoint = open_checkpoint(name, progress=progress)
         architecture = models.describe(checkpoint)
     _warn_if_overcommitted(plan)
@@ -110,16 +137,34 @@ def load(
         folder = Path(options.cache_dir or default_folder()).expanduser()
         identity, size = identity_of(checkpoint, backend), parse_size(options.cache_size)
         store = Store(folder, model.layout, identity, size, hooks)
-    reuse = Reuse(pool, store, options.reuse, plan.idle_kv_pages)
+    reuse = Reuse(pool, store, options.reuse, plan.idle_kv_pages, post)
     stack.callback(reuse.close)
 
     system.trim_heap()
     untouched = later_bytes(model.layout, options, plan.threads) + pager.ring.size
     memory = Memory(plan, architecture, pager, pool, untouched)
     pager.warm()
-    scheduler = Scheduler(model, chat_format, plan, memory, reuse)
-    return Parts(
-        checkpoint, architecture, plan, chat_format, backend, pager, model, reuse, scheduler
+    turn_ends = chat_format.turn_ends if pool.layout.carried else ()
+    limits = Limits(
+        sequences=plan.batch,
+        chunk=plan.most_chunk,
+        chunk_beside_streams=plan.chunk_beside_streams,
+        least_chunk=LEAST_CHUNK,
+    )
+    return Components(
+        checkpoint,
+        architecture,
+        plan,
+        chat_format,
+        Requests(chat_format, architecture, plan.context, checkpoint.generation),
+        backend,
+        pager,
+        model,
+        reuse,
+        memory,
+        Scheduler(limits, memory, reuse, turn_ends, hooks.emit),
+        Runner(model, pager, pool, plan.layers),
+        perf_counter() - began,
     )
 
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self, TypedDict
 
 from woodstar.traces.errors import WoodstarError
 
@@ -33,6 +34,37 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+class Settings(TypedDict, total=False):
+    """The fields of `Options` as keyword arguments, for type checkers."""
+
+    ram: int | str | None
+    set_aside: int
+    threads: int | None
+    backend: Literal["cpu", "torch"]
+    device: Literal["cpu", "cuda", "mps"]
+    vram: int | str | None
+    precision: Literal["fast", "f32"]
+    context: int | None
+    chunk: int | None
+    reader: Literal["auto", "mmap", "direct"]
+    policy: str | None
+    prefetch: bool
+    io_threads: int | None
+    read_limit: int | str | None
+    mirrors: Sequence[Path | str]
+    expert_cache: int | str | None
+    kv_cache: int | str | None
+    dense_cache: int | str | None
+    reuse: bool
+    persist: bool | None
+    cache_dir: Path | str | None
+    cache_size: int | str
+    chat_template: Path | str | None
+    needs: Literal["ids", "text", "chat"]
+    trace: Path | str | None
+    trace_ids: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Sizes are bytes or text such as "6GiB". None picks a value that suits the machine."""
@@ -53,9 +85,8 @@ class Options:
     io_threads: int | None = None
     read_limit: int | str | None = None  # bytes a second
     mirrors: Sequence[Path | str] = ()  # folders on other drives with copies of the weights
-    expert_cache: int | str | None = (
-        None  # this and the next two are caps within `ram`, for profiling
-    )
+    # Three caps within `ram`, for profiling.
+    expert_cache: int | str | None = None
     kv_cache: int | str | None = None
     dense_cache: int | str | None = None  # met as nearly as paging dense layers can
 
@@ -65,6 +96,7 @@ class Options:
     cache_size: int | str = "20GiB"
 
     chat_template: Path | str | None = None  # a Jinja file, in place of the checkpoint's
+    needs: Literal["ids", "text", "chat"] = "ids"  # a model that can't take it is not downloaded
     trace: Path | str | None = None
     trace_ids: bool = False  # whether the trace may hold token ids
 
@@ -74,6 +106,7 @@ class Options:
             ("device", ("cpu", "cuda", "mps")),
             ("precision", ("fast", "f32")),
             ("reader", ("auto", "mmap", "direct")),
+            ("needs", ("ids", "text", "chat")),
         ):
             if (value := getattr(self, name)) not in allowed:
                 raise WoodstarError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
@@ -89,6 +122,13 @@ class Options:
                 raise WoodstarError("--device and --vram need --backend torch")
             if self.dense_cache is not None:
                 raise WoodstarError("dense weights stay on the device, so omit --dense-cache")
+
+    def changed(self, settings: Settings) -> Self:
+        for name in settings.keys() - Settings.__optional_keys__:
+            hints = get_close_matches(name, Settings.__optional_keys__, 1)
+            hint = "".join(f"; did you mean {close!r}?" for close in hints)
+            raise WoodstarError(f"there is no option named {name!r}{hint}")
+        return replace(self, **settings)
 
     @property
     def persists(self) -> bool:

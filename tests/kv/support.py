@@ -86,7 +86,7 @@ def feed(state, keys, *, fail=False):
         7 if fail else rows_of(layout, after, start)
     )
     change = carried_of(layout, after) - carried_of(layout, state.keys) + fail
-    for part, values in state.carried.items():
+    for part, values in state.pool.carried(state.slot).items():
         values += change[: part.size]
         change = change[part.size :]
     if not fail:

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from woodstar.runtime.options import Options, parse_size
-from woodstar.runtime.sampler import Sampler, StopStrings, largest
 from woodstar.runtime.sampling import Sampling
+from woodstar.runtime.sampling.answer import StopStrings
+from woodstar.runtime.sampling.sampler import Sampler, largest
 from woodstar.traces.errors import WoodstarError
 
 LOGITS = np.random.default_rng(0).normal(0, 2.5, 700).astype(np.float32)

@@ -183,7 +183,7 @@ class _Dialogue:
                 raise WoodstarError(f"there is no command {command}: see /help")
 
     async def _answer(self, text: str | None, *, retry: bool = False) -> None:
-        from woodstar.runtime.engine import ContextFull
+        from woodstar.runtime import ContextFull
 
         def ask() -> "Generation":
             if retry or text is None:

@@ -227,7 +227,7 @@ class _Job:
 
         for number, record in enumerate(records, 1):
             try:
-                engine.request(self._encode(engine, record), self.sampling)
+                engine.check(self._encode(engine, record), self.sampling)
             except WoodstarError as error:
                 raise WoodstarError(f"{record.place}: {error}") from None
             meter("check", number, len(records))

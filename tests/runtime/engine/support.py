@@ -1,15 +1,22 @@
 """Engines on tiny models, and a cold run with no engine, pager or pool to hold them against."""
 
+import asyncio
 import functools
+from collections import deque
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from operator import attrgetter
+from unittest import mock
 
 import numpy as np
+from scipy.special import log_softmax
 
 from tests.support import tiny
 from tests.support.bare import Bare
 from woodstar.runtime import Engine, Sampling
 from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.loading import load
 from woodstar.runtime.models import describe
 
 HOST_BYTES = 48 << 20  # the resident size that engines in the tests' own process see
@@ -34,38 +41,85 @@ def assert_same(logits, expected, precision):
     assert logits.tobytes() == expected.tobytes()
 
 
+class Probe:
+    """Stands at the seams of an engine: it sees each plan and its logits, and changes neither."""
+
+    def __init__(self, loaded):
+        self.loaded, self.logits, self.chores = loaded, {}, deque()
+        self._schedule, loaded.scheduler.schedule = loaded.scheduler.schedule, self.schedule
+        self._commit, loaded.scheduler.commit = loaded.scheduler.commit, self.commit
+
+    def schedule(self):
+        while self.chores:
+            self.chores.popleft()()
+        return self._schedule()
+
+    def commit(self, plan, output):
+        for chunk, logits in zip(plan, output.logits, strict=True):
+            if len(logits):
+                length = chunk.start + len(chunk.keys)
+                self.logits[chunk.request, chunk.sample, length] = logits[-1].copy()
+        self._commit(plan, output)
+
+
 @asynccontextmanager
 async def opened(model=None, **settings):
-    """An engine that must hold no page when it has closed."""
-    model = model or tiny.safetensors()
-    async with Engine.open(model, **DEFAULTS | settings) as engine:
-        engine.path = model
+    """An engine with a `probe`. It must hold no page when it has closed."""
+    model, probes = model or tiny.safetensors(), []
+
+    def probed(*arguments):
+        probes.append(Probe(load(*arguments)))
+        return probes[0].loaded
+
+    with mock.patch("woodstar.runtime.engine.load", probed):
+        engine = await Engine.open(model, **DEFAULTS | settings)
+    engine.path, engine.probe = model, probes[0]
+    try:
         yield engine
+    finally:
+        await engine.aclose()
     assert pool(engine).used_pages == 0
 
 
 def pool(engine):
-    return engine._parts.reuse.pool
+    return engine.probe.loaded.reuse.pool
 
 
 async def between_steps(engine, work):
-    return await engine._worker.run(work)
+    """Run `work` on the compute thread."""
+    done = Future()
+
+    def chore():
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    engine.probe.chores.append(chore)
+    await engine.flush()  # which wakes the thread
+    return await asyncio.wrap_future(done)
 
 
 async def check_pages(engine):
-    """Every page is accounted for, by the cache, a running sample or a caller's branch."""
-    reuse, scheduler = engine._parts.reuse, engine._parts.scheduler
+    """Every page is accounted for, by the tree, a running sequence, a save or a caller."""
+    await between_steps(engine, engine.probe.loaded.scheduler.check)
 
-    def check():
-        reuse.flusher()()
-        reuse.cache.check([*scheduler.running.values(), *(b.state for b in reuse.branches)])
 
-    await between_steps(engine, check)
+async def logits_of(engine, generation):
+    """For each sample that said something, the logits that its tokens were drawn from."""
+    result, start, found = await generation.result(), len(generation.prompt), {}
+    for choice in filter(attrgetter("token_ids"), result.choices):
+        later = [(choice.index, start + n) for n in range(1, len(choice.token_ids))]
+        rows = np.stack([engine.probe.logits[generation.id, *at] for at in [(0, start), *later]])
+        chosen = log_softmax(rows, axis=1)[range(len(rows)), choice.token_ids]
+        np.testing.assert_allclose(choice.logprobs, chosen, atol=1e-5)
+        found[choice.index] = rows
+    return found
 
 
 def watch(engine, before=lambda batch: batch):
     """The list of batches that the model is given from now on."""
-    batches, model = [], engine._parts.model
+    batches, model = [], engine.probe.loaded.model
 
     def forward(batch):
         batches.append(batch)
@@ -108,14 +162,10 @@ def cold_logits(path, ids, precision="fast", embeddings=None):
 async def checked(engine, generation, ids, embeddings=None):
     """The result, once the logits behind each of its tokens have the bits of a cold run's."""
     result = await generation.result()
-    for sample, choice in zip(generation._request.samples, result.choices, strict=True):
-        if choice.token_ids:
-            fed = [*ids, *choice.token_ids[:-1]]
-            cold = functools.partial(
-                cold_logits, engine.path, fed, engine.options.precision, embeddings
-            )
-            expected = (await between_steps(engine, cold))[len(ids) - 1 :]
-            assert_same(np.stack(sample.logits), expected, engine.options.precision)
+    for index, logits in (await logits_of(engine, generation)).items():
+        fed, precision = [*ids, *result.choices[index].token_ids[:-1]], engine.options.precision
+        cold = functools.partial(cold_logits, engine.path, fed, precision, embeddings)
+        assert_same(logits, (await between_steps(engine, cold))[len(ids) - 1 :], precision)
     return result
 
 

@@ -3,10 +3,9 @@
 import asyncio
 import shutil
 
-import numpy as np
 import pytest
 
-from tests.runtime.engine.support import between_steps, opened, sampling
+from tests.runtime.engine.support import between_steps, logits_of, opened, sampling
 from tests.support import tiny
 from tests.support.bare import Bare
 from tests.support.families.inkling import AUDIO_TOKEN, CHAT_TEMPLATE
@@ -36,8 +35,8 @@ async def asking(engine, *sounds, text="Who?"):
 
 async def cached(engine, generation, frames=40):
     """`cached_tokens`, once the logits have the bits of a cold run's with that many frames."""
-    result, (sample,) = await generation.result(), generation._request.samples
-    keys = sample.keys()[:-1]
+    result = await generation.result()
+    keys = [*generation.prompt, *result.choices[0].token_ids[:-1]]
     codes = {row: key.codes for row, key in enumerate(keys) if isinstance(key, Frame)}
     assert len(codes) == frames
 
@@ -45,7 +44,7 @@ async def cached(engine, generation, frames=40):
         return Bare(MODEL, "cpu", "fast").step([(0, 0, list(map(token_of, keys)))], frames=codes)
 
     expected = (await between_steps(engine, cold))[result.usage.prompt_tokens - 1 :]
-    assert np.stack(sample.logits).tobytes() == expected.tobytes()
+    assert (await logits_of(engine, generation))[0].tobytes() == expected.tobytes()
     return result.usage.cached_tokens
 
 

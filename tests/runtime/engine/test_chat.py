@@ -27,7 +27,7 @@ def path(tmp_path):
 
 
 async def say(engine, generation):
-    return await checked(engine, generation, generation._request.keys)
+    return await checked(engine, generation, generation.prompt)
 
 
 async def talk(path, *texts, model=None, options=None, **settings):

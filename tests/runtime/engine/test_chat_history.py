@@ -263,13 +263,8 @@ async def test_a_retry_follows_the_thinking_switch_and_an_edit_of_a_raw_turn_is_
 async def test_a_chat_closes_after_a_turn_that_the_engine_refused(path):
     with pytest.raises(WoodstarError, match="closed"):
         async with opened() as engine, Chat.open(engine, path) as chat:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(engine, "submit", refuse)
-                chat.send("one", sampling())
-
-
-def refuse(*_, **__):
-    raise WoodstarError("the engine is closed")
+            await engine.aclose()
+            chat.send("one", sampling())
 
 
 @pytest.mark.parametrize("freed", [True, False])

@@ -60,7 +60,7 @@ async def test_a_step_that_stops_at_any_layer_leaves_later_answers_unchanged():
 async def test_the_first_layers_rows_are_right_between_steps():
     async def first_rows(**settings):
         async with opened(deep_model(), **settings) as engine:
-            rows = engine._parts.model.first_rows(ints([5, 6]), ints([0, 9]))
+            rows = engine.probe.loaded.model.first_rows(ints([5, 6]), ints([0, 9]))
             return [values.tobytes() for values in rows.values()]
 
     assert await first_rows(dense_cache=1) == await first_rows()

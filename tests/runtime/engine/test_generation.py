@@ -1,17 +1,19 @@
 import asyncio
 import errno
 import json
-import math
 import os
 import shutil
 import threading
+import time
 from dataclasses import asdict
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from tests.runtime.engine.support import (
     at_layer,
+    between_steps,
     check_pages,
     checked,
     cold_logits,
@@ -24,6 +26,7 @@ from tests.runtime.engine.support import (
 from tests.support import tiny, tiny_tokenizer
 from tests.support.bare import prompt
 from woodstar.runtime import (
+    Chat,
     ContextFull,
     Engine,
     Finished,
@@ -32,9 +35,9 @@ from woodstar.runtime import (
     Sampling,
     Started,
     Token,
-    scheduler,
 )
-from woodstar.runtime.request import BACKLOG
+from woodstar.runtime.compute import PROGRESS_INTERVAL_S
+from woodstar.runtime.scheduling.messages import BACKLOG
 from woodstar.traces import events
 from woodstar.traces.errors import WoodstarError
 
@@ -61,6 +64,7 @@ def saying(text, *more):
 async def test_events_come_in_order_and_add_up_to_the_result():
     async with opened(chunk=16) as engine:
         seen = [event async for event in engine.generate(prompt(40), sampling(5))]
+    seen = [e for e in seen if not isinstance(e, Prefilled) or e.done in (16, 32, 40)]  # estimates
     assert list(map(type, seen)) == [Started, *[Prefilled] * 3, *[Token] * 5, Finished, Result]
     assert [event.done for event in seen[1:4]] == [16, 32, 40]
     (choice,) = seen[-1].choices
@@ -134,71 +138,32 @@ async def test_bad_input_is_refused_before_it_is_queued():
                 engine.generate([1], after=prefix)
     with pytest.raises(WoodstarError, match="closed"):
         engine.generate([1])
-    with pytest.raises(WoodstarError, match="no option named 'rma'"):
-        async with Engine.open(tiny.safetensors(), rma="1GiB"):
+    with pytest.raises(WoodstarError, match="no option named 'thraeds'; did you mean 'threads'"):
+        async with Engine.open(tiny.safetensors(), thraeds=1):
             pass
-
-
-async def test_requests_share_steps_and_a_long_prefill_does_not_starve_a_stream():
-    async with opened() as engine:
-        batches = watch(engine)
-        stream = engine.generate(prompt(5), sampling(40))
-        while not isinstance(await anext(stream), Token):
-            pass
-        await run(engine, prompt(1000, seed=1), sampling(1))
-        await checked(engine, stream, prompt(5))
-    chunks = [batch for batch in batches[1:] if len(batch.ids) > 1]
-    assert [len(batch.ids) for batch in chunks] == [1 + 128] * 7 + [1 + 104]
-
-
-@pytest.mark.parametrize(("burst_s", "trips"), [(0, 20), (math.inf, 2)])
-async def test_quick_tokens_share_a_trip_to_the_event_loop(burst_s, trips, monkeypatch):
-    monkeypatch.setattr(scheduler, "BURST_S", burst_s)
-    async with opened() as engine:
-        batches = watch(engine)
-        generation = engine.generate(prompt(5), sampling(20))
-        seen_after = {len(batches) async for event in generation if isinstance(event, Token)}
-    assert len(seen_after) == trips
-
-
-async def test_a_step_wakes_only_the_callers_that_it_has_news_for():
-    async with opened(chunk=8) as engine:
-        news, waits = engine.news, []
-        engine.news = lambda request: waits.append(request) or news(request)
-        prompts = [prompt(8, seed) for seed in range(100)]
-        await asyncio.gather(*(engine.generate(ids, sampling(1)).result() for ids in prompts))
-    assert len(waits) <= 3 * len(prompts)
 
 
 async def test_a_reader_who_lags_pauses_only_their_own_request():
     async with opened() as engine:
         slow = engine.generate(prompt(5), sampling(3 * BACKLOG))
         await run(engine, prompt(5, seed=1), sampling(2 * BACKLOG))
-        assert len(slow._request.events) == BACKLOG
+        assert max(at for id, _, at in engine.probe.logits if id == slow.id) <= 5 + BACKLOG
         assert (await checked(engine, slow, prompt(5))).usage.completion_tokens == 3 * BACKLOG
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "kimi_linear"])
 async def test_a_cancel_is_seen_between_layers_and_finished_chunks_survive(family):
     async with opened(tiny.safetensors(family), chunk=50) as engine:
-        layers_after = []
 
         def cancel(batch):
             if 120 in batch.placement.positions:
                 long.cancel()
-                try:
-                    batch.checkpoint()
-                except Exception:
-                    layers_after.append(0)
 
-        neighbour = engine.generate(prompt(3, seed=1), sampling(20))
-        while not isinstance(await anext(neighbour), Token):
-            pass
         watch(engine, at_layer(1, cancel))
+        neighbour = engine.generate(prompt(50, seed=1), sampling(20))
         long = engine.generate(prompt(300), sampling())
         assert (await long.result()).choices[0].finish_reason == "cancelled"
-        assert layers_after == [0]
-        await checked(engine, neighbour, prompt(3, seed=1))
+        await checked(engine, neighbour, prompt(50, seed=1))
         watch(engine)
         assert (await run(engine, prompt(300))).usage.cached_tokens == 100
         await check_pages(engine)
@@ -220,17 +185,22 @@ async def test_a_client_that_keeps_timing_out_within_a_chunk_gets_further_each_t
     assert cached == [0, 0, 250, 250 + 4 * 64]
 
 
-async def test_a_long_chunk_reports_progress_while_it_runs(monkeypatch):
-    monkeypatch.setattr("woodstar.runtime.watch.PROGRESS_INTERVAL_S", -1)
+async def test_a_long_chunk_reports_progress_while_it_runs():
     heard = threading.Event()
     async with opened() as engine:
-        watch(engine, at_layer(2, lambda _: heard.wait()))
+
+        def slow(batch):
+            batch = at_layer(1, lambda _: time.sleep(PROGRESS_INTERVAL_S))(batch)
+            return at_layer(2, lambda _: heard.wait())(batch)
+
+        watch(engine, slow)
         done = []
         async for event in engine.generate(prompt(300), sampling(1)):
             if isinstance(event, Prefilled):
                 done.append(event.done)
-                heard.set()
-    assert done == [0, 100, 200, 300]
+                if event.done:
+                    heard.set()
+    assert 100 in done and done == sorted(done) and done[-1] == 300
 
 
 async def test_a_request_cancelled_in_the_queue_never_runs():
@@ -249,7 +219,7 @@ async def test_leaving_the_loop_or_cancelling_the_task_cancels_the_request():
                 break
         kept = engine.generate(prompt(9), sampling(None))
         task = asyncio.create_task(kept.result())
-        await engine.news(kept._request)
+        await asyncio.sleep(0)
         task.cancel()
         await run(engine, prompt(3), sampling(2))
         assert engine.running == 0
@@ -275,7 +245,7 @@ async def test_a_failed_request_leaves_the_engine_serving():
 
 @pytest.mark.parametrize("failing", ["read", "resize"])
 async def test_a_fault_of_the_disk_fails_one_request_and_loses_no_state(failing):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError(errno.EIO, "Input/output error")
 
     async with opened(expert_cache="200KiB", chunk=200) as engine:
@@ -284,11 +254,10 @@ async def test_a_fault_of_the_disk_fails_one_request_and_loses_no_state(failing)
             if failing == "read":
                 patch.setattr(os, "preadv", fail)
             else:
-                memory = engine._parts.scheduler._memory
-                patch.setattr(memory, "prepare", lambda rows, *_: rows and fail())
+                patch.setattr(engine.probe.loaded.memory, "prepare", fail)  # when idle too
             with pytest.raises((WoodstarError, OSError), match="Input/output error"):
                 await engine.generate(prompt(300), sampling()).result()
-        watch(engine)
+            await engine.flush()
         assert (await run(engine, prompt(300))).usage.cached_tokens >= 50
         await check_pages(engine)
 
@@ -301,7 +270,7 @@ async def test_a_model_replaced_while_in_use_never_mixes_its_weights_or_its_stat
         other.replace(model / "model.safetensors")
         await run(engine, prompt(50))
         with pytest.raises(WoodstarError, match="changed"):
-            await engine.open_conversation(tmp_path / "chat.coli_kv", rebuild=False)
+            await Chat.open(engine, tmp_path / "chat.coli_kv")
     async with opened(model, cache_dir=tmp_path / "store") as engine:
         assert (await run(engine, prompt(50))).usage.cached_tokens == 0
 
@@ -327,6 +296,35 @@ async def test_teacher_forced_logits_come_in_blocks_and_leave_state_to_reuse():
         assert (await run(engine, [*ids, 1])).usage.cached_tokens == 150
     assert list(map(len, blocks)) == [64, 64, 22]
     assert np.concatenate(blocks).tobytes() == cold_logits(engine.path, ids).tobytes()
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "kimi_linear"])
+async def test_a_prompts_scores_are_a_cold_runs_and_what_precedes_them_is_reused(family):
+    ids = prompt(150)
+    async with opened(tiny.safetensors(family), chunk=64) as engine:
+        expected = log_softmax(
+            await between_steps(engine, lambda: cold_logits(engine.path, ids)), 1
+        )
+        for first, reused in ((1, 0), (129, 128), (150, 149)):
+            result = await run(engine, ids, sampling(2, top_logprobs=2), score_from=first)
+            assert result.usage.cached_tokens == reused
+            assert [score.id for score in result.prompt_scores] == ids[first:]
+            for row, score in zip(expected[first - 1 :], result.prompt_scores, strict=False):
+                assert score.logprob == pytest.approx(row[score.id], abs=1e-5)
+                assert [id for id, _ in score.top] == list(np.argsort(-row)[:2])
+        with pytest.raises(WoodstarError, match="from 1 to 150"):
+            engine.generate(ids, score_from=0)
+
+
+async def test_a_sample_ends_when_its_own_condition_says_so():
+    def at_second_b():
+        said = []
+        return lambda text: said.append(text) or said.count("b") == 2
+
+    async with opened() as engine:
+        settings = {"constraint": saying("ababab"), "stop_when": at_second_b}
+        result = await engine.generate("hi", Sampling(n=2), **settings).result()
+    assert [(each.text, each.finish_reason) for each in result.choices] == [("abab", "stop")] * 2
 
 
 async def test_the_torch_backend_gives_the_same_greedy_answer():

@@ -82,7 +82,7 @@ class Machine:
         await self.ask(ids, alone=False)  # after which it is known again how much was fed
 
     async def evict(self):
-        cache, pages = self.engine._parts.reuse.cache, self.draw.randint(1, 20)
+        cache, pages = self.engine.probe.loaded.reuse.tree, self.draw.randint(1, 20)
         await between_steps(self.engine, lambda: cache.evict(pages))
 
     async def named(self):
@@ -92,7 +92,7 @@ class Machine:
             return
         retry, before = chat.turns and self.draw.random() < 0.3, len(chat.ids)
         generation = chat.retry(settings) if retry else chat.send(str(self.words(3)), settings)
-        result = await checked(self.engine, generation, generation._request.keys)
+        result = await checked(self.engine, generation, generation.prompt)
         if self.exact and not retry:
             assert result.usage.cached_tokens >= before - 1
 

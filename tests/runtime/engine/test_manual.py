@@ -1,5 +1,7 @@
 """The examples in the pages on the Python API, reuse and memory, as they stand there."""
 
+import ast
+import asyncio
 import re
 import shlex
 import textwrap
@@ -9,6 +11,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.places import examples
+from woodstar.runtime import Engine
 from woodstar.runtime.options import DEFAULT_MODEL
 
 
@@ -25,6 +28,15 @@ def test_the_documented_examples_run(real, tmp_path, monkeypatch, capsys):
     exec(program.replace('ram="1GiB"', 'ram="1GiB", threads=1'), {})
     printed = capsys.readouterr().out
     assert "tokens a second" in printed and "resumed notes.coli_kv: 1 turn," in printed
+
+
+def test_the_examples_for_a_notebook_and_a_script_run(capsys):
+    model = f"({str(tiny.safetensors())!r}, threads=1, ram"
+    cells, script = (text.replace("(ram", model) for text in examples("docs/python.md", "py"))
+    names = {"Engine": Engine}
+    exec(script, names)
+    asyncio.run(eval(compile(cells, "cell", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
+    assert capsys.readouterr().out.strip()
 
 
 @pytest.mark.parametrize("page", ["reuse.md", "memory.md"])

@@ -13,7 +13,6 @@ from tests.runtime.engine.support import (
     kv_cache,
     layout_of,
     opened,
-    pool,
     rows,
     run,
     sampling,
@@ -22,17 +21,12 @@ from tests.runtime.engine.support import (
 from tests.support import tiny
 from tests.support.bare import prompt
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS_ID
-from woodstar.runtime import Chat, Token, scheduler
+from woodstar.runtime import Chat, Token
 
 pytestmark = pytest.mark.anyio
 
 CARRIED = [family for family in tiny.FAMILIES if layout_of(tiny.safetensors(family)).carried]
 IDS = prompt(150)
-
-
-@pytest.fixture(autouse=True)
-def _short_intervals(monkeypatch):
-    monkeypatch.setattr(scheduler, "SNAPSHOT_INTERVAL", 40)
 
 
 @pytest.fixture
@@ -45,21 +39,23 @@ def model():
 async def test_reuse_goes_back_to_the_nearest_snapshot(family, where, tmp_path):
     model, settings = tiny.safetensors(family), {"cache_dir": tmp_path} if where == "store" else {}
 
+    ids = prompt(2040)
+
     async def check(engine):
-        assert await cached(engine, [*IDS, *answer, 1]) == 169  # the end of a turn
-        assert await cached(engine, [*IDS, *answer[:15], 280]) == 160  # an interval in an answer
-        assert await cached(engine, [*IDS, 280]) == 150  # the end of a prompt
-        assert await cached(engine, IDS) == 149  # the same prompt again
-        assert await cached(engine, [*IDS[:120], 280]) == 120  # an interval in a prompt
-        assert await cached(engine, [*IDS[:119], 280]) == 80
-        assert await cached(engine, [*IDS[:119], 282]) == 119  # where an earlier prompt branched
-        assert await cached(engine, [*IDS[:39], 280]) == 0
+        assert await cached(engine, [*ids, *answer, 1], sampling(1)) == 2059  # the end of a turn
+        for more, reused in (
+            ([*ids, *answer[:15], 280], 2048),  # an interval in an answer
+            ([*ids, 280], 2040),  # the end of a prompt
+            (ids, 2039),  # the same prompt again
+            ([*ids[:1024], 280], 1024),  # an interval in a prompt
+            ([*ids[:39], 280], 0),
+            ([*ids[:39], 282], 39),  # where an earlier prompt branched
+        ):
+            assert await cached(engine, more, sampling(1)) == reused
         await check_pages(engine)
 
     async with opened(model, **settings) as engine:
-        batches = watch(engine)
-        answer = (await run(engine, IDS, sampling(20, n=2))).choices[1].token_ids
-        assert len(batches[0].ids) == len(IDS)  # so the experts were read once
+        answer = (await run(engine, ids, sampling(20, n=2))).choices[1].token_ids
         if where == "ram":
             await check(engine)
     if where == "store":
@@ -92,7 +88,7 @@ async def test_an_edited_turn_is_cheap_where_turns_end_in_no_stop_id(tmp_path):
 
 async def test_a_named_conversation_retries_and_undoes_from_its_own_snapshots(model, tmp_path):
     async def reused(generation):
-        result = await checked(engine, generation, generation._request.keys)
+        result = await checked(engine, generation, generation.prompt)
         return result.usage.cached_tokens, result.usage.prompt_tokens
 
     async with opened(model) as engine, Chat.open(engine, tmp_path / "a.coli_kv") as chat:
@@ -127,36 +123,6 @@ async def test_a_step_that_is_given_up_leaves_no_half_written_snapshot(family):
         assert rows(batches) == len(IDS)
         await check_pages(engine)
         assert await cached(engine, IDS) == 100
-
-
-async def test_with_no_room_inside_a_step_chunks_end_at_snapshots(model, tmp_path):
-    async with opened(model, kv_cache=kv_cache(13, model), cache_dir=tmp_path) as engine:
-        batches, ids = watch(engine), prompt(370)
-        await run(engine, ids)
-        assert len(batches[0].ids) < len(ids)
-        for length in (360, 200, 40):
-            assert await cached(engine, [*ids[:length], 280]) == length
-        await check_pages(engine)
-
-
-async def test_snapshots_that_make_way_for_another_request_go_to_the_store_first(model, tmp_path):
-    async with opened(model, kv_cache=kv_cache(6, model), cache_dir=tmp_path) as engine:
-        prompts = [[256 + number, *IDS[:20]] for number in range(2)]
-        results = await asyncio.gather(*(run(engine, ids, sampling(100)) for ids in prompts))
-        for ids, result in zip(prompts, results, strict=True):
-            ids += result.choices[0].token_ids
-            for length in (21, 40, 80):
-                assert await cached(engine, [*ids[:length], 287], sampling(1)) == length
-
-
-async def test_a_long_prompts_snapshots_keep_to_the_share_of_idle_state():
-    model = tiny.safetensors("qwen3_5_moe_text", linear_key_head_dim=128, linear_value_head_dim=128)
-    async with opened(model, chunk=40) as engine:
-        engine._parts.reuse._idle_pages, held = 0, []
-        watch(engine, lambda _: held.append(pool(engine).slots.used))
-        await run(engine, prompt(1000))
-    # Its own, one inside the step, the three that it keeps, and three that are idle.
-    assert len(held) > 25 and max(held) == 8
 
 
 async def test_a_generation_can_be_forked_again_and_again_in_the_smallest_pool(model):

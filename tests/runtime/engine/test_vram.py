@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.runtime.engine.support import opened, sampling
+from tests.runtime.engine.support import logits_of, opened, sampling
 from tests.runtime.engine.test_memory import linux, run_outside, smallest_outside
 from tests.support import tiny
 from tests.support.bare import Bare, prompt
@@ -49,7 +49,7 @@ async def answer(model, ids, **settings):
     async with opened(model, precision="f32", **settings) as own:
         generation = own.generate(ids, sampling(2, temperature=0))
         await generation.result()
-    return np.stack(generation._request.samples[0].logits)
+    return (await logits_of(own, generation))[0]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from woodstar.kv.keys import token_of
 from woodstar.runtime.backends.base import Floats
-from woodstar.runtime.sampling import Constraint, Sampling
+from woodstar.runtime.events import Score
+from woodstar.runtime.sampling.params import Constraint, Sampling
 from woodstar.traces.errors import WoodstarError
 
 _BLOCK = 256
@@ -69,6 +70,22 @@ def _draw_truncated(
     return index
 
 
+def _softmax(logits: Floats) -> tuple[int, Floats, float]:
+    """The likeliest token, all weights relative to its weight, and the log of the normaliser."""
+    best = int(logits.argmax())
+    if not math.isfinite(peak := logits.item(best)):
+        raise WoodstarError("the model's logits are not finite: its weights may be damaged")
+    weights = logits - peak
+    return best, weights, peak + math.log(np.exp(weights, out=weights).sum())
+
+
+def score(logits: Floats, token: int, top: int, total: float | None = None) -> Score:
+    """A token's logprob, with the `top` likeliest. `total` is the log normaliser, if known."""
+    total = _softmax(logits)[2] if total is None else total
+    likeliest = [(i, logits.item(i) - total) for i in largest(logits, top).tolist()] if top else []
+    return Score(token, logits.item(token) - total, tuple(sorted(likeliest, key=lambda p: -p[1])))
+
+
 class Sampler:
     """The sampling state of one sample."""
 
@@ -90,15 +107,9 @@ class Sampler:
             None if sampling.seed is None else [int(sampling.seed) % 2**64, index]
         )
 
-    def sample(self, logits: Floats) -> tuple[int, float, tuple[tuple[int, float], ...]]:
-        """The next token, its logprob, and the likeliest tokens with theirs."""
+    def sample(self, logits: Floats) -> Score:
         sampling = self._sampling
-        best = int(logits.argmax())
-        if not math.isfinite(peak := logits.item(best)):
-            raise WoodstarError("the model's logits are not finite: its weights may be damaged")
-        weights = logits - peak
-        total = peak + math.log(np.exp(weights, out=weights).sum())
-
+        best, weights, total = _softmax(logits)
         scores = self._adjusted(logits)
         if scores is not logits and scores[best := int(scores.argmax())] == -np.inf:
             raise WoodstarError("the constraint and logit_bias leave no token to choose")
@@ -113,11 +124,7 @@ class Sampler:
         self._counts[token] += 1
         if self._constraint is not None:
             self._constraint.advance(token)
-        logprob = logits.item(token) - total
-        if not sampling.top_logprobs:
-            return token, logprob, ()
-        top = [(i, logits.item(i) - total) for i in largest(logits, sampling.top_logprobs).tolist()]
-        return token, logprob, tuple(sorted(top, key=lambda pair: -pair[1]))
+        return score(logits, token, sampling.top_logprobs, total)
 
     def _choose(self, scores: Floats, best: int, temperature: float) -> int:
         top_k = self._sampling.top_k
@@ -154,28 +161,3 @@ class Sampler:
             scores[len(mask) :] = -np.inf
             np.copyto(scores[: len(mask)], -np.inf, where=~mask[: len(scores)])
         return scores
-
-
-class StopStrings:
-    """Lets text through up to the first stop string, holding back what may begin one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self.held = ""
-        self.matched: str | None = None
-
-    def push(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text = self.held + text
-        # The one that ends first wins, so that the result doesn't depend on how text is cut.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            _, start, self.matched = min(found)
-            self.held = ""
-            return text[:start]
-        safe = 0
-        while not any(stop.startswith(text[safe:]) for stop in self._stops):
-            safe += 1
-        self.held = text[safe:]
-        return text[:safe]

@@ -1,0 +1,163 @@
+"""The compute thread: it loads the model, and then schedules, runs and commits one step at a time.
+
+It has one channel each way. Other threads put messages in its inbox, and it calls `send` with its
+reports. It sleeps only on the inbox, so a message that is put there is never missed.
+"""
+
+import atexit
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
+from time import perf_counter
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from woodstar.runtime.events import Token
+from woodstar.runtime.scheduling.messages import Cancel, Command, Report
+from woodstar.runtime.scheduling.reuse import Post
+from woodstar.runtime.scheduling.scheduler import Scheduler
+from woodstar.runtime.scheduling.step import StepOutput, StepPlan
+from woodstar.traces.errors import WoodstarError
+
+BURST_S = 0.05  # quick tokens go out a few at a time, since each delivery competes for the GIL
+PROGRESS_INTERVAL_S = 0.5
+
+
+class Stop(NamedTuple):
+    """Cancel all requests, wait for their saves, and close everything."""
+
+
+class Runner(Protocol):
+    def run(self, plan: StepPlan, go_on: Callable[[float], bool]) -> StepOutput: ...
+
+
+class Loaded(Protocol):
+    """What the thread needs of all that was loaded."""
+
+    @property
+    def scheduler(self) -> Scheduler: ...
+    @property
+    def runner(self) -> Runner: ...
+
+
+Message: TypeAlias = Command | Stop | Callable[[], object]
+Reports: TypeAlias = list[tuple[int, Report]]
+L = TypeVar("L", bound=Loaded)
+T = TypeVar("T")
+
+
+class ComputeThread(Generic[L]):
+    def __init__(
+        self, load: Callable[[ExitStack, Post], L], send: Callable[[Reports], object]
+    ) -> None:
+        """`load` puts what must be closed on the stack. It and `send` run on the new thread."""
+        self.loaded: Future[L] = Future()
+        self.stopped: Future[None] = Future()  # done once everything is closed
+        self._send = send
+        self._inbox: SimpleQueue[list[Message]] = SimpleQueue()  # finalisers may put, too
+        self._unread: deque[Message] = deque()  # taken from the inbox in the middle of a step
+        self._stopping = False
+        self._sent_at = self._progress_at = 0.0
+        Thread(target=self._main, args=(load,), name="woodstar-compute", daemon=True).start()
+
+    def post(self, *messages: Message) -> None:
+        """Safe in any thread. Messages that are posted together are read together."""
+        self._inbox.put(list(messages))
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Have the thread do `work` between two steps, and wait for that."""
+        done: Future[T] = Future()
+        self.post(lambda: _resolve(done, work))
+        wait(list[Future[Any]]([done, self.stopped]), return_when=FIRST_COMPLETED)
+        if not done.done():
+            raise WoodstarError("the engine is closed")
+        return done.result()
+
+    def _main(self, load: Callable[[ExitStack, Post], L]) -> None:
+        def stop_at_exit() -> None:
+            self.post(Stop())
+            wait([self.stopped])
+
+        def live() -> None:
+            with ExitStack() as stack:
+                atexit.register(stop_at_exit)
+                stack.callback(atexit.unregister, stop_at_exit)
+                _resolve(self.loaded, lambda: load(stack, self.post))
+                if not self.loaded.exception():
+                    self._serve(self.loaded.result())
+
+        _resolve(self.stopped, live)
+
+    def _serve(self, loaded: L) -> None:
+        scheduler, runner = loaded.scheduler, loaded.runner
+        began = 0.0
+        while scheduler.groups or not self._stopping:
+            previous, began = began, perf_counter()
+            self._progress_at = began
+            self._read_inbox(scheduler)
+            if plan := scheduler.schedule():
+                if not self._reports_can_wait(scheduler, plan, began + (began - previous)):
+                    self._send_reports(scheduler)
+                output = runner.run(plan, partial(self._between_layers, scheduler, plan))
+                scheduler.commit(plan, output)
+                del output  # or a block of logits would outlive its step
+            elif scheduler.reports:
+                self._send_reports(scheduler)
+            elif scheduler.groups or not self._stopping:
+                scheduler.rest()
+                self._unread += self._inbox.get()
+        self._send_reports(scheduler)
+
+    def _read_inbox(self, scheduler: Scheduler) -> None:
+        while not self._inbox.empty():
+            self._unread += self._inbox.get()
+        while self._unread:
+            self._handle(scheduler, self._unread.popleft())
+
+    def _handle(self, scheduler: Scheduler, message: Message) -> None:
+        if isinstance(message, Stop):
+            self._stopping = True
+            for request in scheduler.groups:
+                scheduler.handle(Cancel(request))
+        elif callable(message):
+            message()
+        else:
+            scheduler.handle(message)
+
+    def _between_layers(self, scheduler: Scheduler, plan: StepPlan, share: float) -> bool:
+        """Heed cancels, and tell of a long step's progress. Returns whether the step goes on."""
+        while not self._inbox.empty():
+            self._unread += (messages := self._inbox.get())
+            if urgent := [message for message in messages if isinstance(message, Cancel | Stop)]:
+                for message in urgent:
+                    self._handle(scheduler, message)
+                if not scheduler.worth_finishing(plan):
+                    return False
+        if (now := perf_counter()) > self._progress_at + PROGRESS_INTERVAL_S:
+            self._progress_at = now
+            scheduler.report_progress(plan, share)
+            self._send_reports(scheduler)
+        return True
+
+    def _reports_can_wait(self, scheduler: Scheduler, plan: StepPlan, step_ends: float) -> bool:
+        """Whether they are only tokens, and the coming step should end within their burst."""
+        return (
+            step_ends < self._sent_at + BURST_S
+            and all(chunk.phase == "decode" for chunk in plan)
+            and all(isinstance(report, Token) for _, report in scheduler.reports)
+        )
+
+    def _send_reports(self, scheduler: Scheduler) -> None:
+        if scheduler.reports:
+            reports, scheduler.reports, self._sent_at = scheduler.reports, [], perf_counter()
+            self._send(reports)
+
+
+def _resolve(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)

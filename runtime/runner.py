@@ -1,0 +1,80 @@
+"""Runs a step's plan through the model, as one ragged batch. It knows no request or sequence."""
+
+from collections.abc import Callable
+from itertools import accumulate, count, pairwise
+
+import numpy as np
+
+from woodstar.kv.keys import token_of
+from woodstar.kv.pool import PagePool
+from woodstar.pager.pager import Pager
+from woodstar.runtime.audio.frames import Frame
+from woodstar.runtime.backends.base import Floats, Placement
+from woodstar.runtime.models import Batch, Model
+from woodstar.runtime.scheduling.step import StepOutput, StepPlan
+from woodstar.traces.events import Span
+
+
+class _GivenUp(Exception):
+    pass
+
+
+class Runner:
+    def __init__(self, model: Model, pager: Pager, pool: PagePool, layers: int) -> None:
+        self._model, self._pager, self._pool, self._layers = model, pager, pool, layers
+
+    def run(self, plan: StepPlan, go_on: Callable[[float], bool]) -> StepOutput:
+        """`go_on` is asked before each layer, with the share done. A failure is in the output."""
+        layers = count()
+
+        def between_layers() -> None:
+            if not go_on(next(layers) / self._layers):
+                raise _GivenUp
+
+        try:
+            batch = self._batch(plan, between_layers)
+            self._pager.begin_step([Span(c.request, c.phase, len(c.keys)) for c in plan])
+            try:
+                logits = self._model.forward(batch)
+            finally:
+                self._pager.end_step()
+        except _GivenUp:
+            return StepOutput.nothing(plan)
+        except Exception as error:
+            return StepOutput.nothing(plan, error)
+        ends = accumulate((chunk.wanted for chunk in plan), initial=0)
+        return StepOutput([len(c.keys) for c in plan], [logits[a:b] for a, b in pairwise(ends)])
+
+    def _batch(self, plan: StepPlan, between_layers: Callable[[], None]) -> Batch:
+        ids: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        wanted: list[int] = []
+        embeddings: dict[int, Floats] = {}
+        frames: dict[int, bytes] = {}
+        snapshots, pool = {}, self._pool
+        tables = np.zeros((len(plan), max(len(chunk.pages) for chunk in plan)), np.int32)
+        for sequence, chunk in enumerate(plan):
+            first, span = len(ids), range(chunk.start, chunk.start + len(chunk.keys))
+            if given := chunk.embeddings:
+                embeddings |= {row: given[at] for row, at in enumerate(span, first) if at in given}
+            frames |= {r: k.codes for r, k in enumerate(chunk.keys, first) if isinstance(k, Frame)}
+            for length, slot in chunk.snapshots.items():
+                snapshots[first + length - chunk.start] = pool.carried(slot)
+            ids += map(token_of, chunk.keys)
+            positions += span
+            sequences += [sequence] * len(span)
+            wanted += range(len(ids) - chunk.wanted, len(ids))
+            tables[sequence, : len(chunk.pages)] = chunk.pages
+        placement = Placement(np.array(positions, np.int32), np.array(sequences, np.int32), tables)
+        return Batch(
+            ids=np.array(ids, np.int32),
+            placement=placement,
+            pages=pool.array,
+            wanted=np.array(wanted, np.int32),
+            embeddings=embeddings,
+            frames=frames,
+            carried=[pool.carried(chunk.slot) for chunk in plan],
+            snapshots=snapshots,
+            checkpoint=between_layers,
+        )

@@ -1,0 +1,44 @@
+"""What the scheduler and the runner say to each other. It is all plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.traces.events import Phase
+
+Floats: TypeAlias = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next positions of one sequence: one in decode, and many in prefill."""
+
+    request: int
+    sample: int
+    phase: Phase
+    start: int  # the position of the first key
+    keys: list[int]
+    wanted: int  # how many of the last positions give logits
+    embeddings: Mapping[int, Floats]  # by position, fed in place of the token
+    pages: list[int]  # the sequence's page table, with room for these positions
+    slot: int | None  # its carried state, which the step updates in place
+    snapshots: Mapping[int, int]  # by length, a slot to copy the carried state to on the way
+
+
+StepPlan: TypeAlias = list[Chunk]
+
+
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    """Each list has an entry for each chunk. A step that was given up accepts no row."""
+
+    accepted: list[int]  # how many of the chunk's first rows are to be kept
+    logits: list[Floats]  # [wanted, vocabulary]
+    error: Exception | None = None
+
+    @classmethod
+    def nothing(cls, plan: StepPlan, error: Exception | None = None) -> "StepOutput":
+        return cls([0] * len(plan), [np.empty((0, 0), np.float32)] * len(plan), error)
