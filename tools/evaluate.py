@@ -28,6 +28,7 @@ from woodstar.runtime.models import describe
 from woodstar.runtime.options import MIB, Options, format_size
 from woodstar.runtime.plan import plan_model
 from woodstar.runtime.text import Tokenizer
+from woodstar.runtime.text.check import check_text
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
@@ -135,7 +136,11 @@ def _checked(models: list[str], options: Options, text_bytes: int) -> tuple[Opti
         raise WoodstarError("--trace records one model, so it cannot go with --against")
     if options.context and options.context < 3:
         raise WoodstarError("a window needs a --context of at least 3")
-    outlines = [describe(open_checkpoint(name, weights=False)) for name in models]
+    checkpoints = [open_checkpoint(name, weights=False) for name in models]
+    for checkpoint in checkpoints:
+        if not checkpoint.downloaded:
+            check_text(checkpoint, options.chat_template, "text")
+    outlines = list(map(describe, checkpoints))
     if len(sizes := {outline.vocabulary for outline in outlines}) > 1:
         raise WoodstarError(
             f"{' and '.join(models)} cannot be compared: "

@@ -15,6 +15,7 @@ from woodstar.tools.json_stream import JsonStream
 from woodstar.traces.errors import WoodstarError
 
 MAX_CHARACTERS = 8 << 20
+LONGEST_TOKEN = 256  # bytes; no vocabulary has a longer one
 STDIN = Path("-")
 
 _CONTENT_KEYS = ("messages", "conversations", "conversation", "turns", "prompt", "ids")

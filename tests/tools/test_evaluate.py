@@ -12,6 +12,7 @@ from tests.support.command import at_the_smallest_budget
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import Tokenizer
 from woodstar.tools import evaluate
+from woodstar.tools.inputs import MAX_CHARACTERS
 
 TEXT = "The bees were out early, and the orchard was loud with them until the rain came.\n" * 3
 EXACT = ("--precision", "f32", "--threads", 1, "--context", 41, "--json")
@@ -101,3 +102,11 @@ def test_two_models_that_each_fill_the_budget_stay_inside_it(text, tmp_path):
     flags = ["--text", text, "--context", "160", "--threads", "1"]
     least, peak = at_the_smallest_budget("eval", model, "--against", model, *flags)
     assert peak <= least
+
+
+def test_only_the_start_of_a_long_text_is_read_for_a_few_windows(woodstar, text, tmp_path):
+    (long := tmp_path / "long.txt").write_text(TEXT * (MAX_CHARACTERS // len(TEXT) + 1))
+    common = ("eval", tiny.safetensors(), *EXACT, "--text")
+    expected = woodstar(*common, text, "--windows", 2).json
+    assert woodstar(*common, long, "--windows", 2).json == expected
+    assert "past the limit" in woodstar(*common, long).error

@@ -25,13 +25,15 @@ class Spool:
 
     def __init__(self, records: Iterable[Record], file: IO[bytes]) -> None:
         self._file, self._count, self._largest = file, 0, 0
-        self._has_follow_ups, self._unread_keys = False, list[str]()
+        self.has_text = self._has_follow_ups = False
+        self._unread_keys: list[str] = []
         for record in records:
             self._largest = max(self._largest, file.write(pickle.dumps(record)))
             if file.tell() > MOST_SPOOLED_BYTES:
                 limit = format_size(MOST_SPOOLED_BYTES)
                 raise WoodstarError(f"{record.place}: the batch is past the limit of {limit}")
             self._count += 1
+            self.has_text |= bool(record.messages)
             self._has_follow_ups |= bool(record.follow_ups)
             self._unread_keys = [*dict.fromkeys(self._unread_keys + record.unread_keys)]
             del self._unread_keys[_NAMED_KEYS:]

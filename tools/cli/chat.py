@@ -23,7 +23,7 @@ from woodstar.tools.cli.options import (
     shared,
 )
 from woodstar.tools.cli.running import open_engine, run_async
-from woodstar.tools.inputs import MAX_CHARACTERS
+from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
 
 if TYPE_CHECKING:
@@ -43,7 +43,6 @@ COMMANDS = {
     "/help": "show this",
     "/exit": "leave, as Ctrl-D does",
 }
-_LONGEST_TOKEN = 256  # bytes
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -59,7 +58,7 @@ def chat(
     """Talk with a model. With --kv, the conversation is saved and can be resumed."""
     if rebuild and not kv:
         raise WoodstarError("--rebuild needs --kv FILE")
-    options = replace(options, persist=options.persist is None)
+    options = replace(options, persist=options.persist is None, needs="chat")
     run_async(_converse, model, options, sampling, framing, kv, rebuild)
 
 
@@ -81,7 +80,7 @@ async def _converse(
         Chat.open(engine, kv, rebuild=rebuild, **framing) as conversation,
     ):
         if isinstance(keyboard, Piped):
-            keyboard.longest = min(MAX_CHARACTERS, _LONGEST_TOKEN * engine.plan.context)
+            keyboard.longest = min(MAX_CHARACTERS, LONGEST_TOKEN * engine.plan.context)
         await _Dialogue(engine, conversation, keyboard, sampling).run(kv, rebuild)
 
 

@@ -13,7 +13,7 @@ from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli.console import Meter, show, table
 from woodstar.tools.cli.options import Json, Model, count, model_options, shared
 from woodstar.tools.cli.running import open_engine, run_async
-from woodstar.tools.inputs import read_text
+from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS, read_start, read_text
 
 if TYPE_CHECKING:
     from woodstar.runtime.engine import Engine
@@ -45,11 +45,13 @@ def evaluate(
         meter.clear()  # opening has a bar of its own
         return open_engine(name, options)
 
+    needed = (windows or MAX_CHARACTERS) * (options.context or scoring.WINDOW) * LONGEST_TOKEN
+    content = read_start(text, needed) if needed < MAX_CHARACTERS else read_text(text)
     with Meter() as meter:
         work = partial(
             scoring.evaluate, against=against, windows=windows, opener=opener, progress=meter
         )
-        scores = run_async(work, model, read_text(text), options)
+        scores = run_async(work, model, content, options)
     figures, tokens = _figures(scores), scores.loss.count
     if as_json:
         errors = {f"{name}_error": error for name, (_, error) in figures.items()}

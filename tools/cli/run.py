@@ -93,6 +93,8 @@ def run(
             "which --raw and --ids leave out"
         )
 
+    # A batch may hold nothing but ids, so only its records can tell what it needs.
+    options = replace(options, needs="ids" if ids or prompts else "text" if raw else "chat")
     job = _Job(model, options, replace(sampling, n=n), framing, raw, best, as_json)
     with nullcontext() if is_stdin(prompts or prompt_file) else noting_unread_input():
         if prompts:
@@ -185,6 +187,8 @@ class _Job:
         for note in records.notes():
             notify(f"note: {note}")
         options = replace(self.options, set_aside=records.working_bytes)
+        if records.has_text:
+            options = replace(options, needs="text" if self.raw else "chat")
         async with open_engine(self.model, options) as engine:
             answered = tokens = 0
 
