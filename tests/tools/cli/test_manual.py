@@ -19,7 +19,7 @@ WOODSTAR = typer.main.get_command(app)
 def examples(page, program="woodstar"):
     """The arguments of each call of `program` in a page's shell blocks."""
     lines = "".join(places.examples(page, "sh")).replace("\\\n", "").splitlines()
-    calls = [shlex.split(line, comments=True) for line in lines]
+    calls = [shlex.split(line.partition(" < ")[0], comments=True) for line in lines]
     return [call[1:] for call in calls if call[:1] == [program]]
 
 
@@ -46,7 +46,7 @@ def test_the_examples_that_a_tiny_model_can_follow_succeed(woodstar, tmp_path, m
         if "--ram" in arguments:  # it would count all that this process holds from other tests
             del arguments[(at := arguments.index("--ram")) : at + 2]
         ran = woodstar(*arguments, *added[arguments[0]], stdin=b"Hello\n")
-        assert ran.status == 0 and ran.out, (arguments, ran.err)
+        assert ran.status == 0 and (ran.out or "--rebuild" in arguments), (arguments, ran.err)
     assert {arguments[0] for arguments in chosen} == added.keys()
 
 
