@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from woodstar.kv import files, runs, snapshot
+from woodstar.kv import companion, files, runs, snapshot
 from woodstar.kv.companion import Companion
 from woodstar.kv.header import Header
 from woodstar.kv.keys import key_of
@@ -18,6 +18,7 @@ from woodstar.kv.snapshot import Snapshot
 from woodstar.kv.store import Manifest
 from woodstar.traces.atomic import TEMPORARY
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.outputs import check_output
 
 _ID_CHARACTERS = 12
 
@@ -153,8 +154,8 @@ def verify(source: Source) -> list[str]:
 
 def export(source: Source, path: Path, *, compress: bool) -> int:
     """Write a new named conversation. Returns the positions that have rows in it."""
-    if os.path.lexists(path):
-        raise WoodstarError(f"{path} exists, and an export never overwrites")
+    for each in path, files.beside(path, companion.SUFFIX):
+        check_output(each, "an export")
     latest = sorted(source.snapshots.items())[-KEPT_SNAPSHOTS:]
     carried = {at: values for at, each in latest if (values := each.values()) is not None}
     with closing(NamedFile(path, write=True)) as file:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from woodstar.kv.header import Header
-from woodstar.kv.layout import Identity
+from woodstar.kv.identity import UNKNOWN, Identity
 
 SUFFIX = ".meta"
-UNKNOWN = ""  # as an identity's arithmetic: rows made elsewhere, or by more than one arithmetic
+UNRECORDED = "unrecorded"  # the role of a turn that stands for ids with no transcript
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """A named conversation, bound to the model that is running.
 
-Rows are loaded only into the weights that made them. A file that doesn't match is never written,
-and what was said is dropped only by an edit or an undo. Every call blocks, and one thread at a
-time makes them. After `open`, a fault of the disk is reported in the result and never raised.
+Rows are loaded only into weights that are known to have made them, and are otherwise computed
+again. A file of another model is never written, and what was said is dropped only by an edit or an
+undo. Every call blocks, and one thread at a time makes them. After `open`, a fault of the disk is
+reported in the result and never raised.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +15,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.kv.companion import UNKNOWN, Companion, Turn
+from woodstar.kv.companion import UNRECORDED, Companion, Turn
 from woodstar.kv.files import cause
 from woodstar.kv.header import Header
+from woodstar.kv.identity import UNKNOWN, Match, Origin
 from woodstar.kv.keys import common_prefix, token_of
-from woodstar.kv.layout import PAGE, Identity, Plane, StateLayout
+from woodstar.kv.layout import PAGE, Plane, StateLayout
 from woodstar.kv.named import NamedFile
 from woodstar.kv.records import gather
 from woodstar.kv.resume import Transfer, account, resume
@@ -44,9 +46,10 @@ class Conversation:
     notices: list[str]  # what to tell the user on opening
 
     def __init__(
-        self, file: NamedFile, layout: StateLayout, identity: Identity, hooks: Hooks | None
+        self, file: NamedFile, layout: StateLayout, origin: Origin, hooks: Hooks | None
     ) -> None:
-        self._file, self._layout, self._identity, self._hooks = file, layout, identity, hooks
+        self._file, self._layout, self._origin, self._hooks = file, layout, origin, hooks
+        self._arithmetic = self._rows_arithmetic = origin.current().arithmetic
         self._header = Header.for_conversation(layout)
         self.keys, self.turns, self.notices = list(self._saved.keys), list(self._saved.turns), []
         self.routes = self._saved.routes
@@ -56,24 +59,33 @@ class Conversation:
         cls,
         path: Path | str,
         layout: StateLayout,
-        identity: Identity,
+        origin: Origin,
         *,
         context: int,
         recompute: Recompute | None = None,
         rebuild: bool = False,
+        trust_rows: bool = False,
         hooks: Hooks | None = None,
     ) -> Self:
-        """Lock the file, or begin it. With `rebuild` only its transcript is used."""
+        """Lock the file, or begin it. With `rebuild` only its transcript is used.
+
+        With `trust_rows` the caller vouches for rows whose weights are in doubt.
+        """
         file = NamedFile(Path(path), write=True, rebuild=rebuild)
-        conversation = cls(file, layout, identity, hooks)
         try:
+            conversation = cls(file, layout, origin, hooks)
             if rebuild:
                 conversation._forget_rows()
             elif conversation.keys or file.found.adopted:
-                conversation._admit(context, recompute)
+                conversation._admit(context, recompute, trust_rows)
         except BaseException:
             file.close()
             raise
+        if file.set_aside:
+            conversation.notices.append(
+                f"{path} is missing, so this is a new conversation; "
+                f"the old transcript is kept in {file.set_aside}"
+            )
         if file.unwritable:
             conversation.notices.append(f"{path} will not be saved: {cause(file.unwritable)}")
         return conversation
@@ -99,7 +111,7 @@ class Conversation:
     @property
     def exact(self) -> bool:
         """Whether its rows are, bit for bit, those that this process would compute."""
-        return not self.rows or self._saved.identity == self._identity
+        return not self.rows or self._rows_arithmetic == self._arithmetic
 
     def lookup(self, keys: Sequence[int] | None = None) -> int:
         """The length that `load` would reach if nothing is damaged."""
@@ -154,73 +166,95 @@ class Conversation:
     def _commit(self, keys: list[int], turns: list[Turn], state: State, request: int) -> Transfer:
         began, saved = perf_counter(), self._saved
         kept = common_prefix(saved.keys[: self.rows], keys)
-        header, identity = (
-            (saved.header, saved.identity) if kept else (self._header, self._identity)
-        )
+        header = saved.header if kept else self._header
         state.snapshot()
         end, slots = common_prefix(state.keys, keys), state.pool.slots.array
         carried = {at: slots[slot] for at, slot in state.snapshots.items() if at <= end}
-        if (end > kept or carried) and not (state.exact and identity == self._identity):
-            identity = replace(self._identity, arithmetic=UNKNOWN)
+        arithmetic = self._rows_arithmetic if kept else self._arithmetic
+        if (end > kept or carried) and not (state.exact and arithmetic == self._arithmetic):
+            arithmetic = UNKNOWN
+        self._rows_arithmetic = arithmetic
+        identity = replace(self._origin.current(), arithmetic=arithmetic)
         snapshots = {at: checksum for at, checksum in saved.snapshots.items() if at <= kept}
         checksums = saved.checksums[:kept]
         new = Companion(header, identity, keys, turns, checksums, snapshots, self.routes)
         self.keys, self.turns = keys.copy(), turns.copy()
         try:
             written = self._file.commit(new, gather(state, kept, end, header), carried)
-            done = Transfer(self.rows - kept, written)
+            done = Transfer(max(self.rows - kept, 0), written)
         except OSError as error:
             done = Transfer(problem=f"{self.path} could not be saved: {cause(error)}")
         return account(self._hooks, KvSave, request, done, began)
 
     def _forget_rows(self) -> None:
         found, header = self._file.found, self._saved.header
-        if found.adopted and not self.turns and header.vocabulary != self._layout.vocabulary:
+        told = self.turns and not self.turns[0].start
+        told = told and all(turn.message["role"] != UNRECORDED for turn in self.turns)
+        if (
+            (self.keys or found.adopted)
+            and not told
+            and header.vocabulary != self._layout.vocabulary
+        ):
             raise WoodstarError(
-                f"{self.path} was left untouched: it has no transcript, and its ids are from "
+                f"{self.path} was left untouched: it has ids with no transcript, and they are from "
                 f"another vocabulary ({header.vocabulary}, not {self._layout.vocabulary})"
             )
         found.rows = 0
 
-    def _admit(self, context: int, recompute: Recompute | None) -> None:
+    def _admit(self, context: int, recompute: Recompute | None, trust_rows: bool) -> None:
+        """Refuse the file, or settle which of its rows are used."""
         found, saved = self._file.found, self._saved
-        if refusal := self._refusal(context, recompute):
+        own = found.before or saved  # It speaks only for the rows that it has checksums of.
+        match = self._origin.compare(own.identity, self._file.saved_ns)
+        foreign = saved.identity.weights == UNKNOWN
+        # Without its snapshots, no row of a model with carried state is of any use.
+        check = recompute if foreign and self.rows and not self._layout.carried else None
+        if refusal := self._refusal(context, match, check):
             raise WoodstarError(f"{self.path} was left untouched: {refusal}")
-        identity = replace(self._identity, arithmetic=saved.identity.arithmetic)
-        found.companion = replace(saved, identity=identity)
+
+        known = 0 if match is Match.UNSURE else min(self.rows, len(own.checksums))
+        trusted = trust_rows and known < self.rows and (check or not foreign)
+        if trusted or match is not Match.EXACT:
+            self._rows_arithmetic = UNKNOWN if trusted else own.identity.arithmetic
+        on_file = self.rows
+        if known < on_file and not trusted:
+            found.rows = known
+            self.notices.append(
+                f"{self.path} has {on_file - known} rows that are not known to come from these "
+                "weights, so they are computed again"
+            )
         if not self.exact:
-            origin = "by another program" if found.adopted else "with other arithmetic"
+            origin = "by another program" if trusted and found.adopted else "with other arithmetic"
             self.notices.append(
                 f"{self.path} was computed {origin}: answers will be close to those of a cold run "
                 "but not bit-exact; --rebuild makes them so"
             )
-        if found.adopted and found.rows < found.counted:
-            self.notices.append(f"{self.path} is damaged after {found.rows} of {found.counted} ids")
-        elif found.rows < len(saved.checksums):
+        if found.adopted and on_file < found.counted:
+            self.notices.append(f"{self.path} is damaged after {on_file} of {found.counted} ids")
+        elif on_file < len(saved.checksums):
             self.notices.append(
-                f"{self.path} has rows for {found.rows} of {len(saved.keys)} ids; "
+                f"{self.path} has rows for {on_file} of {len(saved.keys)} ids; "
                 "the rest is recomputed"
             )
 
-    def _refusal(self, context: int, recompute: Recompute | None) -> str | None:
+    def _refusal(self, context: int, match: Match, check: Recompute | None) -> str | None:
         saved, remedy = self._saved, "; --rebuild computes it again with this model"
         if not saved.header.same_shape(self._header):
             return f"it is {saved.header}, and this model needs {self._header}{remedy}"
-        if saved.identity.weights not in (UNKNOWN, self._identity.weights):
+        if match is Match.OTHER:
             return f"it was saved with other weights ({saved.identity.model or 'unnamed'}){remedy}"
         if len(self.keys) > context:
             return f"it holds {len(self.keys)} ids and the context is {context}; raise --context"
         if max(map(token_of, self.keys), default=0) >= self._layout.vocabulary:
             return "it holds ids that are not in this model's vocabulary"
-        found = self._file.found
-        if (found.adopted or saved.identity.weights == UNKNOWN) and (self.keys or found.counted):
-            if recompute is None or not self.rows:
-                return f"nothing says which weights it was saved with{remedy}"
-            if not self._first_layer_agrees(recompute):
-                return f"its first layer is not what this model computes from its ids{remedy}"
+        if self._file.found.counted and not self.keys:
+            return "its first record is damaged, and it has no companion to go on from"
+        if check and not self._first_layer_agrees(check):
+            return f"its first layer is not what this model computes from its ids{remedy}"
         return None
 
     def _first_layer_agrees(self, recompute: Recompute) -> bool:
+        """This tells an unrelated model, whose ids may mean other words. A fine-tune may pass."""
         spread = np.linspace(0, self.rows - 1, _CHECKED_POSITIONS)
         positions = np.unique(spread.astype(np.int32))
         records = self._file.records(self._saved)

@@ -5,7 +5,7 @@ import json
 import os
 import stat
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import fields
 from functools import cache
 from io import FileIO
@@ -82,13 +82,19 @@ def read_sealed(file: FileIO, length: int | None = None) -> bytes:
 
 
 def unseal(data: bytes, kind: type[T]) -> T | None:
+    try:
+        return cast(T, _validator(cast(Any, kind))(sealed_json(data)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def sealed_json(data: bytes) -> Any:
+    """The first whole copy, unvalidated; None if there is none."""
     for line in (data.partition(b"\n")[0], data[len(data) // 2 : -1]):
         checksum, _, text = line.partition(b" ")
         if checksum == xxh3_64_hexdigest(text).encode():
-            try:
-                return cast(T, _validator(cast(Any, kind))(json.loads(text)))
-            except (ValueError, RecursionError):
-                return None
+            with suppress(ValueError, RecursionError):
+                return json.loads(text)
     return None
 
 

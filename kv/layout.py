@@ -4,7 +4,7 @@ A page holds PAGE positions of every plane, as [plane][head][position][width], s
 reads one head's rows in one run.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal
@@ -68,15 +68,6 @@ class StateLayout:
     def carried_pages(self) -> int:
         """What one copy of the carried state counts for in a pool, in pages."""
         return -(-4 * self.carried_elements // self.page_bytes)
-
-
-@dataclass(frozen=True, slots=True)
-class Identity:
-    """What decides the bits of a state, besides its layout and what was fed."""
-
-    weights: str
-    arithmetic: str
-    model: str = field(default="", compare=False)  # a name to show to people
 
 
 def pages_for(positions: int) -> int:

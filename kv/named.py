@@ -5,6 +5,7 @@ that the companion gives it. A commit orders its writes so that a kill at any po
 transcript or the new one, and a record count that is true for a reader who has no companion.
 """
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from glob import escape
 from io import FileIO
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,6 +30,7 @@ from woodstar.kv.survey import Survey, survey
 from woodstar.traces.errors import WoodstarError
 
 KEPT_SNAPSHOTS = 4  # the ends of two prompts and two answers: /retry and one /undo stay warm
+_FULL = errno.ENOSPC, errno.EDQUOT
 
 
 class NamedFile:
@@ -38,6 +41,8 @@ class NamedFile:
         self.created = False
         self.unwritable: OSError | None = None
         self.found = Survey()
+        self.saved_ns = 0  # when the companion was written
+        self.set_aside: Path | None = None  # where the companion of a removed file went
         self.compressed = False
         self._outer: FileIO | None = None  # the file at `path`, which holds the lock
         self._plain: FileIO | None = None  # the same, or its decompressed copy
@@ -108,7 +113,8 @@ class NamedFile:
         except OSError as error:
             failure = error
             records.file.truncate(records.offset(kept))
-        written += self._write_companion(new)
+        new, companion_bytes = self._fit_companion(records, new)
+        written += companion_bytes
         self._set_count(records, len(new.checksums))
         if self.compressed:
             written = self._repack(records.file, new)
@@ -150,13 +156,16 @@ class NamedFile:
             self.compress()
             assert self._plain
             sealed = packed.unpack(self._outer, self._plain, self.path.parent)
+            self.saved_ns = os.fstat(self._outer.fileno()).st_mtime_ns
         else:
             self._plain = self._outer
             with suppress(FileNotFoundError):
                 if self.created and not rebuild:  # whoever removed the rows wants a new start
-                    meta.replace(files.beside(meta, ".old"))
+                    names = (files.beside(meta, f".old.{n}" if n > 1 else ".old") for n in count(1))
+                    self.set_aside = meta.rename(next(filterfalse(os.path.lexists, names)))
                 with files.open_plain(meta) as file:
                     sealed = files.read_sealed(file)
+                    self.saved_ns = os.fstat(file.fileno()).st_mtime_ns
         self.found = survey(self._plain, sealed, rebuild)
 
     @staticmethod
@@ -175,6 +184,21 @@ class NamedFile:
                 file.write(sealed)
         self.found.companion, self.found.adopted = new, False
         return len(sealed)
+
+    def _fit_companion(self, records: RecordFile, new: Companion) -> tuple[Companion, int]:
+        """On a full disk rows give up their room, since they can be computed again."""
+        while True:
+            try:
+                return new, self._write_companion(new)
+            except OSError as error:
+                if error.errno not in _FULL or not new.checksums or self.found.adopted:
+                    raise
+            kept = self.found.rows  # The rows of this save go first, then half of the rest.
+            rows = self.found.rows = kept if len(new.checksums) > kept else kept // 2
+            snapshots = {at: each for at, each in new.snapshots.items() if at <= rows}
+            new = replace(new, checksums=new.checksums[:rows], snapshots=snapshots)
+            self._set_count(records, rows)
+            self._remove_snapshots(keep=snapshots.values())
 
     def _repack(self, plain: BinaryIO, new: Companion) -> int:
         """Replace the file at `path` with one that is locked before it gets the name."""

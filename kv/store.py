@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from operator import itemgetter
 from pathlib import Path
 from time import perf_counter, time_ns
 from typing import Literal
@@ -20,8 +21,9 @@ from numpy.typing import NDArray
 
 from woodstar.kv import files
 from woodstar.kv.header import RUN, Header
+from woodstar.kv.identity import UNKNOWN, Identity, Match, Origin
 from woodstar.kv.keys import common_prefix, untainted
-from woodstar.kv.layout import Identity, StateLayout
+from woodstar.kv.layout import StateLayout
 from woodstar.kv.records import gather
 from woodstar.kv.resume import Transfer, account, resume
 from woodstar.kv.runs import DIGEST_BYTES, LONGEST, Names, Run, digest_of
@@ -61,25 +63,30 @@ class Store:
         self,
         folder: Path | str,
         layout: StateLayout,
-        identity: Identity,
+        origin: Origin,
         capacity: int,
         hooks: Hooks | None = None,
     ) -> None:
         self.folder, self._layout, self._capacity = Path(folder), layout, capacity
         self._hooks, self._shelf = hooks, Shelf(self.folder)
         self._header = Header.native(layout, RUN)
-        self._manifest = files.seal(Manifest(identity, layout))
-        named = repr((identity.weights, identity.arithmetic, self._header.pack(0))).encode()
-        self._space = self.folder / blake2b(named, digest_size=DIGEST_BYTES).hexdigest()
+        self._origin, self._identity = origin, origin.current()
+        self._manifest = files.seal(Manifest(self._identity, layout))
+        named = repr((self._identity.weights, self._identity.arithmetic, self._header.pack(0)))
+        own = self.folder / blake2b(named.encode(), digest_size=DIGEST_BYTES).hexdigest()
+        # These weights may have gone by other names. All such spaces are read, and one is written.
+        spaces = [space for space in self._shelf.spaces() if space == own or self._is_ours(space)]
+        self._spaces = sorted(spaces, key=lambda space: space != own) or [own]
+        self._space = self._spaces[0]
 
     def lookup(self, keys: Sequence[int]) -> int:
         """The longest saved prefix of a prompt that leaves a position to feed. Reads no rows."""
-        return self._longest(self._names(keys[:-1]))
+        return self._best(keys[:-1])[0]
 
     def restore(self, state: State, keys: Sequence[int], request: int = NO_REQUEST) -> Transfer:
         """Extend a state that holds a prefix of the prompt to the length that `lookup` gives."""
-        began, names, start = perf_counter(), self._names(keys[:-1]), len(state)
-        length = self._longest(names)
+        began, start = perf_counter(), len(state)
+        length, names = self._best(keys[:-1])
         if length <= start or common_prefix(state.keys, keys) < start:
             return Transfer()
         visit = _Pass()
@@ -100,12 +107,18 @@ class Store:
 
     def save(self, state: State, request: int = NO_REQUEST) -> Transfer:
         """Write what the store lacks of a state that nobody changes meanwhile, such as a fork."""
-        began, length = perf_counter(), state.shareable
+        began, length, identity = perf_counter(), state.shareable, self._origin.current()
+        if identity.weights == UNKNOWN:
+            return Transfer(
+                problem="nothing is saved, since the model's files changed while in use"
+            )
+        if identity != self._identity:
+            self._identity, self._manifest = identity, files.seal(Manifest(identity, self._layout))
         state.snapshot()
         ends = [end for end in state.snapshots if end <= length]
         if self._layout.carried:
             length = max(ends, default=0)
-        names, visit, problem = self._names(state.keys[:length]), _Pass(), None
+        names, visit, problem = Names(self._space, state.keys[:length]), _Pass(), None
         try:
             self._save_rows(state, names, visit)
             for end in reversed(ends):
@@ -116,8 +129,18 @@ class Store:
         done = Transfer(visit.positions, visit.bytes, problem)
         return account(self._hooks, KvSave, request, done, began)
 
-    def _names(self, keys: Sequence[int]) -> Names:
-        return Names(self._space, keys[: untainted(keys)])
+    def _is_ours(self, space: Path) -> bool:
+        """It reads the JSON as it is, since importing a validator would delay every start."""
+        with suppress(OSError, TypeError, KeyError), files.open_plain(space / MANIFEST) as file:
+            theirs, ours = map(files.sealed_json, (files.read_sealed(file), self._manifest))
+            saved, saved_ns = Identity(**theirs["identity"]), os.fstat(file.fileno()).st_mtime_ns
+            same_form = all(theirs[name] == ours[name] for name in ("layout", "version"))
+            return same_form and self._origin.compare(saved, saved_ns) is Match.EXACT
+        return False
+
+    def _best(self, keys: Sequence[int]) -> tuple[int, Names]:
+        candidates = (Names(space, keys[: untainted(keys)]) for space in self._spaces)
+        return max(((self._longest(names), names) for names in candidates), key=itemgetter(0))
 
     def _longest(self, names: Names) -> int:
         length = sum(matched for _, matched in names.walk())

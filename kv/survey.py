@@ -11,10 +11,11 @@ from itertools import islice
 
 import numpy as np
 
-from woodstar.kv.companion import SUFFIX, UNKNOWN, Companion
+from woodstar.kv.companion import SUFFIX, UNRECORDED, Companion, Turn
 from woodstar.kv.files import unseal
 from woodstar.kv.header import COLIBRI, HEADER_BYTES, RUN, Header, UnknownFormat
-from woodstar.kv.keys import token_of
+from woodstar.kv.identity import UNKNOWN
+from woodstar.kv.keys import common_prefix, token_of
 from woodstar.kv.records import RecordFile, checksums
 from woodstar.traces.errors import WoodstarError
 
@@ -27,6 +28,7 @@ class Survey:
     rows: int = 0  # records that have a checksum; each is verified when it is loaded
     counted: int = 0  # records that the header claims
     adopted: bool = False  # whether some were written by another program, and only now summed
+    before: Companion | None = None  # if so, the companion as it was without them
 
 
 def survey(file: FileIO, sealed: bytes | None, rebuild: bool) -> Survey:
@@ -99,11 +101,10 @@ def _adopt(records: RecordFile, saved: Companion, count: int) -> Survey:
         sums += checksums(batch[:good])
         if good < len(batch):
             break
-    adopted = replace(
-        saved,
-        identity=replace(saved.identity, arithmetic=UNKNOWN),
-        keys=keys,
-        turns=[turn for turn in saved.turns if turn.start <= known],
-        checksums=sums,
-    )
-    return Survey(adopted, len(sums), count, adopted=True)
+    said = known + common_prefix(saved.keys[known:], keys[known:])
+    turns = [turn for turn in saved.turns if turn.start <= said]
+    if turns and len(keys) > said and turns[-1].message["role"] != UNRECORDED:
+        turns.append(Turn({"role": UNRECORDED, "content": ""}, said))
+    identity = replace(saved.identity, weights=UNKNOWN, arithmetic=UNKNOWN)
+    adopted = replace(saved, identity=identity, keys=keys, turns=turns, checksums=sums)
+    return Survey(adopted, len(sums), count, adopted=True, before=saved)

@@ -15,7 +15,7 @@ from woodstar.kv.state import State
 from woodstar.runtime.client import Client, Mailbox
 from woodstar.runtime.events import Choice
 from woodstar.runtime.generation import Generation
-from woodstar.runtime.loading import Components, identity_of
+from woodstar.runtime.loading import Components
 from woodstar.runtime.prefix import Prefix
 from woodstar.runtime.sampling import Sampling
 from woodstar.traces.events import NO_REQUEST
@@ -77,7 +77,7 @@ class Branch:
         self.file = file = Conversation.open(
             path,
             loaded.model.layout,
-            identity_of(loaded.checkpoint, loaded.backend),
+            loaded.identity,
             context=loaded.plan.context,
             recompute=lambda *rows: on_compute_thread(partial(loaded.model.first_rows, *rows)),
             rebuild=rebuild,

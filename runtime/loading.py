@@ -2,16 +2,11 @@
 
 import logging
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 
-import xxhash
-
-from woodstar.kv.layout import Identity
 from woodstar.kv.pool import PagePool
 from woodstar.kv.shelf import default_folder
 from woodstar.kv.store import Store
@@ -20,6 +15,7 @@ from woodstar.runtime import backends, models
 from woodstar.runtime.backends.base import Backend
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
+from woodstar.runtime.identity import ModelIdentity
 from woodstar.runtime.memory import Memory
 from woodstar.runtime.models.step import ExpertSource
 from woodstar.runtime.options import Options, format_size, parse_size
@@ -52,23 +48,12 @@ class Components:
     backend: Backend
     pager: Pager
     model: models.Model
+    identity: ModelIdentity
     reuse: Reuse
     memory: Memory
     scheduler: Scheduler
     runner: Runner
     load_s: float
-
-
-def identity_of(checkpoint: Checkpoint, backend: Backend) -> Identity:
-    """What saved state is keyed on."""
-    arithmetic = f"{backend.arithmetic} {version('woodstar')} {_models_digest()}"
-    return Identity(checkpoint.identity(), arithmetic, checkpoint.name)
-
-
-@cache
-def _models_digest() -> str:
-    sources = sorted(Path(models.__file__).parent.rglob("*.py"))
-    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sources)))
 
 
 def load(
@@ -132,11 +117,11 @@ def load(
     stack.callback(backend.close)
     model = architecture.load(backend, experts, progress, pager.ring)
 
+    identity = stack.enter_context(closing(ModelIdentity(checkpoint, backend, options, hooks)))
     store = None
     if options.persists:
         folder = Path(options.cache_dir or default_folder()).expanduser()
-        identity, size = identity_of(checkpoint, backend), parse_size(options.cache_size)
-        store = Store(folder, model.layout, identity, size, hooks)
+        store = Store(folder, model.layout, identity, parse_size(options.cache_size), hooks)
     reuse = Reuse(pool, store, options.reuse, plan.idle_kv_pages, post)
     stack.callback(reuse.close)
 
@@ -160,6 +145,7 @@ def load(
         backend,
         pager,
         model,
+        identity,
         reuse,
         memory,
         Scheduler(limits, memory, reuse, turn_ends, hooks.emit),

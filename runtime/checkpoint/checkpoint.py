@@ -22,11 +22,10 @@ from woodstar.pager.headers import Source
 from woodstar.pager.tensors import Tensor
 from woodstar.runtime.checkpoint.derived import remember
 from woodstar.runtime.checkpoint.files import LocalFile, read_json
+from woodstar.runtime.checkpoint.hashing import SAMPLE_BYTES, FullHash, sample_stride
 from woodstar.runtime.checkpoint.naming import WHOLE, weight_map
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
-
-SAMPLES, SAMPLE_BYTES = 10_000, 4096
 
 # Sampling defaults under transformers' names, with GGUF's name for each.
 SAMPLING_KEYS = {
@@ -48,6 +47,8 @@ class Checkpoint:
     generation: dict[str, Any]  # generation_config.json, or a GGUF's defaults under the same names
     _local: Mapping[Path, LocalFile] = field(repr=False)  # empty while the weights are on the Hub
     _header: gguf.Header | None = field(default=None, repr=False)
+    # What the file system said of `files` before any of them was read.
+    statuses: Mapping[Path, os.stat_result] = field(default_factory=dict, repr=False)
 
     @property
     def folder(self) -> Path:
@@ -91,20 +92,31 @@ class Checkpoint:
         for path in self.files:
             self._file(path).read(0, 0)
 
-    def identity(self) -> str:
-        """A hash of the config, the tensor table and samples from every tensor.
-
-        Moving, copying or splitting the files keeps it, and training changes it. An edit of a few
-        weights can fall between the samples.
-        """
+    def full_hash(self) -> str:
+        """A hash of the config and of every weight. The first call for these files reads them."""
         self.check_unchanged()
+        full = FullHash(self.tensors.values(), self.statuses)
+        for _ in full.reads():
+            pass
+        return self._with_config(full.digest.encode())
+
+    def sample_hash(self) -> str:
+        """A hash of the config, the tensor table and samples. An edit can fall between them."""
+        return self._with_config(self.sample_weights())
+
+    identity = sample_hash
+
+    def sample_weights(self) -> bytes:
+        self.check_unchanged()
+        return remember("samples-1", self.files, self._read_samples).files["digest"]
+
+    def _with_config(self, weights: bytes) -> str:
+        """Moving, copying or splitting the files changes neither part."""
         config = {key: value for key, value in self.config.items() if not key.startswith("split.")}
-        weights = remember("weights-1", self.files, self._sample_weights).files["digest"]
         return xxhash.xxh3_128_hexdigest(json.dumps(config, sort_keys=True).encode() + weights)
 
-    def _sample_weights(self) -> dict[str, bytes]:
-        total = sum(tensor.extent.length for tensor in self.tensors.values())
-        stride = max(SAMPLE_BYTES, total // SAMPLES)
+    def _read_samples(self) -> dict[str, bytes]:
+        stride = sample_stride(self.tensors.values())
         digest = xxhash.xxh3_128()
         for name, tensor in sorted(self.tensors.items()):
             digest.update(repr((name, tensor.format, tensor.shape)).encode())
@@ -147,6 +159,7 @@ def from_sources(
 ) -> Checkpoint:
     """Reads the headers, through `each`: a `map` that may run them side by side."""
     files = tuple(source.path for source in sources)
+    statuses = {path: path.stat() for path in local}
     if files[0].suffix == ".safetensors":
         folder = files[0].parent
         config = read_json(folder / "config.json")
@@ -155,13 +168,15 @@ def from_sources(
             if tensor not in tensors or tensors[tensor].extent.path.name != shard:
                 raise WoodstarError(f"{folder / shard} does not match the index: no {tensor!r}")
         generation = read_json(folder / "generation_config.json", optional=True)
-        return Checkpoint(name, "safetensors", config, tensors, files, generation, local)
+        return Checkpoint(
+            name, "safetensors", config, tensors, files, generation, local, None, statuses
+        )
 
     headers: list[gguf.Header] = list(each(gguf.read_header, sources))
     _check_split(headers)
     config, tensors = headers[0].metadata, _join(header.tensors for header in headers)
     generation = {ours: config[key] for ours, key in SAMPLING_KEYS.items() if key in config}
-    return Checkpoint(name, "gguf", config, tensors, files, generation, local, headers[0])
+    return Checkpoint(name, "gguf", config, tensors, files, generation, local, headers[0], statuses)
 
 
 def _join(shards: Iterable[list[Tensor]]) -> dict[str, Tensor]:

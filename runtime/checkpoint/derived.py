@@ -28,23 +28,51 @@ def remember(
     kind: str, origins: Iterable[Path], build: Callable[[], Mapping[str, bytes]]
 ) -> Derived:
     """The files that `build` returns, or returned before. Change `kind` when they change form."""
-    statuses = [origin.stat() for origin in origins]
+    name = entry_name(kind, (origin.stat() for origin in origins))
+    if saved := recall(name):
+        return Derived(saved, _root() / name)
+    files = build()
+    return Derived(files, keep(name, files))
+
+
+def entry_name(kind: str, statuses: Iterable[os.stat_result]) -> str:
     key = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]
-    name = f"{kind}-{xxhash.xxh3_128_hexdigest(repr(key).encode())}"
-    folder = platformdirs.user_cache_path("woodstar") / "derived" / name
+    return f"{kind}-{xxhash.xxh3_128_hexdigest(repr(key).encode())}"
+
+
+def recall(name: str) -> dict[str, bytes]:
+    """An entry's files, or none if it is missing or damaged."""
+    folder = _root() / name
     with suppress(OSError):
         whole = (path for path in folder.iterdir() if path.suffix != TEMPORARY)
         saved = {path.name: path.read_bytes() for path in whole}
         if saved.pop("checksum", None) == _checksum(saved):
             with suppress(OSError):
                 os.utime(folder)
-            return Derived(saved, folder)
-    files = build()
-    try:
-        _save(folder, {**files, "checksum": _checksum(files)})
-    except OSError:
-        return Derived(files, None)
-    return Derived(files, folder)
+            return saved
+    return {}
+
+
+def keep(name: str, files: Mapping[str, bytes]) -> Path | None:
+    """Returns the entry's folder, or None if it could not be saved."""
+    with suppress(OSError):
+        _save(_root() / name, {**files, "checksum": _checksum(files)})
+        return _root() / name
+    return None
+
+
+def holding(kind: str, files: Mapping[str, bytes], made_by_ns: int) -> list[str]:
+    """The names of the entries of a kind that held exactly these files by that time."""
+    names = []
+    for path in _root().glob(f"{kind}-*/checksum"):
+        with suppress(OSError):
+            if path.stat().st_mtime_ns <= made_by_ns and path.read_bytes() == _checksum(files):
+                names.append(path.parent.name)
+    return names
+
+
+def _root() -> Path:
+    return platformdirs.user_cache_path("woodstar") / "derived"
 
 
 def _checksum(files: Mapping[str, bytes]) -> bytes:

@@ -8,9 +8,23 @@ import numpy as np
 
 from woodstar.kv.companion import Turn
 from woodstar.kv.conversation import Conversation
-from woodstar.kv.layout import PAGE, Carried, Identity, Plane, StateLayout
+from woodstar.kv.identity import UNKNOWN, Identity, Match
+from woodstar.kv.layout import PAGE, Carried, Plane, StateLayout
 from woodstar.kv.pool import PagePool
 from woodstar.kv.state import State
+
+
+class OneName(Identity):
+    """The origin of a model whose weights always go by the same name."""
+
+    def current(self):
+        return Identity(self.weights, self.arithmetic, self.model)
+
+    def compare(self, saved, saved_ns):
+        if saved.weights != self.weights:
+            return Match.UNSURE if saved.weights == UNKNOWN else Match.OTHER
+        return Match.EXACT if saved.arithmetic == self.arithmetic else Match.CLOSE
+
 
 VOCABULARY = 1000
 GQA = StateLayout(
@@ -32,7 +46,7 @@ RECURRENT = StateLayout(
     VOCABULARY,
 )
 LAYOUTS = {"gqa": GQA, "mla": MLA, "recurrent": RECURRENT}
-IDENTITY = Identity("weights-1", "arithmetic-1", "toy")
+IDENTITY = OneName("weights-1", "arithmetic-1", "toy")
 _PRIME = 2**31 - 1
 
 

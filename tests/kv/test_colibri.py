@@ -43,7 +43,8 @@ def next_token(model, state, ids):
 
 def load(path, model):
     state = empty(model.layout)
-    with open_conversation(path, model.layout, recompute=model.first_rows) as conversation:
+    options = {"recompute": model.first_rows, "trust_rows": True}
+    with open_conversation(path, model.layout, **options) as conversation:
         conversation.load(state)
     return state
 

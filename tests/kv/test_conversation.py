@@ -1,3 +1,4 @@
+import errno
 import os
 import stat
 import struct
@@ -25,10 +26,13 @@ from tests.kv.support import (
     turns_at,
     write_conversation,
 )
+from woodstar.kv import catalog, files
+from woodstar.kv.companion import Turn
 from woodstar.kv.keys import content_key, tainted_key
 from woodstar.traces.errors import WoodstarError
 
 KEYS = ids(80)
+TRUSTED = {"recompute": first_rows(MLA, KEYS), "trust_rows": True}
 
 
 def colikv1(keys, count=None, magic=b"COLIKV1\0"):
@@ -162,11 +166,36 @@ def test_other_arithmetic_opens_as_not_bit_exact_until_it_is_rebuilt(path, writt
 
 
 @pytest.mark.parametrize("pack", [bytes, zstandard.compress])
-def test_a_foreign_file_opens_after_the_check_stays_private_and_grows(path, pack):
-    path.write_bytes(pack(colikv1(KEYS[:70], count=50) + b"torn"))
-    assert_refused(path, MLA, "nothing says which weights")
+def test_a_foreign_file_keeps_its_ids_and_has_its_rows_computed_again(path, pack):
+    """A fine-tune with the same first layer would pass the check."""
+    path.write_bytes(pack(colikv1(KEYS[:50])))
+    before = contents(path.parent)
     assert_refused(path, MLA, "first layer is not", recompute=first_rows(MLA, ids(80, 1)))
     with open_conversation(path, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
+        assert (conversation.keys, len(loaded(conversation, MLA))) == (KEYS[:50], 0)
+        assert "50 rows that are not known to come from these weights" in conversation.notices[0]
+        assert contents(path.parent) == before
+        assert conversation.save(computed(MLA, KEYS), turns_at(50)).positions == 80
+    with open_conversation(path, MLA) as conversation:
+        assert (loaded(conversation, MLA).shareable, conversation.notices) == (80, [])
+
+
+def test_a_file_without_its_companion_opens_whatever_its_first_layer_stores(path, layout):
+    write_conversation(path, layout, KEYS, [30, 80])
+    path.with_name(f"{path.name}.meta").unlink()
+    recompute = (lambda *_: {}) if layout.carried else first_rows(layout, KEYS)
+    with open_conversation(path, layout, recompute=recompute, trust_rows=True) as conversation:
+        assert conversation.keys == KEYS
+        assert len(loaded(conversation, layout)) == (0 if layout.carried else 80)
+
+
+@pytest.mark.parametrize("pack", [bytes, zstandard.compress])
+def test_a_trusted_foreign_file_opens_after_the_check_stays_private_and_grows(path, pack):
+    path.write_bytes(pack(colikv1(KEYS[:70], count=50) + b"torn"))
+    with open_conversation(path, MLA, trust_rows=True) as unchecked:
+        assert len(loaded(unchecked, MLA)) == 0
+    assert_refused(path, MLA, "first layer is not", recompute=first_rows(MLA, ids(80, 1)))
+    with open_conversation(path, MLA, **TRUSTED) as conversation:
         state = loaded(conversation, MLA)
         assert (len(state), state.shareable) == (50, 0)
         assert "another program" in conversation.notices[0]
@@ -178,7 +207,7 @@ def test_a_foreign_file_opens_after_the_check_stays_private_and_grows(path, pack
 
 def test_a_short_foreign_file_keeps_its_whole_records(path):
     path.write_bytes(colikv1(KEYS)[:-1])
-    with open_conversation(path, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
+    with open_conversation(path, MLA, **TRUSTED) as conversation:
         assert len(loaded(conversation, MLA)) == 79
         assert "damaged after 79 of 80" in conversation.notices[-1]
 
@@ -187,9 +216,40 @@ def test_turns_that_colibri_added_to_our_file_are_kept(path):
     write_conversation(path, MLA, KEYS, [30, 50])
     path.write_bytes(colikv1(KEYS))
     assert_refused(path, MLA, "first layer", recompute=first_rows(MLA, [*KEYS[:50], *ids(30, 1)]))
-    with open_conversation(path, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
+    turns = [*turns_at(0, 30), Turn({"role": "unrecorded", "content": ""}, 50)]
+    with open_conversation(path, MLA, **TRUSTED) as conversation:
         assert loaded(conversation, MLA).keys == KEYS
-        assert (conversation.turns, conversation.exact) == (turns_at(0, 30), False)
+        assert (conversation.turns, conversation.exact) == (turns, False)
+    with catalog.find(str(path), path.parent) as source:
+        catalog.export(source, path.with_name("export"), compress=False)
+    for name, ours in (path, 50), (path.with_name("export"), 0):
+        with open_conversation(name, MLA, recompute=first_rows(MLA, KEYS)) as conversation:
+            assert (conversation.keys, conversation.turns) == (KEYS, turns)
+            assert loaded(conversation, MLA).shareable == conversation.rows == ours
+
+
+def test_ids_with_no_transcript_are_not_rebuilt_under_another_vocabulary(path):
+    with open_conversation(path, GQA) as conversation:
+        conversation.save(computed(GQA, KEYS), turns_at(50))
+    assert_refused(path, replace(GQA, vocabulary=2000), "another vocabulary", rebuild=True)
+
+
+@pytest.mark.parametrize(("room", "rows"), [(79, 60), (59, 30), (0, 0)])
+def test_on_a_full_disk_rows_make_room_for_the_transcript(path, monkeypatch, room, rows):
+    write_conversation(path, MLA, KEYS, [60])
+    replacing = files.replacing
+
+    def full(*arguments, **options):
+        if path.stat().st_size > len(colikv1(KEYS[:room])):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replacing(*arguments, **options)
+
+    monkeypatch.setattr(files, "replacing", full)
+    with open_conversation(path, MLA) as conversation:
+        assert conversation.save(computed(MLA, KEYS), turns_at(0, 60)).problem is None
+    with open_conversation(path, MLA) as conversation:
+        assert (conversation.keys, conversation.turns) == (KEYS, turns_at(0, 60))
+        assert len(loaded(conversation, MLA)) == rows
 
 
 @pytest.mark.parametrize("length", [40, 80, 100])
@@ -224,11 +284,25 @@ def test_a_second_process_is_refused_until_the_first_closes(path):
     assert contents(path.parent) == {}
 
 
-def test_removing_the_file_starts_a_new_conversation(path):
+def test_removing_the_file_starts_a_new_conversation_and_keeps_each_old_transcript(path):
+    kept = {}
+    for length, suffix in (80, ".old"), (70, ".old.2"), (60, ".old.3"):
+        write_conversation(path, GQA, KEYS, [length])
+        path.unlink()
+        aside = path.with_name(f"{path.name}.meta{suffix}")
+        kept[aside] = path.with_name(f"{path.name}.meta").read_bytes()
+        with open_conversation(path, GQA) as conversation:
+            assert (conversation.keys, conversation.turns) == ([], [])
+            assert conversation.notices[0].endswith(f"the old transcript is kept in {aside}")
+    assert contents(path.parent) == kept
+
+
+def test_an_export_leaves_another_conversations_companion_alone(path):
     write_conversation(path, GQA, KEYS, [80])
-    path.unlink()
-    with open_conversation(path, GQA) as conversation:
-        assert (conversation.keys, conversation.turns) == ([], [])
+    path.with_name("out.meta").write_text("a transcript")
+    refused = pytest.raises(WoodstarError, match=r"out\.meta exists already")
+    with catalog.find(str(path), path.parent) as source, refused:
+        catalog.export(source, path.with_name("out"), compress=False)
 
 
 @pytest.mark.parametrize("suffix", ["", ".meta", ".meta.tmp"])

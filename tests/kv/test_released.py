@@ -1,7 +1,12 @@
-"""Files that a release wrote must open in every later one. Never rewrite those in `released/`."""
+"""Files that a release wrote must open in every later one. Never rewrite those in `released/`.
+
+`released/engine` holds a model with random weights, and what an engine of 0.1.0 saved with it.
+"""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +16,7 @@ from tests.kv.support import (
     RECURRENT,
     computed,
     contents,
+    empty,
     loaded,
     open_conversation,
     restored,
@@ -20,6 +26,11 @@ from tests.kv.support import (
 from woodstar.kv import catalog
 from woodstar.kv.keys import content_key
 from woodstar.kv.store import Store
+from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.identity import ARITHMETIC_VERSION, ModelIdentity
+from woodstar.runtime.models import describe
+from woodstar.runtime.options import Options
+from woodstar.traces.hooks import Hooks
 
 RELEASED = Path(__file__).parent / "released"
 KEYS = [5, 999, content_key(7, b"a clip"), 0, 42]
@@ -54,6 +65,35 @@ def test_a_released_store_is_found_and_listed(released):
     assert (listed.model, listed.positions) == ("toy", 5)
 
 
+@pytest.fixture
+def engines(released):
+    """What the model is to saved state, on the processor that wrote `released/engine`."""
+    checkpoint = open_checkpoint(released / "engine/tiny.gguf")
+    backend = SimpleNamespace(arithmetic="cpu avx512-bf16 fast")
+    with closing(ModelIdentity(checkpoint, backend, Options(), Hooks())) as origin:
+        yield released / "engine", describe(checkpoint).state_layout("fast"), origin
+
+
+def test_a_conversation_of_a_released_engine_resumes_with_no_prefill(engines):
+    folder, layout, origin = engines
+    with open_conversation(folder / "chat.coli_kv", layout, origin) as conversation:
+        assert conversation.turns[0].message == {"role": "user", "content": "hello"}
+        assert conversation.load(empty(layout)).positions == len(conversation.keys) - 1
+        assert conversation.exact == (ARITHMETIC_VERSION == 1)
+
+
+def test_the_store_of_a_released_engine_lists_verifies_exports_and_is_reused(engines):
+    folder, layout, origin = engines
+    (listed,) = catalog.list_store(folder / "store")
+    assert (listed.positions, catalog.damaged_in_store(folder / "store")) == (23, (1, []))
+    with catalog.find(listed.id, folder / "store") as source:
+        assert catalog.export(source, folder / "export", compress=False) == 23
+    with open_conversation(folder / "export", layout, origin) as conversation:
+        assert conversation.load(empty(layout)).positions == 23
+    store = Store(folder / "store", layout, origin, 10**6)
+    assert store.restore(empty(layout), range(10, 30)).positions == 19 * (ARITHMETIC_VERSION == 1)
+
+
 def test_this_release_writes_the_same_bytes(tmp_path):
     """Apart from the compressed file, whose bytes are zstd's to choose."""
     write_every_format(tmp_path)
@@ -61,7 +101,7 @@ def test_this_release_writes_the_same_bytes(tmp_path):
         {
             path.relative_to(top): data
             for path, data in contents(top).items()
-            if path.suffix != ".zst"
+            if path.suffix != ".zst" and not path.is_relative_to(top / "engine")
         }
         for top in (tmp_path, RELEASED)
     )

@@ -1,6 +1,7 @@
 import os
 import shutil
 import stat
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,6 +26,7 @@ from woodstar.kv import files
 from woodstar.kv.keys import content_key, tainted_key
 from woodstar.kv.layout import Plane, StateLayout
 from woodstar.kv.records import buffer_bytes
+from woodstar.kv.state import State
 from woodstar.kv.store import Store
 from woodstar.traces.events import KvLoad, KvSave
 from woodstar.traces.hooks import Hooks
@@ -211,3 +213,28 @@ def test_files_are_private_and_neither_links_nor_other_files_are_touched(tmp_pat
     before = contents(elsewhere)
     assert "is a link" in store_in(folder).save(computed(GQA, ids(50))).problem
     assert contents(elsewhere) == before
+
+
+def test_states_restore_on_other_threads_while_the_pool_is_in_use(tmp_path, layout):
+    store, pool = Store(tmp_path, layout, IDENTITY, 10**7), empty(layout, 400).pool
+    prompts = [ids(100, seed) for seed in range(4)]
+    for keys in prompts:
+        store.save(computed(layout, keys))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as loader:
+            for keys in prompts * 5:
+                state = State(pool)
+                state.reserve(len(keys) + 1)
+                load = loader.submit(store.restore, state, [*keys, 0])
+                while not load.done():
+                    other = feed(State(pool), ids(40, 9))
+                    assert_valid(other)
+                    other.release()
+                assert load.result().positions == len(keys)
+                assert_valid(state)
+                state.release()
+    finally:
+        sys.setswitchinterval(interval)
+    assert pool.used_pages == pool.resident_bytes == 0

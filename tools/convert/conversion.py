@@ -106,7 +106,7 @@ def convert(
     source = conversion.source
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(experts, f"MOSTLY_{experts}")])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_string("woodstar.converted.from", source.identity())
+    writer.add_string("woodstar.converted.from", source.full_hash())
     makers = (f"{name} {version(name)}" for name in ("woodstar", "gguf"))
     writer.add_string("woodstar.converted.by", ", ".join(makers))
 

@@ -38,7 +38,7 @@ def test_the_folder_and_any_shard_open_the_whole_model(shards):
         checkpoint = open_checkpoint(path)
         assert checkpoint.files == tuple(shards)
         assert_holds(checkpoint, TENSORS)
-    checkpoint.identity()
+    checkpoint.sample_hash()
     assert sorted(shards[0].parent.iterdir()) == before
 
 
@@ -234,38 +234,40 @@ def test_a_file_that_changes_while_open_is_never_read(shards, change):
     else:
         os.utime(shards[0], ns=(0, 0))
     reads = lambda: checkpoint.read(tensor), lambda: checkpoint.read_items(tensor, [1, 2])
-    for use in (*reads, checkpoint.check_unchanged, checkpoint.identity):
+    for use in (*reads, checkpoint.check_unchanged, checkpoint.sample_hash, checkpoint.full_hash):
         with pytest.raises(WoodstarError, match="changed while in use"):
             use()
 
 
-def test_identity_survives_copying_and_resharding(shards, tmp_path):
+def test_hashes_survive_copying_and_resharding(shards, tmp_path):
     copy = shutil.copytree(shards[0].parent, tmp_path / "copy")
     whole = tmp_path / "whole"
     if shards[0].suffix == ".gguf":
         write_gguf(whole / "renamed.gguf", TENSORS)
     else:
         write_safetensors(whole, TENSORS)
-    assert len({open_checkpoint(path).identity() for path in (shards[0], copy, whole)}) == 1
+    forms = map(open_checkpoint, (shards[0], copy, whole))
+    assert len({(each.sample_hash(), each.full_hash()) for each in forms}) == 1
 
 
-def test_identity_is_that_of_every_release(tmp_path):
+def test_hashes_are_those_of_every_release(tmp_path):
     """A conversation saved under one identity is refused under another."""
     tensors = {"b": np.arange(5000, dtype=np.float32), "a": np.ones((2, 32), np.float16)}
     settings = {"llama.count": 3, "llama.scale": 0.1, "llama.list": [1, 2], "general.name": "é"}
     folder = write_safetensors(tmp_path / "folder", tensors, config=settings)
     [file] = write_gguf(tmp_path / "m.gguf", tensors, settings | {"tokenizer.ggml.tokens": ["a"]})
-    assert open_checkpoint(folder).identity() == "5e55cf1ef869c22400bcdd426a768edd"
-    assert open_checkpoint(file).identity() == "02cb933cf09a6abc109b765cbb8e52cd"
+    assert open_checkpoint(folder).sample_hash() == "5e55cf1ef869c22400bcdd426a768edd"
+    assert open_checkpoint(file).sample_hash() == "02cb933cf09a6abc109b765cbb8e52cd"
+    assert open_checkpoint(file).full_hash() == "a35c3b34d6226d90643fc4fdb4e375ac"
 
 
-def test_identity_changes_with_the_config_and_with_any_one_expert(tmp_path, monkeypatch):
-    monkeypatch.setattr("woodstar.runtime.checkpoint.checkpoint.SAMPLES", 16)
+def test_samples_change_with_the_config_and_with_any_one_expert(tmp_path, monkeypatch):
+    monkeypatch.setattr("woodstar.runtime.checkpoint.hashing.SAMPLES", 16)
     experts = np.ones((8, 64, 256), np.float32)
 
     def identity(name, experts, config=None):
         folder = write_safetensors(tmp_path / name, {**TENSORS, "experts": experts}, config=config)
-        return open_checkpoint(folder).identity()
+        return open_checkpoint(folder).sample_hash()
 
     found = [identity("base", experts), identity("config", experts, {"rope_theta": 1})]
     for index in range(8):
@@ -275,25 +277,25 @@ def test_identity_changes_with_the_config_and_with_any_one_expert(tmp_path, monk
     assert len(set(found)) == len(found)
 
 
-def test_identity_is_remembered_until_a_file_changes(shards, monkeypatch):
-    first, status = open_checkpoint(shards[0]).identity(), shards[1].stat()
+def test_samples_are_remembered_until_a_file_changes(shards, monkeypatch):
+    first, status = open_checkpoint(shards[0]).sample_hash(), shards[1].stat()
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "_sample_weights", pytest.fail)
-        assert open_checkpoint(shards[0]).identity() == first
+        patch.setattr(Checkpoint, "_read_samples", pytest.fail)
+        assert open_checkpoint(shards[0]).sample_hash() == first
     while shards[1].stat().st_ctime_ns == status.st_ctime_ns:  # the file system's clock is coarse
         shards[1].write_bytes(shards[1].read_bytes()[:-4] + bytes(4))
     os.utime(shards[1], ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert open_checkpoint(shards[0]).identity() != first
+    assert open_checkpoint(shards[0]).sample_hash() != first
 
 
-def test_identity_is_right_with_a_damaged_or_unwritable_cache(shards, cache):
-    first = open_checkpoint(shards[0]).identity()
+def test_samples_are_right_with_a_damaged_or_unwritable_cache(shards, cache):
+    first = open_checkpoint(shards[0]).sample_hash()
     [digest] = cache.rglob("digest")
     digest.write_bytes(bytes(16))
-    assert open_checkpoint(shards[0]).identity() == first
+    assert open_checkpoint(shards[0]).sample_hash() == first
     shutil.rmtree(cache)
     cache.write_text("a file where the folder should be")
-    assert open_checkpoint(shards[0]).identity() == first
+    assert open_checkpoint(shards[0]).sample_hash() == first
 
 
 def test_the_cache_keeps_the_entries_that_were_used_last(shards, cache, monkeypatch):

@@ -1,0 +1,170 @@
+"""What saved state is keyed on: the weights and the arithmetic that computed it.
+
+State is reused only for weights that are known to be the same, by their stamp or their full hash.
+A small model is hashed before its first use. A large one goes by its stamp, and is hashed while
+the engine is idle so that a later copy of it can be recognised.
+"""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from threading import Event, Thread
+from time import monotonic
+
+from woodstar.kv.identity import UNKNOWN, Identity, Match
+from woodstar.runtime.backends.base import Backend
+from woodstar.runtime.checkpoint import Checkpoint, derived
+from woodstar.runtime.checkpoint.hashing import (
+    SAMPLE_BYTES,
+    FullHash,
+    Stamp,
+    digest_of,
+    sample_stride,
+)
+from woodstar.runtime.options import Options, parse_size
+from woodstar.traces import system
+from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import NO_REQUEST, Hashed
+from woodstar.traces.hooks import Hooks
+
+log = logging.getLogger("woodstar")
+
+# Raise this whenever a bit of any model's logits or state changes, on any backend. The test of
+# recorded bits fails if that is forgotten.
+ARITHMETIC_VERSION = 1
+
+QUICK_BYTES, QUICK_S = 4 << 30, 15  # start-up waits for a hash only within both
+IDLE_S = 2.0  # how long the engine must have done nothing before the disk is used for hashing
+SLICE_S = 0.05  # how long it is then used before the next look at the engine
+
+_WEIGHTS = re.compile(r"([0-9a-f]{32})(?: files (\w{16})-(\w{16})-(\w{16})(?: hash (\w{32}))?)?")
+# Release 0.1.0 named its arithmetic by hashes of its kernels' and its models' source.
+_FIRST_ARITHMETIC = re.compile(r"( [0-9a-f]{16})? 0\.1\.0 ce93c33172139e27$")
+
+
+class ModelIdentity:
+    """The `Origin` of an engine's state. It reads nothing until it is first asked."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, options: Options, hooks: Hooks
+    ) -> None:
+        self._checkpoint, self._options, self._hooks = checkpoint, options, hooks
+        self._arithmetic = f"{backend.arithmetic} v{ARITHMETIC_VERSION}"
+        self._closed = Event()
+        self._thread: Thread | None = None
+        self._discredited = False  # whether hashing found a mirror that differs, or a bad read
+        if options.mirrors:  # A mirror that differs spoils answers even if nothing is saved.
+            self.current()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread:
+            self._thread.join()
+
+    def current(self) -> Identity:
+        full, weights = self._full_hash, UNKNOWN
+        if full.files_unchanged() and not self._discredited:
+            weights = f"{self._samples} files {'-'.join(full.stamp)}"
+            weights += f" hash {full.digest}" if full.digest else ""
+        return Identity(weights, self._arithmetic, self._checkpoint.name)
+
+    def compare(self, saved: Identity, saved_ns: int) -> Match:
+        if not (named := _WEIGHTS.fullmatch(saved.weights)):
+            return Match.UNSURE
+        samples, files, changes, places, digest = named.groups()
+        if samples != self._samples:
+            return Match.OTHER
+        if files:
+            same = self._has_weights_of(Stamp(files, changes, places), digest)
+        else:
+            same = self._made_by_first_release(saved.model, saved_ns) or None
+        if not same:
+            return Match.UNSURE if same is None else Match.OTHER
+        arithmetic = _FIRST_ARITHMETIC.sub(" v1", saved.arithmetic)
+        return Match.EXACT if arithmetic == self._arithmetic else Match.CLOSE
+
+    def _has_weights_of(self, stamp: Stamp, digest: str | None) -> bool | None:
+        """None if that cannot be known yet."""
+        full = self._full_hash
+        if full.digest and (digest := digest or digest_of(stamp)):
+            return digest == full.digest
+        for ours in full.stamp, Stamp.of(self._checkpoint.statuses):  # with mirrors, and without
+            # Only a rename excuses a new change time. In the same place it may hide an edit.
+            renamed = stamp.places != ours.places
+            if stamp.files == ours.files and (renamed or stamp.changes == ours.changes):
+                return True
+        return None
+
+    def _made_by_first_release(self, model: str, saved_ns: int) -> bool:
+        """Release 0.1.0 saved samples alone, so the rest must be inferred from what it left.
+
+        Its cache has an entry for each set of files that it sampled. The state is ours if our
+        files have not changed since the save, and no others with these samples had been seen.
+        """
+        checkpoint = self._checkpoint
+        if _lacks_expert_groups(checkpoint.config):
+            return False
+        if sample_stride(checkpoint.tensors.values()) == SAMPLE_BYTES:
+            return True
+        if any(status.st_ctime_ns > saved_ns for status in checkpoint.statuses.values()):
+            return False
+        ours = derived.entry_name("weights-1", checkpoint.statuses.values())
+        seen = derived.holding("weights-1", {"digest": checkpoint.sample_weights()}, saved_ns)
+        return seen == [ours] if seen else model == checkpoint.name
+
+    @cached_property
+    def _samples(self) -> str:
+        return self._checkpoint.sample_hash()
+
+    @cached_property
+    def _full_hash(self) -> FullHash:
+        checkpoint = self._checkpoint
+        mirrors = [Path(folder).expanduser() for folder in self._options.mirrors]
+        copies = {folder / path.name: path for folder in mirrors for path in checkpoint.files}
+        copies = {copy: path for copy, path in copies.items() if copy.is_file() and copy != path}
+        try:
+            full = FullHash(checkpoint.tensors.values(), checkpoint.statuses, copies)
+            if full.unread_bytes <= QUICK_BYTES:
+                with closing(full.reads()) as reads:
+                    _read_for(QUICK_S, reads)
+        except OSError as error:
+            raise WoodstarError(f"cannot read {checkpoint.name}: {error.strerror}") from None
+        if not full.digest:
+            self._thread = Thread(None, self._hash_when_idle, "woodstar-hash", [full], daemon=True)
+            self._thread.start()
+        return full
+
+    def _hash_when_idle(self, full: FullHash) -> None:
+        limit, activity, pause = self._options.read_limit, None, 0.0
+        try:
+            with closing(full.reads()) as reads:
+                while not (full.digest or self._closed.wait(pause)):
+                    counts, earlier = self._hooks.totals.overall(), activity
+                    activity, pause = (counts.tokens, counts.expert_hits, counts.reads), IDLE_S
+                    if activity == earlier:
+                        before, length = system.thread_device_bytes(), _read_for(SLICE_S, reads)
+                        physical = system.thread_device_bytes() - before
+                        self._hooks.emit(Hashed(NO_REQUEST, length, physical))
+                        pause = length / parse_size(limit) if limit else 0
+        except (OSError, WoodstarError) as error:
+            self._discredited = True
+            log.warning("%s; what is computed from now on will not be reused", error)
+
+
+def _read_for(seconds: float, reads: Iterator[int]) -> int:
+    """Returns the bytes read."""
+    deadline, total = monotonic() + seconds, 0
+    for length in reads:
+        total += length
+        if monotonic() > deadline:
+            break
+    return total
+
+
+def _lacks_expert_groups(config: dict[str, object]) -> bool:
+    """Release 0.1.0 routed DeepSeek's early GGUFs without groups, so its rows are wrong."""
+    shape = config.get("deepseek2.embedding_length"), config.get("deepseek2.expert_count")
+    return shape in ((5120, 160), (7168, 256)) and "deepseek2.expert_group_count" not in config
