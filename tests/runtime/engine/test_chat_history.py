@@ -9,8 +9,11 @@ import pytest
 
 from tests.runtime.engine.support import opened, sampling
 from tests.support import tiny, tiny_tokenizer
+from tests.support.families import inkling
+from tests.support.sounds import sound
 from woodstar.kv.companion import Turn
 from woodstar.runtime import Chat
+from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.chat_rendering import Renderer
 from woodstar.runtime.chat_transcript import UNRECORDED, Transcript
 from woodstar.runtime.checkpoint import open_checkpoint
@@ -285,3 +288,18 @@ async def test_leaving_tries_a_failed_save_again(path, request, caplog, freed):
     disk.undo()
     assert ("is lost" in caplog.text) == chat.unsaved == (not freed)
     assert (await converse(path)).turns == 1 + freed
+
+
+async def test_audio_is_rebuilt_into_another_template(path, tmp_path):
+    model, template = tiny.safetensors("inkling_mm_model"), tmp_path / "audio.jinja"
+    template.write_text(inkling.CHAT_TEMPLATE)
+    async with opened(model, chat_template=template) as engine, Chat.open(engine, path) as chat:
+        for seed in 1, 2:
+            clip = await engine.read_audio((sound(1, seed=seed), 16_000))
+            await chat.send("Who?", sampling(0), audio=[clip]).result()
+    template.write_text("[gMASK]" + inkling.CHAT_TEMPLATE)
+    async with opened(model, chat_template=template) as engine:
+        async with Chat.open(engine, path, rebuild=True) as chat:
+            await chat.send("And?", sampling(0)).result()
+        assert chat.ids == engine.encode(chat.messages[:-1]) and "anew" in chat.notices[-1]
+        assert sum(isinstance(key, Frame) for key in chat.ids) == 40
