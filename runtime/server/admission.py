@@ -9,13 +9,16 @@ from contextlib import contextmanager
 from woodstar.runtime.options import format_size
 from woodstar.runtime.server.refusals import Refusal
 
-STOPPING = "the server is stopping"
+
+def stopping() -> Refusal:
+    return Refusal("the server is stopping", 503, code="server_stopping")
 
 
 class Ticket:
-    def __init__(self, admission: "Admission", stop: Callable[[], None]) -> None:
-        self._admission, self.stop = admission, stop
+    def __init__(self, admission: "Admission") -> None:
+        self._admission = admission
         self.held = 0
+        self.on_close: Callable[[], None] | None = None  # called if the server closes meanwhile
 
     def hold(self, size: int, *, refusable: bool = True) -> None:
         """Hold `size` bytes in place of what was held."""
@@ -23,7 +26,8 @@ class Ticket:
         others = admission.held - self.held
         if refusable and size > admission.capacity:
             message = f"this request needs more than the {format_size(admission.capacity)} for all"
-            raise Refusal(f"{message}: lower n, stream logprobs or raise --max-body", 413)
+            advice = "send fewer prompts, lower n or logprobs, or raise --max-body"
+            raise Refusal(f"{message}: {advice}", 413, code="request_too_large")
         if refusable and size > self.held and others + size > admission.capacity:
             raise Refusal("the requests in progress fill their memory: try again soon", 429)
         admission.held, self.held = others + size, size
@@ -37,20 +41,24 @@ class Admission:
         self.closed = False
 
     @contextmanager
-    def enter(self, stop: Callable[[], None]) -> Iterator[Ticket]:
-        """`stop` is called if the server closes meanwhile."""
-        if self.closed:
-            raise Refusal(STOPPING, 503)
+    def enter(self) -> Iterator[Ticket]:
+        self.check_open()
         if len(self.tickets) >= self.most_requests:
             raise Refusal(f"{self.most_requests} requests are in progress: try again soon", 429)
-        self.tickets.add(ticket := Ticket(self, stop))
+        self.tickets.add(ticket := Ticket(self))
         try:
             yield ticket
         finally:
             ticket.hold(0)
+            ticket.on_close = None  # which would keep the request in memory until a collection
             self.tickets.remove(ticket)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise stopping()
 
     def close(self) -> None:
         self.closed = True
         for ticket in self.tickets:
-            ticket.stop()
+            if ticket.on_close:
+                ticket.on_close()

@@ -1,21 +1,25 @@
 """The routes."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from woodstar.runtime.server.exchange import Exchange
 from woodstar.runtime.server.guard import Guard
+from woodstar.runtime.server.log import RequestLog
+from woodstar.runtime.server.protocols import tokens
 from woodstar.runtime.server.protocols.chat import ChatParameters, ChatWriter
 from woodstar.runtime.server.protocols.completions import CompletionParameters, CompletionWriter
 from woodstar.runtime.server.protocols.messages import MessageParameters, MessageWriter
 from woodstar.runtime.server.protocols.responses import ResponseParameters, ResponseWriter
-from woodstar.runtime.server.refusals import Json, Refusal, dumps, failure
+from woodstar.runtime.server.refusals import Json, Refusal, dumps
 from woodstar.runtime.server.service import Service
 from woodstar.traces.errors import WoodstarError
 
@@ -34,6 +38,7 @@ _PAGE_HEADERS = {
 def build_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from outside
     _add_protocols(app, service)
+    _add_tokenizer(app, service)
     _add_reports(app, service)
 
     @app.exception_handler(HTTPException)
@@ -42,27 +47,14 @@ def build_app(service: Service) -> ASGIApp:
         return Refusal(message, error.status_code).response(request.scope)
 
     @app.exception_handler(WoodstarError)
-    async def refused(request: Request, error: WoodstarError) -> Response:
-        refusal = error if isinstance(error, Refusal) else Refusal(str(error))
-        return refusal.response(request.scope)
-
     @app.exception_handler(Exception)
-    async def failed(request: Request, error: Exception) -> Response:
-        return failure(error).response(request.scope)
+    async def refused(request: Request, error: Exception) -> Response:
+        return service.explain(error).response(request.scope)
 
     guarded: ASGIApp = Guard(app, service.settings, public={"/health", *PAGE})
     if origins := service.settings.allowed_origins:
         guarded = CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"])
-
-    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
-        async def count(message: Message) -> None:
-            if "status" in message:
-                service.monitor.responses.labels(message["status"]).inc()
-            await send(message)
-
-        await guarded(scope, receive, count)
-
-    return counted
+    return RequestLog(guarded, service.monitor.registry)
 
 
 def _add_protocols(app: FastAPI, service: Service) -> None:
@@ -82,14 +74,34 @@ def _add_protocols(app: FastAPI, service: Service) -> None:
     async def messages() -> Response:
         return Exchange(service, MessageParameters, MessageWriter)
 
+
+def _add_tokenizer(app: FastAPI, service: Service) -> None:
+    engine = service.engine
+
+    async def answer(request: Request, work: Callable[[bytes], Json]) -> Response:
+        with service.admission.enter() as ticket:
+            body = await service.read(request, ticket)
+            return await service.prepare(lambda: _json(work(body)))
+
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        def count() -> int:
-            return len(service.prompter.encode(MessageParameters.parse(body).ask())[0])
+        def count(body: bytes) -> Json:
+            ids, _ = service.prompter.encode(MessageParameters.parse(body).ask())
+            return {"input_tokens": len(ids)}
 
-        with service.admission.enter(stop=lambda: None) as ticket:
-            body = await service.read(request, ticket)
-            return _json({"input_tokens": await service.prepare(count)})
+        return await answer(request, count)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await answer(request, partial(tokens.tokenize, engine, service.prompter))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await answer(request, partial(tokens.detokenize, engine, service.body_limit))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return _json(tokens.describe(engine))
 
 
 def _add_reports(app: FastAPI, service: Service) -> None:

@@ -1,9 +1,12 @@
 """One request, from its body to the last byte of its answer.
 
 Invariant: a request leaves the engine when its client leaves or the server stops, whether it is
-queued, in prefill or decoding; and until then its client hears something every few seconds.
+queued, in prefill or decoding; and until then its client hears something every few seconds. One
+that is accepted is never refused later for its memory, and is told why if it fails.
 """
 
+from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 
 import anyio
@@ -11,27 +14,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from woodstar.runtime.events import Finished, Result, Token
-from woodstar.runtime.generation import Generation
-from woodstar.runtime.replies.constraint import Unenforceable
-from woodstar.runtime.server.admission import STOPPING, Ticket
-from woodstar.runtime.server.monitor import Record
+from woodstar.runtime.server.admission import Ticket, stopping
+from woodstar.runtime.server.footprint import footprint
+from woodstar.runtime.server.generations import Generations
+from woodstar.runtime.server.log import CLIENT_LEFT, Outcome
 from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.protocols.parameters import Parameters
 from woodstar.runtime.server.protocols.writer import Writer
-from woodstar.runtime.server.refusals import Refusal, dumps, failure
+from woodstar.runtime.server.refusals import Refusal
 from woodstar.runtime.server.service import Service
-
-# What a request holds, each above what was measured.
-PROMPT_TOKEN_BYTES, ANSWER_TOKEN_BYTES, LOGPROB_BYTES = 56, 192, 900
-SAMPLE_BYTES, GRAMMAR_BYTES, SCHEMA_CHARACTER_BYTES = 16 << 10, 256 << 10, 64
-
-_STREAM = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-_WHOLE = [(b"content-type", b"application/json")]
+from woodstar.runtime.server.wire import Frame, Wire
 
 
 class Exchange(Response):
@@ -40,118 +32,84 @@ class Exchange(Response):
     ) -> None:
         super().__init__()
         self._service, self._parameters, self._writer_type = service, parameters, writer
-        self._generation: Generation | None = None
-        self._stopped = self._begun = self._spoke = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises only while a status can still be sent."""
-        self._send = send
-        with self._service.admission.enter(self._stop) as ticket:
-            job = await self._read(Request(scope, receive), ticket)
-            await self._run(job, ticket, scope["path"], receive)
+        service, engine = self._service, self._service.engine
+        with service.admission.enter() as ticket:
+            job, prompts_at_once = await self._read(Request(scope, receive), ticket)
+            wire = Wire(send, stream=job.ask.stream)
+            with closing(self._writer_type(job, engine.name, engine.tokenizer)) as writer:
+                work = Generations(service, scope["path"], job, ticket, writer, wire)
+                ticket.on_close = lambda: work.end(stopping())
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._watch, receive, work)
+                    group.start_soon(self._keep_alive, work, writer, wire)
+                    await wire.flush()  # A stream's headers go out at once.
+                    await work.run(prompts_at_once)
+                    refusal = await self._conclude(work, writer, wire)
+                    group.cancel_scope.cancel()
+        Outcome.of(scope).notes.extend(_notes(job, work))
+        if refusal and not wire.begun:
+            raise refusal
+        if refusal:
+            refusal.record(scope)
 
-    async def _read(self, request: Request, ticket: Ticket) -> Job:
+    async def _read(self, request: Request, ticket: Ticket) -> tuple[Job, int]:
         service = self._service
         body = await service.read(request, ticket)
         job = await service.prepare(partial(self._prepare, body))
-        if job is None or self._stopped or await request.is_disconnected():
-            raise Refusal(STOPPING, 503) if self._stopped else Refusal("the client has left", 408)
-        each = SAMPLE_BYTES
-        if job.ask.rules.need_grammar:
-            each += GRAMMAR_BYTES + SCHEMA_CHARACTER_BYTES * len(repr(job.ask.rules))
-        ticket.hold(2 * len(body) + PROMPT_TOKEN_BYTES * len(job.ids) + each * job.ask.sampling.n)
-        return job
+        if await request.is_disconnected():
+            raise _client_left()
+        service.admission.check_open()
+        size, prompts_at_once = footprint(job, len(body), service.admission.capacity)
+        ticket.hold(size)
+        return job, prompts_at_once
 
-    def _prepare(self, body: bytes) -> Job | None:
-        if self._stopped:
-            return None
-        return self._service.prompter.prepare(self._parameters.parse(body).ask())
+    def _prepare(self, body: bytes) -> Job:
+        self._service.admission.check_open()
+        parameters = self._parameters.parse(body, self._service.settings.sampling)
+        return self._service.prompter.prepare(parameters.ask())
 
-    async def _run(self, job: Job, ticket: Ticket, path: str, receive: Receive) -> None:
-        engine, refusal = self._service.engine, None
-        writer = self._writer_type(job, engine.name, engine.tokenizer)
-        self._generation = engine.generate(job.ids, job.ask.sampling, constraint=job.constraint)
-        with self._service.monitor.follow(self._generation.id, path, len(job.ids)) as record:
-            async with self._generation as generation, anyio.create_task_group() as group:
-                group.start_soon(self._watch, receive)
-                group.start_soon(self._keep_alive, writer, record)
-                try:
-                    await self._answer(generation, writer, ticket, record)
-                except Exception as error:
-                    theirs = isinstance(error, Unenforceable)
-                    refusal = Refusal(str(error)) if theirs else failure(error)
-                    record.state = "failed" if refusal.status != 503 else "cancelled"
-                group.cancel_scope.cancel()
-        if refusal and not self._begun:
-            raise refusal
-        if refusal and job.ask.stream:
-            await self._write(writer.failure(refusal), last=True)
-        # Otherwise the answer is left unfinished, which a client sees as a broken connection.
+    async def _conclude(self, work: Generations, writer: Writer, wire: Wire) -> Refusal | None:
+        """Write the end of the answer. If it failed after its status went out, write why."""
+        if (refusal := work.refusal) is None:
+            assert work.total
+            try:
+                await wire.end(writer.ending(work.total))
+                return None
+            except Exception as error:
+                refusal = self._service.explain(error, accepted=True)
+        if wire.begun and not wire.torn:
+            await wire.end(writer.failure(refusal))
+        return refusal
 
-    async def _answer(
-        self, generation: Generation, writer: Writer, ticket: Ticket, record: Record
-    ) -> None:
-        ask, prompt_bytes = writer.ask, ticket.held
-        logprob_bytes = LOGPROB_BYTES * (1 + ask.sampling.top_logprobs)
-        unsent: list[str] = []
-        if ask.stream:
-            await self._begin(_STREAM)
-        async for event in generation:
-            record.take(event)
-            if isinstance(event, Finished) and event.choice.finish_reason == "cancelled":
-                continue
-            if isinstance(event, Result) and record.state == "cancelled":
-                if self._service.admission.closed:
-                    raise Refusal(STOPPING, 503)
-                return
-            frames = writer.take(event)
-            if ask.stream:
-                unsent += frames
-            elif isinstance(event, Result):
-                await self._write_whole(dumps(writer.whole(event)).encode())
-            # A burst of tokens is one write, since each write wakes a client beside the engine.
-            if unsent and not generation.ready:
-                await self._write("".join(unsent), last=isinstance(event, Result))
-                unsent.clear()
-            if isinstance(event, Token):
-                kept = logprob_bytes * sum(len(reply.tokens) for reply in writer.replies)
-                size = prompt_bytes + ANSWER_TOKEN_BYTES * record.completion_tokens + kept
-                ticket.hold(size, refusable=kept > 0)
-
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch(self, receive: Receive, work: Generations) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._stop()
+        work.end(_client_left())
 
-    async def _keep_alive(self, writer: Writer, record: Record) -> None:
+    async def _keep_alive(self, work: Generations, writer: Writer, wire: Wire) -> None:
         """An unstreamed answer waits twice as long, since its status goes out with this."""
-        interval = self._service.settings.keep_alive_s
-        await anyio.sleep(0 if writer.ask.stream else interval)
+        stream, interval = writer.ask.stream, self._service.settings.keep_alive_s
+        await anyio.sleep(0 if stream else interval)
         while True:
             await anyio.sleep(interval)
-            if not writer.ask.stream:
-                await self._begin(_WHOLE)
-                await self._write(" ")  # JSON may begin with any amount of space
-            elif not self._spoke:
-                await self._write(f": {record.progress()}\n\n{writer.ping()}")
-            self._spoke = False
+            if not wire.busy and not (stream and wire.spoke):
+                filler: list[Frame] = [" "]  # JSON may begin with any amount of space.
+                wire.queue([f": {work.progress()}\n\n", *writer.ping()] if stream else filler)
+                await wire.flush()
+            wire.spoke = False
 
-    def _stop(self) -> None:
-        self._stopped = True
-        if self._generation:
-            self._generation.cancel()
 
-    async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
-        if not self._begun:
-            self._begun = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+def _client_left() -> Refusal:
+    return Refusal("the client has left", CLIENT_LEFT, code="client_left")
 
-    async def _write(self, text: str, last: bool = False) -> None:
-        self._spoke = True
-        await self._send(
-            {"type": "http.response.body", "body": text.encode(), "more_body": not last}
-        )
 
-    async def _write_whole(self, body: bytes) -> None:
-        await self._begin([*_WHOLE, (b"content-length", b"%d" % len(body))])
-        await self._send({"type": "http.response.body", "body": body})
+def _notes(job: Job, work: Generations) -> Iterator[str]:
+    if work.total:
+        usage = work.total.usage
+        prompt = f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} reused)"
+        yield f"{prompt}, {usage.completion_tokens} generated"
+    if job.ask.left_out:
+        yield f"left out {', '.join(job.ask.left_out):.100}"

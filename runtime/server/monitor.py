@@ -18,6 +18,7 @@ from woodstar.runtime.engine import Engine
 from woodstar.runtime.events import Event, Prefilled, Result, Started, Token
 from woodstar.runtime.server.admission import Admission
 from woodstar.runtime.server.refusals import Json
+from woodstar.runtime.server.scoring import Scorer
 from woodstar.traces import system
 
 RECENT = 30
@@ -73,16 +74,13 @@ class Record:
 
 
 class Monitor(Collector):
-    def __init__(self, engine: Engine, admission: Admission) -> None:
-        self._engine, self._admission = engine, admission
+    def __init__(self, engine: Engine, admission: Admission, scorer: Scorer) -> None:
+        self._engine, self._admission, self._scorer = engine, admission, scorer
         self._live: dict[int, Record] = {}
         self._ended: deque[Record] = deque(maxlen=RECENT)
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(self)
-        self.responses = Counter(
-            "woodstar_responses", "HTTP responses, by status", ["status"], registry=registry
-        )
         self._requests = Counter(
             "woodstar_requests", "Generations, by how they ended", ["outcome"], registry=registry
         )
@@ -101,6 +99,9 @@ class Monitor(Collector):
         self._live[id] = record = Record(id, path, prompt_tokens)
         try:
             yield record
+        except Exception:
+            record.state = "failed"
+            raise
         finally:
             if len(self._ended) == RECENT:
                 self._engine.hooks.forget(self._ended[0].id)
@@ -153,4 +154,5 @@ class Monitor(Collector):
             "experts": engine.pager.resident_bytes,
             "kv": engine.kv_bytes,
             "requests": self._admission.held,
+            "scores": self._scorer.held_bytes,
         }

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.replies import ReplyParser, detect
-from woodstar.runtime.replies.constraint import Constraints
+from woodstar.runtime.replies.constraint import Compiled, Constraints
 from woodstar.runtime.replies.formats import FORMATS, Opening
 from woodstar.runtime.replies.history import History
-from woodstar.runtime.sampling import Constraint
 from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.refusals import Refusal
+from woodstar.runtime.server.reply import Reply
 from woodstar.runtime.server.settings import Settings
 from woodstar.runtime.text import Message
 from woodstar.runtime.text.messages import normalise
@@ -24,9 +24,9 @@ _MARKER_TOKENS = 16  # enough of a prompt's end to hold a marker and its padding
 @dataclass(frozen=True)
 class Job:
     ask: Ask  # without its messages, which are no longer needed
-    ids: list[int]
-    constraint: Callable[[], Constraint] | None
-    parser: Callable[[], ReplyParser]
+    prompts: list[list[int]]
+    constraint: Compiled | None
+    reply: Callable[[], Reply]  # makes the reader of one sample
 
 
 class Prompter:
@@ -37,33 +37,44 @@ class Prompter:
         self._constraints = Constraints(engine.tokenizer, self.format)
 
     def prepare(self, ask: Ask) -> Job:
-        ids, opening = self.encode(ask)
-        if len(ids) >= (context := self._engine.plan.context):
-            # Coding agents know these words, and shorten their transcript.
-            message = f"prompt is too long: {len(ids)} tokens > {context - 1} maximum"
-            raise Refusal(f"{message}, in a context of {context}", code="context_length_exceeded")
-        format, tools = self.format if ask.prompt is None else FORMATS["plain"], ask.rules.tools
+        """Whatever the engine would refuse is refused here, before a status is sent."""
+        engine, rules, stop = self._engine, ask.rules, ask.stop
+        if ask.prompts:
+            prompts, format = list(map(engine.encode, ask.prompts)), FORMATS["plain"]
+            opening: Opening = "answering"
+        else:
+            ids, opening = self.encode(ask)
+            prompts, format = [ids], self.format
+        room = min(self._room_after(ids, ask.sampling.max_tokens) for ids in prompts)
+        engine.check(prompts[0], ask.sampling)
         # Some templates cannot switch thinking off. A grammar can.
         allowed = "decided" if opening == "free" and self._thinks(ask) is False else opening
-        room = min(context - len(ids), ask.sampling.max_tokens or context)
         return Job(
-            replace(ask, messages=(), prompt=None),
-            ids,
-            self._constraints.compile(allowed, ask.rules.within(room)),
-            lambda: ReplyParser(format, opening, tools),
+            replace(ask, messages=()),
+            prompts,
+            self._constraints.compile(allowed, rules.within(room)),
+            lambda: Reply(ReplyParser(format, opening, rules.tools), stop, rules.parallel),
         )
 
+    def _room_after(self, ids: list[int], max_tokens: int | None) -> int:
+        context = self._engine.plan.context
+        if not ids:
+            raise Refusal("the prompt is empty", param="prompt")
+        if len(ids) > (most := context - (max_tokens != 0)):
+            # Coding agents know these words, and shorten their transcript.
+            message = f"prompt is too long: {len(ids)} tokens > {most} maximum"
+            raise Refusal(f"{message}, in a context of {context}", code="context_length_exceeded")
+        return min(context - len(ids), max_tokens or context)
+
     def encode(self, ask: Ask) -> tuple[list[int], Opening]:
-        if ask.prompt is not None:
-            return self._engine.encode(ask.prompt), "answering"
+        """The prompt for a request's messages."""
         settings, tokenizer = self._settings, self._engine.tokenizer
         messages = list(map(_without_billing_line, ask.messages))
         if settings.system and messages and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": settings.system})
         variables = {**(settings.template_kwargs or {}), **ask.template_kwargs}
-        # A forced call keeps every tool in the prompt, so that the turns round it are reused.
-        tools = ask.tools if ask.rules.must_call else ask.rules.tools
-        ids = self._history.encode(messages, tools, self._thinks(ask), variables)
+        think = self._thinks(ask)
+        ids = self._history.encode(messages, ask.tools, think, variables, effort=ask.effort)
         opening = self.format.opening(tokenizer.decode(ids[-_MARKER_TOKENS:]))
         if not ask.answer_start:
             return ids, opening

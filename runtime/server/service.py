@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import anyio
@@ -12,8 +13,9 @@ from woodstar.runtime.engine import Engine
 from woodstar.runtime.server.admission import Admission, Ticket
 from woodstar.runtime.server.monitor import Monitor
 from woodstar.runtime.server.prompts import Prompter
-from woodstar.runtime.server.refusals import Refusal
-from woodstar.runtime.server.settings import Settings
+from woodstar.runtime.server.refusals import Refusal, explain
+from woodstar.runtime.server.scoring import Scorer
+from woodstar.runtime.server.settings import SCORE_CACHE_BYTES, Settings
 
 T = TypeVar("T")
 BODY_TIMEOUT_S = 60
@@ -26,7 +28,8 @@ class Service:
         self.body_limit = settings.body_limit(context)
         self.admission = Admission(settings.max_requests, settings.request_bytes(context))
         self.prompter = Prompter(engine, settings)
-        self.monitor = Monitor(engine, self.admission)
+        self.scorer = Scorer(SCORE_CACHE_BYTES if engine.options.reuse else 0)
+        self.monitor = Monitor(engine, self.admission, self.scorer)
         self._preparing = anyio.CapacityLimiter(1)
 
     async def read(self, request: Request, ticket: Ticket) -> bytes:
@@ -49,6 +52,13 @@ class Service:
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # which would hold it until a collection
             raise
+
+    def explain(self, error: Exception, *, accepted: bool = False) -> Refusal:
+        options = self.engine.options
+        files = filter(None, (*self.engine.checkpoint.files, options.chat_template))
+        folders = [Path(file).parent for file in files]
+        folders += map(Path, filter(None, (options.cache_dir, *options.mirrors)))
+        return explain(error, folders, accepted=accepted)
 
     def _check_size(self, size: int) -> None:
         if size > self.body_limit:

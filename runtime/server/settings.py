@@ -9,6 +9,8 @@ from woodstar.runtime.options import MIB
 from woodstar.traces.errors import WoodstarError
 
 MAX_SAMPLES = 16
+MAX_CHOICES = 1024  # in one request: its prompts times its samples
+SCORE_CACHE_BYTES = 4 * MIB
 
 # Allowances, each above what was measured.
 TRIE_BYTES = 450  # llguidance's vocabulary, for each token
@@ -26,6 +28,8 @@ class Settings:
     max_body: int | None = None  # None: 8 bytes for each token of the context
     max_requests: int = 64  # running and waiting together
     keep_alive_s: float = 5.0
+
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults, under `Sampling`'s names
 
     # Defaults for chat requests.
     system: str | None = None
@@ -47,7 +51,8 @@ class Settings:
 
     def set_aside(self, vocabulary: int, context: int) -> int:
         preparing = PREPARING_BYTES * self.body_limit(context)
-        return FIXED_BYTES + TRIE_BYTES * vocabulary + preparing + self.request_bytes(context)
+        fixed = FIXED_BYTES + SCORE_CACHE_BYTES + TRIE_BYTES * vocabulary
+        return fixed + preparing + self.request_bytes(context)
 
 
 def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

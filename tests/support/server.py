@@ -65,8 +65,8 @@ class Client:
 def running(model, options=None, **settings):
     """The client has `service`, for looking inside. So that no answer depends on chance or on the
     clock, a request is greedy unless it says otherwise, and is not kept alive."""
-    options = Options(threads=1, **options or {})
-    settings = Settings(port=0, keep_alive_s=3600, **settings)
+    options = Options(**{"threads": 1, **(options or {})})
+    settings = Settings(**{"port": 0, "keep_alive_s": 3600, **settings})
 
     @asynccontextmanager
     async def opened():
@@ -88,9 +88,9 @@ def running(model, options=None, **settings):
 
 
 @contextmanager
-def spawned(*arguments):
-    """`woodstar serve`. The client has `process`."""
-    command = [*PROGRAM, "serve", "--port", "0", *map(str, arguments)]
+def spawned(*arguments, quiet=True):
+    """`woodstar serve`. The client has `process`, whose log must be read unless it is quiet."""
+    command = [*PROGRAM, "serve", "--port", "0", *["--quiet"] * quiet, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as process:
         try:

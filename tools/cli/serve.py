@@ -1,22 +1,35 @@
 """`woodstar serve`."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from socket import socket
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_size
 from woodstar.runtime.server.settings import Settings
 from woodstar.tools.cli.console import notify
-from woodstar.tools.cli.options import Framing, Model, count, framing_options, model_options, shared
+from woodstar.tools.cli.options import (
+    Framing,
+    Model,
+    count,
+    framing_options,
+    model_options,
+    sampling_options,
+    shared,
+)
 from woodstar.tools.cli.running import open_engine, run_async, unwind_on_sigterm
 
+if TYPE_CHECKING:
+    from woodstar.runtime.sampling import Sampling
 
-@shared(options=model_options, framing=framing_options)
+
+@shared(options=model_options, sampling=sampling_options, framing=framing_options)
 def serve(
     options: Options,
+    sampling: "Sampling",
     framing: Framing,
     model: Model = DEFAULT_MODEL,
     host: Annotated[
@@ -40,8 +53,15 @@ def serve(
     max_requests: Annotated[
         int, count("The most requests, running and waiting.")
     ] = Settings.max_requests,
+    no_reuse: Annotated[
+        bool, Option("--no-reuse", help="Compute every prompt from its start.")
+    ] = False,
+    quiet: Annotated[bool, Option("--quiet", help="Log only failures.")] = False,
 ) -> None:
-    """Serve OpenAI's and Anthropic's protocols, and a live page."""
+    """Serve OpenAI's and Anthropic's protocols, and a live page.
+
+    The sampling options are defaults, for requests that do not give their own.
+    """
     settings = Settings(
         host=host,
         port=port,
@@ -50,9 +70,10 @@ def serve(
         allowed_origins=[origin.rstrip("/") for origin in allow_origin or ()],
         max_body=None if max_body is None else parse_size(max_body),
         max_requests=max_requests,
+        sampling=vars(sampling),
         **framing,
     )
-    options = replace(options, persist=options.persist is None)
+    options = replace(options, persist=options.persist is None, reuse=not no_reuse, needs="chat")
     unwind_on_sigterm()
     with suppress(KeyboardInterrupt):  # a signal is how a server ends
         from woodstar.runtime.server import serving
@@ -60,6 +81,9 @@ def serve(
         with serving.listen(settings) as listener:
             # This may wait for the Hub. Inside the event loop it would keep signals waiting too.
             options = serving.with_room_to_serve(model, options, settings)
+            logging.getLogger("woodstar.server").setLevel(
+                logging.WARNING if quiet else logging.INFO
+            )
             run_async(_serve, model, options, settings, listener)
 
 

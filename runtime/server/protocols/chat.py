@@ -2,105 +2,129 @@
 
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
-from woodstar.runtime.replies import Call, Text, Thought
-from woodstar.runtime.replies.parts import as_json
+from woodstar.runtime.replies import INPUT, Call, CallDelta, CallStart, Piece, Text, Thought
 from woodstar.runtime.server.ask import Ask
-from woodstar.runtime.server.protocols.completions import ChoiceParameters, ChoiceWriter
-from woodstar.runtime.server.protocols.parameters import (
-    Effort,
-    kind_of,
-    read_effort,
-    read_rules,
-    read_schema,
-    read_tool,
-)
-from woodstar.runtime.server.protocols.writer import Placed
+from woodstar.runtime.server.prompts import Job
+from woodstar.runtime.server.protocols.choices import ChoiceWriter, SampleCount
+from woodstar.runtime.server.protocols.conversation import Conversation, read_schema
+from woodstar.runtime.server.protocols.tools import Toolbox
 from woodstar.runtime.server.refusals import Json, unsupported
+from woodstar.runtime.server.reply import Placed
+from woodstar.runtime.server.wire import Frame
+from woodstar.runtime.text import Tokenizer
 
 
-class ChatParameters(ChoiceParameters):
-    IDLE: ClassVar[Mapping[str, Sequence[Any]]] = {
+class ChatParameters(Conversation):
+    IDLE = {
         "modalities": [["text"]],
-        "verbosity": ["medium"],
         "functions": [[]],
-        "function_call": ["none"],
+        "function_call": ["none", "auto"],
+        "add_special_tokens": [False],
     }
 
     messages: list[Json]
-    max_completion_tokens: int | None = None
+    n: SampleCount = 1
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     response_format: Json | None = None
-    reasoning_effort: Effort | None = None
-    chat_template_kwargs: Json = {}
+    stream_options: Json = {}
 
     def ask(self) -> Ask:
-        if other := [tool for tool in self.tools if tool.get("type", "function") != "function"]:
-            raise unsupported("tools", kind_of(other[0]))
         for name in ("function_call", "audio"):
             if any(message.get(name) for message in self.messages):
                 raise unsupported("messages", f"with {name}")
-        tools = [read_tool(tool.get("function")) for tool in self.tools]
-        schema = read_schema(self.response_format, "response_format")
-        think, variables = read_effort(self.reasoning_effort)
-        switch = self.chat_template_kwargs.get("enable_thinking")
-        longest = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        return Ask(
-            messages=self.messages,
-            tools=tools,
-            think=switch if isinstance(switch, bool) else think,
-            template_kwargs=variables | self.chat_template_kwargs,
-            rules=read_rules(tools, self.tool_choice, self.parallel_tool_calls, schema=schema),
-            sampling=self.sampling(
-                self.stop, max_tokens=longest, n=self.n, top_logprobs=self.top_logprobs
-            ),
-            stream=self.stream,
+        toolbox, last = Toolbox(), self.messages[-1] if self.messages else {}
+        toolbox.add(self.tools)
+        return self.asking_of(
+            list(map(_with_function_calls, self.messages)),
+            toolbox,
+            choice=self.tool_choice,
+            parallel=self.parallel_tool_calls,
+            schema=read_schema(self.response_format, "response_format"),
+            continues=bool(
+                last.get("prefix") or last.get("partial")
+            ),  # as DeepSeek and Kimi say it
+            top_logprobs=self.top_logprobs,
             logprobs=self.logprobs or self.top_logprobs > 0,
-            echo=self.stream_options,
+            for_writer=self.stream_options,
         )
+
+
+def _with_function_calls(message: Json) -> Json:
+    def function_call(call: Any) -> Any:
+        match call:
+            case {"custom": {"name": name, "input": text}}:
+                return {
+                    "id": call.get("id"),
+                    "function": {"name": name, "arguments": {INPUT: text}},
+                }
+        return call
+
+    if isinstance(calls := message.get("tool_calls"), list):
+        return {**message, "tool_calls": list(map(function_call, calls))}
+    return message
 
 
 class ChatWriter(ChoiceWriter):
     ID_PREFIX, OBJECT, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    _begun = False
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job, model, tokenizer)
+        self._begun = False
+        self._calls_begun: Counter[int] = Counter()  # by sample
+        self._streaming: dict[int, str] = {}  # by sample, the id of its latest function call
 
-    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[str]:
+    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[Frame]:
         # Clients want the role alone in each sample's first chunk, and time the first token by it.
-        for each in () if self._begun else range(len(self.replies)):
-            opening = {"role": "assistant", "content": ""}
-            yield self.chunk(
-                {"index": each, "delta": opening, "logprobs": None, "finish_reason": None}
-            )
+        for each in () if self._begun else range(len(self.samples)):
+            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+            yield self.envelope([{"index": each, **opening, "finish_reason": None}])
         self._begun = True
-        yield from super().on_pieces(index, pieces)
+        # Each piece has a chunk of its own, which keeps text and calls in their order.
+        shown = [placed for placed in pieces if self._is_streamed(index, placed[1])]
+        for group in [[placed] for placed in shown] or [[]]:
+            yield from super().on_pieces(index, group)
 
-    def said(self, pieces: list[Placed]) -> Json:
+    def _is_streamed(self, index: int, piece: Piece) -> bool:
+        """Any start of a free-form call looks whole in this protocol, so it waits for its end."""
+        match piece:
+            case CallStart(free_form=False):
+                self._streaming[index] = piece.id
+                return True
+            case CallDelta():
+                return self._streaming.get(index) == piece.id
+            case Call():
+                return piece.free_form
+        return isinstance(piece, Text | Thought)
+
+    def said(self, index: int, pieces: list[Placed]) -> Json:
         message: Json = {}
         for _, piece in pieces:
-            if isinstance(piece, Call):
-                function = {"name": piece.name, "arguments": as_json(piece.arguments)}
-                call: Json = {"id": f"call_{piece.id}", "type": "function", "function": function}
-                calls = message.setdefault("tool_calls", [])  # a reply's calls come all at once
-                calls.append(call | {"index": len(calls)} if self.ask.stream else call)
-            else:
-                field = _FIELDS[type(piece)]
+            if isinstance(piece, Text | Thought):
+                field = "content" if isinstance(piece, Text) else "reasoning_content"
                 message[field] = message.get(field, "") + piece.text
+            elif isinstance(piece, Call | CallStart | CallDelta):
+                self._calls_begun[index] += not isinstance(piece, CallDelta)
+                number = {"index": self._calls_begun[index] - 1} if self.ask.stream else {}
+                message.setdefault("tool_calls", []).append(number | self._call(piece))
         if self.ask.stream:
             return {"delta": message}
         empty = None if "tool_calls" in message else ""
         return {"message": {"role": "assistant", "content": empty, **message}}
 
+    def _call(self, piece: Call | CallStart | CallDelta) -> Json:
+        if isinstance(piece, CallDelta):
+            return {"function": {"arguments": piece.text}}
+        kind, field = ("custom", "input") if piece.free_form else ("function", "arguments")
+        payload = piece.payload if isinstance(piece, Call) else ""
+        call = {"name": self.address(piece).name, field: payload}
+        return {"id": f"call_{piece.id}", "type": kind, kind: call}
+
     def logprobs(self, index: int) -> Json:
-        return {"content": list(map(self.logprob, self.replies[index].tokens))}
-
-
-_FIELDS = {Text: "content", Thought: "reasoning_content"}
+        return {"content": map(self.logprob, self.samples[index].logprobs.take_new())}

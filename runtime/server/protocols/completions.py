@@ -1,135 +1,115 @@
-"""OpenAI's /v1/completions: a prompt with no template. Chat completions are built on it."""
+"""OpenAI's /v1/completions: prompts with no template, and the scores of their own tokens."""
 
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 
-from woodstar.runtime.events import Choice, Result
-from woodstar.runtime.replies import Call
+from woodstar.runtime.replies import Text
 from woodstar.runtime.server.ask import Ask
+from woodstar.runtime.server.logprobs import Scored
+from woodstar.runtime.server.prompts import Job
+from woodstar.runtime.server.protocols.choices import ChoiceWriter, SampleCount
 from woodstar.runtime.server.protocols.parameters import Parameters
-from woodstar.runtime.server.protocols.writer import Placed, Writer, accounts, frame
-from woodstar.runtime.server.refusals import Json, unsupported
-from woodstar.runtime.server.settings import MAX_SAMPLES
+from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.runtime.server.reply import Placed
+from woodstar.runtime.server.scoring import Scores, unpacked
+from woodstar.runtime.server.settings import MAX_CHOICES
+from woodstar.runtime.server.wire import Frame
+from woodstar.runtime.text import Tokenizer
 
 
-class ChoiceParameters(Parameters):
-    max_tokens: int | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
-    stop: str | list[str] = []
-    stream_options: Json = {}
-
-
-class CompletionParameters(ChoiceParameters):
-    IDLE: ClassVar[Mapping[str, Sequence[Any]]] = {"echo": [False], "best_of": [1], "suffix": [""]}
+class CompletionParameters(Parameters):
+    IDLE = {"add_special_tokens": [True]}
 
     prompt: str | Annotated[list[Any], Field(min_length=1)]
-    logprobs: StrictInt | None = None
+    n: SampleCount = 1
+    logprobs: StrictInt | bool = False
+    echo: bool = False
+    stream_options: Json = {}
 
     def ask(self) -> Ask:
-        prompt = self.prompt
-        if isinstance(prompt, list) and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise unsupported("prompt", "as a list of several")
-            prompt = prompt[0]
-        if isinstance(prompt, list) and not all(type(id) is int for id in prompt):
+        several = isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if several else [self.prompt]
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise Refusal(
+                f"prompt: the prompts times n are more than {MAX_CHOICES}", param="prompt"
+            )
+        if not all(isinstance(prompt, str) or _is_ids(prompt) for prompt in prompts):
             raise unsupported("prompt", "other than text or token ids")
-        top = self.logprobs or 0
-        return Ask(
-            prompt=prompt,
-            sampling=self.sampling(
-                self.stop, max_tokens=self.max_tokens, n=self.n, top_logprobs=top
-            ),
-            stream=self.stream,
-            logprobs=self.logprobs is not None,
-            echo=self.stream_options,
+        return self.asking(
+            prompts=prompts,
+            top_logprobs=int(self.logprobs),
+            logprobs=self.logprobs is not False,
+            echo=self.echo,
+            for_writer=self.stream_options,
         )
 
 
-class ChoiceWriter(Writer):
-    OBJECT: ClassVar[str]
-    CHUNK: ClassVar[str]
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and all(type(id) is int for id in prompt)
 
-    def said(self, pieces: list[Placed]) -> Json:
-        """A choice's own fields, for a chunk's pieces or for all of them."""
-        raise NotImplementedError
 
-    def logprobs(self, index: int) -> Json:
-        raise NotImplementedError
+@dataclass(frozen=True)
+class _Echo:
+    text: str
+    ids: list[int]
+    scores: Scores | None
+    tokenizer: Tokenizer
 
-    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[str]:
-        if pieces or self.replies[index].tokens:
-            yield self.chunk(self._choice(index, pieces, None))
-
-    def on_finish(self, choice: Choice, pieces: list[Placed]) -> Iterator[str]:
-        yield from self.on_pieces(choice.index, pieces)
-        yield self.chunk(self._choice(choice.index, [], choice))
-
-    def on_result(self, result: Result) -> Iterator[str]:
-        if self.ask.echo.get("include_usage"):
-            yield frame(self._envelope([]) | {"usage": self._usage(result)})
-        yield "data: [DONE]\n\n"
-
-    def whole(self, result: Result) -> Json:
-        choices = [
-            self._choice(choice.index, list(enumerate(reply.parts)), choice)
-            for choice, reply in zip(result.choices, self.replies, strict=True)
-        ]
-        return self._envelope(choices) | {"usage": self._usage(result)}
-
-    def chunk(self, choice: Json) -> str:
-        return frame(self._envelope([choice]))
-
-    def _choice(self, index: int, pieces: list[Placed], ended: Choice | None) -> Json:
-        reply = self.replies[index]
-        logprobs = self.logprobs(index) if self.ask.logprobs else None
-        reply.tokens.clear()
-        reason: str | None = ended.finish_reason if ended else None
-        if reason == "stop" and reply.calls:
-            reason = "tool_calls"
-        return {"index": index, **self.said(pieces), "logprobs": logprobs, "finish_reason": reason}
-
-    def _envelope(self, choices: list[Json]) -> Json:
-        return {
-            "id": self.id,
-            "object": self.CHUNK if self.ask.stream else self.OBJECT,
-            "created": self.created,
-            "model": self.model,
-            "choices": choices,
-        }
-
-    def _usage(self, result: Result) -> Json:
-        usage, reasoning = result.usage, sum(reply.reasoning_tokens for reply in self.replies)
-        return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-            **accounts(result),
-        }
+    def __iter__(self) -> Iterator[Scored]:
+        assert self.scores is not None
+        # Encoding may have put a beginning-of-text token or a space before the client's text.
+        offset = len(self.text) - len(self.tokenizer.decode(self.ids))
+        decoder, scores = self.tokenizer.stream(), chain([(None, ())], unpacked(self.scores))
+        for id, (logprob, top) in zip(self.ids, scores, strict=True):
+            yield Scored(id, logprob, top, max(offset, 0))
+            offset += len(decoder.push(id))
 
 
 class CompletionWriter(ChoiceWriter):
     ID_PREFIX, OBJECT, CHUNK = "cmpl-", "text_completion", "text_completion"
 
-    def said(self, pieces: list[Placed]) -> Json:
-        return {"text": "".join(piece.text for _, piece in pieces if not isinstance(piece, Call))}
+    def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
+        super().__init__(job, model, tokenizer)
+        self._echoes: dict[int, _Echo] = {}  # by sample, until they are written
+
+    def take_prompt(self, prompt: int, scores: Scores | None) -> Iterable[Frame]:
+        given, ids, n = self.ask.prompts[prompt], self.prompts[prompt], self.ask.sampling.n
+        text = given if isinstance(given, str) else self.tokenizer.decode(ids)
+        indices = range(prompt * n, (prompt + 1) * n)
+        for index in indices:
+            self._echoes[index] = _Echo(text, ids, scores, self.tokenizer)
+            self.samples[index].characters = len(text)
+        return [self.envelope([self.choice(index, [])]) for index in indices if self.ask.stream]
+
+    def choice(self, index: int, pieces: list[Placed], *, ended: bool = False) -> Json:
+        choice = super().choice(index, pieces, ended=ended)
+        self._echoes.pop(index, None)
+        return choice
+
+    def said(self, index: int, pieces: list[Placed]) -> Json:
+        echoed = self._echoes[index].text if index in self._echoes else ""
+        return {"text": echoed + "".join(p.text for _, p in pieces if isinstance(p, Text))}
 
     def logprobs(self, index: int) -> Json:
-        reply = self.replies[index]
-        entries = list(map(self.logprob, reply.tokens))
-        lengths = [len(token.text) for token in reply.tokens]
-        written = sum(len(part.text) for part in reply.parts if not isinstance(part, Call))
+        tokens = self._echoes.get(index, ()), self.samples[index].logprobs.take_new()
         return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries
-            ],
-            "text_offset": list(accumulate(lengths, initial=written - sum(lengths)))[:-1],
+            "tokens": (self.spell(token.id) for token in chain(*tokens)),
+            "token_logprobs": (token.logprob for token in chain(*tokens)),
+            "top_logprobs": map(self._alternatives, chain(*tokens)),
+            "text_offset": (token.offset for token in chain(*tokens)),
         }
+
+    def _alternatives(self, token: Scored) -> dict[str, float] | None:
+        """The likeliest tokens and the one that is there. Of two spelled alike, the likelier."""
+        if token.logprob is None:
+            return None
+        found: dict[str, float] = {}
+        for id, logprob in (*token.top, (token.id, token.logprob)):
+            found.setdefault(self.spell(id), logprob)
+        return found

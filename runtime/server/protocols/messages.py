@@ -6,29 +6,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from woodstar.runtime.events import Result, Started
-from woodstar.runtime.replies import Call, Part, Text, Thought
-from woodstar.runtime.replies.parts import as_json
+from woodstar.runtime.replies import Call, CallDelta, CallStart, Text, Thought
 from woodstar.runtime.server.ask import Ask
-from woodstar.runtime.server.protocols.parameters import (
+from woodstar.runtime.server.protocols.content import text_of
+from woodstar.runtime.server.protocols.conversation import (
+    Conversation,
     Effort,
-    Nested,
-    Parameters,
-    kind_of,
-    read_effort,
-    read_rules,
+    ends_unfinished,
     read_schema,
-    read_tool,
 )
-from woodstar.runtime.server.protocols.writer import BlockWriter, accounts, frame
+from woodstar.runtime.server.protocols.parameters import Nested
+from woodstar.runtime.server.protocols.tools import Toolbox
+from woodstar.runtime.server.protocols.writer import BlockWriter, accounts
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.runtime.server.reply import Block
+from woodstar.runtime.server.wire import Frame
 
-SIGNATURE = "unsigned"  # clients drop a thinking block that has none
-
-
-class Thinking(Nested):
-    type: str
-    budget_tokens: int | None = None
-    display: str | None = None
+SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
 
 
 class Output(Nested):
@@ -36,166 +30,154 @@ class Output(Nested):
     format: Json | None = None
 
 
-class MessageParameters(Parameters):
+class MessageParameters(Conversation):
+    IDLE = {"mcp_servers": [[]]}
+
     messages: list[Json]
     system: str | list[Json] = ""
-    max_tokens: int | None = None
-    stop_sequences: list[str] = []
-    tools: list[Json] = []
     tool_choice: Json = {"type": "auto"}
-    thinking: Thinking | None = None
     output_config: Output = Output()
     output_format: Json | None = None
     context_management: dict[str, list[Json]] = {}
 
     def ask(self) -> Ask:
-        if other := [tool for tool in self.tools if tool.get("type") not in (None, "custom")]:
-            raise unsupported("tools", kind_of(other[0]))
         if any(edit.get("keep") != "all" for edit in self.context_management.get("edits", ())):
             raise unsupported("context_management", "that clears anything")
-        tools = [read_tool(tool, "input_schema") for tool in self.tools]
-        rules = read_rules(
-            tools,
-            self._choice(),
-            parallel=not self.tool_choice.get("disable_parallel_tool_use"),
-            schema=read_schema(
-                self.output_config.format or self.output_format, "output_config.format"
-            ),
-            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
-        )
-
+        # A hosted search for tools is left out, so those that it would have found are listed.
+        listed = any(str(tool.get("type")).startswith("tool_search") for tool in self.tools)
+        toolbox = Toolbox()
+        for tool in self.tools:
+            deferred = bool(tool.get("defer_loading")) and not listed
+            toolbox.add([{"input_schema": None, **tool}], deferred=deferred)
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
-        messages += [each for message in self.messages for each in _translate(message)]
-        unfinished = bool(messages) and messages[-1]["role"] == "assistant"
-        start = messages.pop()["content"] if unfinished and not messages[-1]["tool_calls"] else ""
-        think = self.thinking.type != "disabled" if self.thinking else None
-        if start and rules.force_a_form:
-            raise unsupported("messages", "ending with the assistant's, with a forced format")
-        return Ask(
-            messages=messages,
-            answer_start=start,
-            tools=tools,
-            think=think,
+        messages += [each for message in self.messages for each in _translate(message, toolbox)]
+        format = self.output_config.format or self.output_format
+        return self.asking_of(
+            messages,
+            toolbox,
+            choice=self.tool_choice,
+            parallel=not self.tool_choice.get("disable_parallel_tool_use"),
+            schema=read_schema(format, "output_config.format"),
+            continues=ends_unfinished(messages),
+            effort=self.output_config.effort,
             think_by_default=False,
-            template_kwargs=read_effort(self.output_config.effort)[1] if think else {},
-            rules=rules,
-            sampling=self.sampling(self.stop_sequences, max_tokens=self.max_tokens),
-            stream=self.stream,
         )
 
-    def _choice(self) -> str | Json:
-        match self.tool_choice.get("type"):
-            case "auto" | "none" as mode:
-                return str(mode)
-            case "any":
-                return "required"
-            case "tool":
-                return {"type": "function", "name": self.tool_choice.get("name")}
-        raise unsupported("tool_choice", kind_of(self.tool_choice))
 
-
-def _translate(message: Json) -> Iterator[Json]:
+def _translate(message: Json, toolbox: Toolbox) -> Iterator[Json]:
     role, content = message.get("role"), message.get("content")
-    texts, thoughts, calls, answered = [], [], [], False
-    for block in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+    parts, thoughts, calls, answered = [], [], [], False
+    blocks: list[Any] = content if isinstance(content, list) else [content or ""]
+    for block in blocks:
         match block:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
-            case {"type": "redacted_thinking"}:
+            case {"type": "redacted_thinking" | "server_tool_use" | "mcp_tool_use"}:
                 pass
-            case {"type": "tool_use", "id": id, "name": name, "input": arguments}:
-                calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
+            case {"type": str(kind)} if kind.endswith("_tool_result"):
+                pass  # A hosted tool's. The assistant's text has what it took from there.
+            case {"type": "tool_use", "id": id, "name": name}:
+                calls.append(
+                    {"id": id, "function": {"name": name, "arguments": block.get("input")}}
+                )
             case {"type": "tool_result", "tool_use_id": id}:
                 answered = True
-                yield {"role": "tool", "tool_call_id": id, "content": _result(block)}
+                yield {"role": "tool", "tool_call_id": id, "content": _result(block, toolbox)}
             case _:
-                raise unsupported("messages", f"with this content {kind_of(block)}")
+                parts.append(_dereferenced(block, toolbox))
     if role == "assistant":
-        said = {"content": "".join(texts), "reasoning_content": "".join(thoughts) or None}
-        yield {"role": role, **said, "tool_calls": calls}
-    elif texts or not answered:
-        yield {"role": role, "content": texts}
+        said = "".join(map(text_of, parts))
+        thought = "".join(thoughts)
+        yield {
+            "role": role,
+            "content": said,
+            "reasoning_content": thought or None,
+            "tool_calls": calls,
+        }
+    elif parts or not answered:
+        yield {"role": role, "content": parts}
 
 
-def _result(block: Json) -> Any:
+def _result(block: Json, toolbox: Toolbox) -> list[Any]:
     content = block.get("content") or ""
     parts = content if isinstance(content, list) else [content]
-    return ["Error:", *parts] if block.get("is_error") else parts
+    return ["Error:"] * bool(block.get("is_error")) + [_dereferenced(p, toolbox) for p in parts]
+
+
+def _dereferenced(block: Any, toolbox: Toolbox) -> Any:
+    match block:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return toolbox.describe([name])
+    return block
 
 
 class MessageWriter(BlockWriter):
     ID_PREFIX = "msg_"
 
-    def on_start(self, started: Started) -> Iterator[str]:
+    def on_start(self, started: Started) -> Iterator[Frame]:
         usage = _usage(started.prompt_tokens, started.cached_tokens, 0)
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
-        yield frame({"type": "message_start", "message": message})
+        yield {"type": "message_start", "message": message}
 
-    def open_block(self, position: int) -> Iterator[str]:
-        part = self.replies[0].parts[position]
-        empty = Call(part.name, {}, part.id) if isinstance(part, Call) else type(part)("")
-        block = _block(empty, signature="")
-        yield frame({"type": "content_block_start", "index": position, "content_block": block})
+    def open_block(self, position: int, empty: Text | Thought | CallStart) -> Iterator[Frame]:
+        block = self._block(empty, signature="")
+        yield {"type": "content_block_start", "index": position, "content_block": block}
 
-    def fill_block(self, position: int, piece: Part) -> str:
+    def fill_block(self, position: int, piece: Text | Thought | CallDelta) -> Iterator[Frame]:
         match piece:
             case Text(text):
-                return _delta(position, type="text_delta", text=text)
+                yield _delta(position, type="text_delta", text=text)
             case Thought(text):
-                return _delta(position, type="thinking_delta", thinking=text)
-            case Call(_, arguments):
-                return _delta(position, type="input_json_delta", partial_json=as_json(arguments))
+                yield _delta(position, type="thinking_delta", thinking=text)
+            case CallDelta(_, text):
+                yield _delta(position, type="input_json_delta", partial_json=text)
 
-    def close_block(self, position: int) -> Iterator[str]:
-        if isinstance(self.replies[0].parts[position], Thought):
+    def close_block(self, position: int) -> Iterator[Frame]:
+        if isinstance(self.reply.blocks[position], Thought):
             yield _delta(position, type="signature_delta", signature=SIGNATURE)
-        yield frame({"type": "content_block_stop", "index": position})
+        yield {"type": "content_block_stop", "index": position}
 
-    def on_result(self, result: Result) -> Iterator[str]:
-        usage = _final_usage(result)
-        yield frame({"type": "message_delta", "delta": self._ending(result), "usage": usage})
-        yield frame({"type": "message_stop"})
+    def on_result(self, result: Result) -> Iterator[Frame]:
+        yield {"type": "message_delta", "delta": self._stop_reason(), "usage": _final_usage(result)}
+        yield {"type": "message_stop"}
 
     def whole(self, result: Result) -> Json:
-        blocks = [_block(part, SIGNATURE) for part in self.replies[0].parts]
-        return self._message(blocks, self._ending(result), _final_usage(result))
+        blocks = [self._block(part, SIGNATURE) for part in self.reply.parts]
+        return self._message(blocks, self._stop_reason(), _final_usage(result))
 
-    def failure(self, refusal: Refusal) -> str:
-        return frame(refusal.for_anthropic())
+    def failure(self, refusal: Refusal) -> Iterator[Frame]:
+        yield refusal.for_anthropic()
 
-    def ping(self) -> str:
-        return frame({"type": "ping"})
+    def ping(self) -> Iterator[Frame]:
+        yield {"type": "ping"}
 
     def _message(self, content: list[Json], ending: Json, usage: Json) -> Json:
         named = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
         return {**named, "content": content, **ending, "usage": usage}
 
-    def _ending(self, result: Result) -> Json:
-        choice = result.choices[0]
-        if choice.finish_reason == "length":
-            wanted = self.ask.sampling.max_tokens == len(choice.token_ids)
+    def _stop_reason(self) -> Json:
+        (sample,), stop = self.samples, self.reply.stop
+        if sample.out_of_room:
+            wanted = self.ask.sampling.max_tokens == sample.tokens
             reason = "max_tokens" if wanted else "model_context_window_exceeded"
-        elif self.replies[0].calls:
+        elif self.reply.calls:
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if choice.stop else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": choice.stop}
+            reason = "stop_sequence" if stop else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": stop}
+
+    def _block(self, block: Block, signature: str) -> Json:
+        match block:
+            case Text(text):
+                return {"type": "text", "text": text}
+            case Thought(text):
+                return {"type": "thinking", "thinking": text, "signature": signature}
+        named = {"type": "tool_use", "id": f"toolu_{block.id}", "name": self.address(block).name}
+        return named | {"input": block.arguments if isinstance(block, Call) else {}}
 
 
-def _block(part: Part, signature: str) -> Json:
-    match part:
-        case Text(text):
-            return {"type": "text", "text": text}
-        case Thought(text):
-            return {"type": "thinking", "thinking": text, "signature": signature}
-        case Call(name, arguments, id):
-            return {"type": "tool_use", "id": f"toolu_{id}", "name": name, "input": arguments}
-
-
-def _delta(position: int, **delta: str) -> str:
-    return frame({"type": "content_block_delta", "index": position, "delta": delta})
+def _delta(position: int, **delta: str) -> Json:
+    return {"type": "content_block_delta", "index": position, "delta": delta}
 
 
 def _usage(prompt: int, cached: int, output: int) -> Json:

@@ -6,93 +6,133 @@ other that no field takes is refused by name.
 
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from woodstar.runtime.replies import Tool
-from woodstar.runtime.replies.calls import NAME
-from woodstar.runtime.replies.grammar import Rules
-from woodstar.runtime.replies.parts import Schema
 from woodstar.runtime.sampling import Sampling
 from woodstar.runtime.server.ask import Ask
+from woodstar.runtime.server.protocols.spellings import HINTS, IDLE, respelled
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.traces.errors import WoodstarError
 
-Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-# The server has one model, whatever a client calls it, and always reuses what it can.
-HINTS = frozenset(
-    {"model", "cache_control", "cache_prompt", "metadata", "client_metadata", "store", "user"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"}
-    | {"safety_identifier", "service_tier", "inference_geo", "speed", "diagnostics"}
-    | {"include", "return_token_ids", "storage_routing"}
-)
 MAX_VALUES, MAX_DEPTH = 32_768, 32
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+_SAMPLING = {field.name for field in fields(Sampling)} - {"stop", "top_logprobs"}
 
 
 class Nested(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if value is not None}
+        return given
 
-class Parameters(Nested):
-    """The fields here are taken by every protocol, as other local servers take them."""
 
-    # Parameters that we cannot honour, with the values at which they ask for nothing.
+class Body(Nested):
+    """A whole request."""
+
+    # The protocol's own parameters that we cannot honour, with the values that ask for nothing.
     IDLE: ClassVar[Mapping[str, Sequence[Any]]] = {}
 
+    @classmethod
+    def parse(cls, body: bytes, defaults: Mapping[str, Any] | None = None) -> Self:
+        return cls.read(read_json(body), defaults)
+
+    @classmethod
+    def read(cls, given: Json, defaults: Mapping[str, Any] | None = None) -> Self:
+        (asked, spelled), idle = respelled(given), {**IDLE, **cls.IDLE}
+        for name in sorted(asked.keys() - cls.model_fields.keys() - HINTS):
+            if asked[name] is not None and asked[name] not in idle.get(name, ()):
+                raise unsupported(spelled.get(name, name), "with this value" * (name in idle))
+        asked = {**(defaults or {}), **asked}
+        try:
+            return cls.model_validate({k: v for k, v in asked.items() if k in cls.model_fields})
+        except ValidationError as error:
+            # Where a value may be one of several types, the deepest error is the nearest miss.
+            errors = error.errors(include_input=False, include_url=False)
+            nearest = max(errors, key=lambda each: len(each["loc"]))
+            name, *inside = map(str, nearest["loc"])
+            param = spelled.get(name, name)
+            raise Refusal(
+                f"{'.'.join([param, *inside]):.100}: {nearest['msg']}", param=param
+            ) from None
+
+
+def _biases(given: Any) -> Any:
+    """llama.cpp's clients send a list of pairs, with false for a token that is banned."""
+    if isinstance(given, list) and all(isinstance(p, list) and len(p) == 2 for p in given):
+        return {str(token): -100 if bias is False else bias for token, bias in given}
+    return given
+
+
+class Parameters(Body):
+    """The fields here are taken by every protocol, as other local servers take them."""
+
     stream: bool = False
+    max_tokens: int | None = None
+    stop: str | list[str] = []
     seed: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: int = -1
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_biases)
+    ] = {}
     ignore_eos: bool = False
     min_tokens: int = 0
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            given = json.loads(body, parse_float=_finite, parse_constant=_finite)
-        except (ValueError, RecursionError) as error:
-            raise Refusal(f"the body is not valid JSON: {error!s:.200}") from None
-        if not isinstance(given, dict):
-            raise Refusal("the body must be a JSON object")
-        _check_shape({**given, "prompt": None}, max(MAX_VALUES, len(body) // 32))
-        asked = {
-            name: value
-            for name, value in given.items()
-            if value is not None and value not in cls.IDLE.get(name, ())
-        }
-        if unknown := asked.keys() - cls.model_fields.keys() - HINTS:
-            raise unsupported(min(unknown), "with this value" * (min(unknown) in cls.IDLE))
-        try:
-            return cls.model_validate({k: v for k, v in asked.items() if k in cls.model_fields})
-        except ValidationError as error:
-            first = error.errors(include_input=False, include_url=False)[0]
-            place = ".".join(map(str, first["loc"]))[:100]
-            raise Refusal(f"{place}: {first['msg']}", param=str(first["loc"][0])) from None
 
     def ask(self) -> Ask:
         raise NotImplementedError
 
-    def sampling(self, stop: str | Sequence[str] = (), **own: Any) -> Sampling:
+    def asking(self, top_logprobs: int = 0, **own: Any) -> Ask:
+        """An `Ask` with the fields here, and a protocol's `own`."""
+        return Ask(
+            sampling=self._sampling(top_logprobs), stop=self._stops(), stream=self.stream, **own
+        )
+
+    def _sampling(self, top_logprobs: int) -> Sampling:
         if self.min_tokens and not self.ignore_eos:
             raise unsupported("min_tokens", "without ignore_eos")
-        stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        penalised = self.repetition_penalty not in (None, 1)
+        if self.repeat_last_n >= 0 and (
+            penalised or self.presence_penalty or self.frequency_penalty
+        ):
+            raise unsupported("repeat_last_n", "other than -1, with a penalty,")
+        try:
+            return Sampling(**self.model_dump(include=_SAMPLING), top_logprobs=top_logprobs)
+        except WoodstarError as error:
+            raise Refusal(f"{error!s:.200}") from None
+
+    def _stops(self) -> list[str]:
+        stops = [
+            text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text
+        ]
         if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stops):
             limit = f"{MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
             raise Refusal(f"stop takes at most {limit}", param="stop")
-        shared = self.model_dump(include=Parameters.model_fields.keys() - {"stream", "min_tokens"})
-        if self.top_k == -1:  # other servers' way to keep all
-            shared["top_k"] = 0
-        return Sampling(**shared, **own, stop=stops)
+        return stops
+
+
+def read_json(body: bytes) -> Json:
+    try:
+        given = json.loads(body, parse_float=_finite, parse_constant=_finite)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"the body is not valid JSON: {error!s:.200}") from None
+    if not isinstance(given, dict):
+        raise Refusal("the body must be a JSON object")
+    _check_shape({**given, "prompt": None, "tokens": None}, max(MAX_VALUES, len(body) // 32))
+    return given
 
 
 def _check_shape(body: Json, most: int) -> None:
@@ -114,68 +154,6 @@ def _finite(text: str) -> float:
     return number
 
 
-def read_tool(declared: Any, schema_key: str = "parameters") -> Tool:
-    name = declared.get("name") if isinstance(declared, dict) else None
-    if not (isinstance(name, str) and len(name) <= 128 and re.fullmatch(NAME, name)):
-        raise Refusal(
-            f"tools: {name!r:.100} is not a name of letters, digits and _-./", param="tools"
-        )
-    description, schema = declared.get("description") or "", declared.get(schema_key)
-    if not (isinstance(description, str) and isinstance(schema, dict | None)):
-        raise Refusal(f"tools: {name} needs text for description and an object for {schema_key}")
-    return Tool(name, description, schema or Tool("").parameters, bool(declared.get("strict")))
-
-
-def read_rules(tools: Sequence[Tool], choice: str | Json, parallel: bool, **others: Any) -> Rules:
-    """`choice` is in either of OpenAI's forms."""
-    match choice:
-        case "none":
-            return Rules(**others)
-        case "auto" | "required":
-            mode, names = choice, [tool.name for tool in tools]
-        case {"type": "function"}:
-            mode, names, parallel = "required", [_name_in(choice)], False
-        case {"allowed_tools": {"mode": str(mode), "tools": list(allowed)}} | {
-            "mode": str(mode),
-            "tools": list(allowed),
-        }:
-            names = list(map(_name_in, allowed))
-        case _:
-            raise unsupported("tool_choice", repr(choice))
-    by_name = {tool.name: tool for tool in tools}
-    if missing := [name for name in names if name not in by_name]:
-        raise Refusal(f"tool_choice: {missing[0]!r:.100} is not in tools", param="tool_choice")
-    if mode == "required" and not names:
-        raise Refusal("tool_choice requires a call, but there are no tools", param="tool_choice")
-    allowed = [by_name[name] for name in dict.fromkeys(names)]
-    return Rules(tools=allowed, must_call=mode == "required", parallel=parallel, **others)
-
-
-def _name_in(reference: Any) -> str:
-    match reference:
-        case {"function": {"name": str(name)}} | {"name": str(name)}:
-            return name
-    raise Refusal("tool_choice must name its function", param="tool_choice")
-
-
-def read_schema(format: Json | None, param: str) -> Schema | None:
-    match format:
-        case None | {"type": "text"}:
-            return None
-        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
-            return schema
-        case {"type": "json_object"}:
-            return {"type": "object"}
-    raise Refusal(f"{param} must be text, json_object, or json_schema with a schema", param=param)
-
-
-def read_effort(effort: Effort | None) -> tuple[bool | None, Json]:
-    """Whether to think, and the template's variables for how much."""
-    if effort in (None, "none"):
-        return (None if effort is None else False), {}
-    nearest = {"minimal": "low", "xhigh": "high"}
-    return True, {"reasoning_effort": nearest.get(effort, effort)}
-
-
 def kind_of(item: Any) -> str:
-    return f"of type {item.get('type') if isinstance(item, dict) else type(item).__name__!r}"
+    kind = item.get("type") if isinstance(item, dict) else None
+    return f"of type {kind if isinstance(kind, str) else type(item).__name__!r}"

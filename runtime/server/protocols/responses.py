@@ -2,181 +2,123 @@
 
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-from woodstar.runtime.events import Result, Started, Token
-from woodstar.runtime.replies import Call, Part, Text, Thought
-from woodstar.runtime.replies.parts import as_json
+from woodstar.runtime.events import Result, Started
+from woodstar.runtime.replies import Call, CallDelta, CallStart, Text, Thought
 from woodstar.runtime.server.ask import Ask
+from woodstar.runtime.server.logprobs import Scored
 from woodstar.runtime.server.prompts import Job
-from woodstar.runtime.server.protocols.parameters import (
-    Effort,
-    Nested,
-    Parameters,
-    kind_of,
-    read_effort,
-    read_rules,
-    read_schema,
-    read_tool,
-)
-from woodstar.runtime.server.protocols.writer import BlockWriter, accounts, frame
-from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.runtime.server.protocols.conversation import Conversation, read_schema
+from woodstar.runtime.server.protocols.items import read_items
+from woodstar.runtime.server.protocols.parameters import Nested
+from woodstar.runtime.server.protocols.tools import Toolbox
+from woodstar.runtime.server.protocols.writer import BlockWriter, accounts
+from woodstar.runtime.server.refusals import Json, Refusal
+from woodstar.runtime.server.reply import Block
+from woodstar.runtime.server.wire import Frame
 from woodstar.runtime.text import Tokenizer
-from woodstar.runtime.text.messages import normalise
 
-_ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p"}
-
-
-class Reasoning(Nested):
-    effort: Effort | None = None
-    summary: str | None = None  # this and the next are hints: the reasoning itself is returned
-    generate_summary: str | None = None
-    context: Literal["auto", "all_turns"] | None = None
+_REPEATED = ("instructions", "parallel_tool_calls", "temperature", "top_p", "tools", "tool_choice")
+# For each type of item: how its id begins, and the name of the events that fill it.
+_ITEMS = {
+    "message": ("msg", "output_text"),
+    "reasoning": ("rs", "reasoning_text"),
+    "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
+    "tool_search_call": ("tsc", None),
+}
 
 
 class TextOptions(Nested):
     format: Json | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: str | None = None  # a hint
 
 
-class ResponseParameters(Parameters):
-    IDLE: ClassVar[Mapping[str, Sequence[Any]]] = {
-        "background": [False],
-        "truncation": ["disabled"],
-        "context_management": [[]],
-    }
+class ResponseParameters(Conversation):
+    # A prompt that would have to be truncated is refused as too long.
+    IDLE = {"background": [False], "truncation": ["disabled", "auto"], "context_management": [[]]}
 
     input: str | list[Json]
     instructions: str | None = None
-    max_output_tokens: int | None = None
     top_logprobs: int = 0
     include: list[str] = []
-    stream_options: Json = {}
-    tools: list[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
 
     def ask(self) -> Ask:
-        if other := [tool for tool in self.tools if tool.get("type") != "function"]:
-            raise unsupported("tools", kind_of(other[0]))
-        tools = list(map(read_tool, self.tools))
-        schema = read_schema(self.text.format, "text.format")
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        think, variables = read_effort(self.reasoning.effort)
-        return Ask(
-            messages=[*system, *_translate(items)],
-            tools=tools,
-            think=think,
-            template_kwargs=variables,
-            rules=read_rules(tools, self.tool_choice, self.parallel_tool_calls, schema=schema),
-            sampling=self.sampling(
-                max_tokens=self.max_output_tokens, top_logprobs=self.top_logprobs
-            ),
-            stream=self.stream,
+        items = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        given = self.input
+        items += [{"role": "user", "content": given}] if isinstance(given, str) else given
+        toolbox = Toolbox()
+        toolbox.add(self.tools)
+        repeated = {name: getattr(self, name) for name in _REPEATED}
+        return self.asking_of(
+            read_items(items, toolbox),
+            toolbox,
+            choice=self.tool_choice,
+            parallel=self.parallel_tool_calls,
+            schema=read_schema(self.text.format, "text.format"),
+            top_logprobs=self.top_logprobs,
             logprobs=self.top_logprobs > 0 or "message.output_text.logprobs" in self.include,
-            echo={name: getattr(self, name) for name in (*_ECHOED, "tools", "tool_choice")},
+            for_writer=repeated | {"max_output_tokens": self.max_tokens},
         )
-
-
-def _translate(items: list[Json]) -> list[Json]:
-    """Reasoning, text and calls that follow one another are one turn of the assistant's."""
-    messages: list[Json] = []
-
-    def turn() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "tool_calls": []})
-        return messages[-1]
-
-    for item in items:
-        match item:
-            case {"type": "function_call", "call_id": id, "name": name, "arguments": arguments}:
-                call = {"id": id, "function": {"name": name, "arguments": arguments}}
-                turn()["tool_calls"].append(call)
-            case {"type": "function_call_output", "call_id": id, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": id, "content": output})
-            case {"type": "reasoning"}:
-                parts = item.get("content") or item.get("summary")
-                thought = "".join(map(_reasoning, parts if isinstance(parts, list) else ()))
-                turn()["reasoning_content"] = turn().get("reasoning_content", "") + thought
-            case {"role": "assistant"}:
-                turn()["content"] += normalise(item, audio=False)["content"]
-            case {"role": role, "content": content}:
-                messages.append({"role": role, "content": content})
-            case _:
-                raise unsupported("input", f"with this item {kind_of(item)}")
-    return messages
-
-
-def _reasoning(part: Any) -> str:
-    match part:
-        case {"text": str(text)}:
-            return text
-    raise unsupported("input", f"with this reasoning {kind_of(part)}")
 
 
 class ResponseWriter(BlockWriter):
-    ID_PREFIX = "resp_"
+    ID_PREFIX, REPEATS_LOGPROBS = "resp_", True
 
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
         super().__init__(job, model, tokenizer)
         self._numbers = count()
         self._created = False
-        self._streamed = 0  # tokens whose logprobs have gone out in a delta
 
-    def on_start(self, started: Started) -> Iterator[str]:
-        yield self.ping()
+    def on_start(self, started: Started) -> Iterator[Frame]:
+        return self.ping()
 
-    def open_block(self, position: int) -> Iterator[str]:
-        part, item = self.replies[0].parts[position], self._item(position)
-        emptied: Json = {"arguments": ""} if isinstance(part, Call) else {"content": []}
-        item |= {**emptied, "status": "in_progress"}
-        yield self._event("output_item.added", output_index=position, item=item)
-        if not isinstance(part, Call):
-            empty = self._content(type(part)(""), [])
-            yield self._event("content_part.added", **self._place(position), part=empty)
-
-    def fill_block(self, position: int, piece: Part) -> str:
-        place = self._place(position)
-        match piece:
-            case Text(text):
-                tokens = self.replies[0].tokens
-                logprobs = list(map(self.logprob, tokens[self._streamed :]))
-                self._streamed = len(tokens)
-                return self._event("output_text.delta", **place, delta=text, logprobs=logprobs)
-            case Thought(text):
-                return self._event("reasoning_text.delta", **place, delta=text)
-            case Call(_, arguments):
-                return self._event(
-                    "function_call_arguments.delta", **place, delta=as_json(arguments)
-                )
-
-    def close_block(self, position: int) -> Iterator[str]:
-        place, item = self._place(position), self._item(position)
+    def open_block(self, position: int, empty: Text | Thought | CallStart) -> Iterator[Frame]:
+        item = self._item(position, empty)
+        item["status"] = "in_progress"
         if "content" in item:
-            part = item["content"][0]
-            fields = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield self._event(f"{part['type']}.done", **place, **fields)
-            yield self._event("content_part.done", **place, part=part)
-        else:
-            yield self._event("function_call_arguments.done", **place, arguments=item["arguments"])
-        yield self._event("output_item.done", output_index=position, item=item)
+            item["content"] = []
+        yield self._event("output_item.added", output_index=position, item=item)
+        if not isinstance(empty, CallStart):
+            part = self._content(empty, ())
+            yield self._event("content_part.added", **self._place(position), part=part)
 
-    def on_result(self, result: Result) -> Iterator[str]:
+    def fill_block(self, position: int, piece: Text | Thought | CallDelta) -> Iterator[Frame]:
+        fields = self._place(position) | {"delta": piece.text}
+        if isinstance(piece, Text):
+            fields["logprobs"] = self._logprobs(self.samples[0].logprobs.take_new())
+        if events := _ITEMS[self._type(self.reply.blocks[position])][1]:
+            yield self._event(f"{events}.delta", **fields)
+
+    def close_block(self, position: int) -> Iterator[Frame]:
+        block, place = self.reply.blocks[position], self._place(position)
+        events = _ITEMS[self._type(block)][1]
+        if isinstance(block, Text | Thought):
+            part = self._content(block, self._tokens(position))
+            fields = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield self._event(f"{events}.done", **place, **fields)
+            part = self._content(block, self._tokens(position))
+            yield self._event("content_part.done", **place, part=part)
+        elif events:
+            yield self._event(f"{events}.done", **place, **_payload(block))
+        yield self._event(
+            "output_item.done", output_index=position, item=self._item(position, block)
+        )
+
+    def on_result(self, result: Result) -> Iterator[Frame]:
         response = self.whole(result)
         yield self._event(response["status"], response=response)
 
     def whole(self, result: Result) -> Json:
-        usage, reply = result.usage, self.replies[0]
-        cut = result.choices[0].finish_reason == "length"
+        usage, cut, blocks = result.usage, self.samples[0].out_of_room, enumerate(self.reply.blocks)
         return self._response("incomplete" if cut else "completed") | {
-            "output": list(map(self._item, range(len(reply.parts)))),
+            "output": [self._item(*each) for each in blocks if not isinstance(each[1], CallStart)],
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
@@ -185,67 +127,77 @@ class ResponseWriter(BlockWriter):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+                "output_tokens_details": {"reasoning_tokens": self.reply.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
                 **accounts(result),
             },
         }
 
-    def failure(self, refusal: Refusal) -> str:
-        error = {"code": "server_error", "message": str(refusal)}
-        return self.ping() + self._event(
-            "failed", response=self._response("failed") | {"error": error}
-        )
+    def failure(self, refusal: Refusal) -> Iterator[Frame]:
+        code = "invalid_prompt" if refusal.status == 400 else "server_error"
+        response = self._response("failed") | {"error": {"code": code, "message": str(refusal)}}
+        if self.ask.stream:
+            yield from self.ping()
+        yield self._event("failed", response=response) if self.ask.stream else response
 
-    def ping(self) -> str:
+    def ping(self) -> Iterator[Frame]:
         names = ("in_progress",) if self._created else ("created", "in_progress")
         self._created = True
-        return "".join(self._event(name, response=self._response("in_progress")) for name in names)
+        return (self._event(name, response=self._response("in_progress")) for name in names)
 
-    def _event(self, name: str, **fields: Any) -> str:
-        return frame({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
+    def _event(self, event: str, **fields: Any) -> Json:
+        return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
 
     def _response(self, status: str) -> Json:
-        named = {
-            "id": self.id,
-            "object": "response",
-            "created_at": self.created,
-            "model": self.model,
-        }
-        return {**named, **self.ask.echo, "status": status, "output": [], "store": False}
+        named = {"id": self.id, "object": "response", "created_at": self.created}
+        state = {"status": status, "output": [], "store": False}
+        return {**named, "model": self.model, **self.ask.for_writer, **state}
+
+    def _type(self, block: Block) -> str:
+        if isinstance(block, Text | Thought):
+            return "message" if isinstance(block, Text) else "reasoning"
+        if self.address(block).searches_tools:
+            return "tool_search_call"
+        return "custom_tool_call" if block.free_form else "function_call"
 
     def _place(self, position: int) -> Json:
         place = {"item_id": self._item_id(position), "output_index": position}
-        return (
-            place
-            if isinstance(self.replies[0].parts[position], Call)
-            else place | {"content_index": 0}
-        )
+        has_parts = isinstance(self.reply.blocks[position], Text | Thought)
+        return place | {"content_index": 0} if has_parts else place
 
     def _item_id(self, position: int) -> str:
-        kind = {Text: "msg", Thought: "rs", Call: "fc"}[type(self.replies[0].parts[position])]
-        return f"{kind}_{self.id.removeprefix(self.ID_PREFIX)}_{position}"
+        prefix = _ITEMS[self._type(self.reply.blocks[position])][0]
+        return f"{prefix}_{self.id.removeprefix(self.ID_PREFIX)}_{position}"
 
-    def _item(self, position: int) -> Json:
-        reply, item = self.replies[0], {"id": self._item_id(position), "status": "completed"}
-        match part := reply.parts[position]:
-            case Text():
-                first = not any(isinstance(earlier, Text) for earlier in reply.parts[:position])
-                content = [self._content(part, reply.tokens if first else [])]
-                return {"type": "message", **item, "role": "assistant", "content": content}
-            case Thought():
-                return {
-                    "type": "reasoning",
-                    **item,
-                    "summary": [],
-                    "content": [self._content(part, [])],
-                }
-            case Call(name, arguments, id):
-                call = {"call_id": f"call_{id}", "name": name, "arguments": as_json(arguments)}
-                return {"type": "function_call", **item, **call}
+    def _item(self, position: int, block: Block) -> Json:
+        item: Json = {"type": self._type(block), "id": self._item_id(position)}
+        item["status"] = "completed"
+        if isinstance(block, Text | Thought):
+            own: Json = {"role": "assistant"} if isinstance(block, Text) else {"summary": []}
+            return item | own | {"content": [self._content(block, self._tokens(position))]}
+        address, item["call_id"] = self.address(block), f"call_{block.id}"
+        if address.searches_tools:
+            arguments = block.arguments if isinstance(block, Call) else {}
+            return item | {"execution": "client", "arguments": arguments}
+        namespace = {"namespace": address.namespace} if address.namespace else {}
+        return item | {"name": address.name, **namespace, **_payload(block)}
 
-    def _content(self, part: Text | Thought, tokens: list[Token]) -> Json:
+    def _tokens(self, position: int) -> Iterable[Scored]:
+        """The first text has all the logprobs."""
+        earlier = (self.reply.blocks[index] for index in range(position))
+        return () if any(isinstance(each, Text) for each in earlier) else self.samples[0].logprobs
+
+    def _logprobs(self, tokens: Iterable[Scored]) -> Iterable[Json]:
+        return map(self.logprob, tokens) if self.ask.logprobs else []
+
+    def _content(self, part: Text | Thought, tokens: Iterable[Scored]) -> Json:
         if isinstance(part, Thought):
             return {"type": "reasoning_text", "text": part.text}
-        logprobs = list(map(self.logprob, tokens))
+        logprobs = self._logprobs(tokens)
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
+
+
+def _payload(call: Call | CallStart) -> Json:
+    return {
+        "input" if call.free_form else "arguments": call.payload if isinstance(call, Call) else ""
+    }

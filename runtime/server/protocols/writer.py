@@ -1,148 +1,180 @@
-"""What the protocols' answers share: the engine's events go in, and stream frames come out."""
+"""What the protocols' answers share: the engine's events go in, and frames come out."""
 
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
-from typing import ClassVar, TypeAlias
+from dataclasses import asdict, dataclass
+from tempfile import SpooledTemporaryFile
+from typing import ClassVar
 
-from woodstar.runtime.events import Choice, Event, Finished, Result, Started, Token
-from woodstar.runtime.replies import Call, Part, ReplyParser
+from woodstar.runtime.events import Event, Finished, Result, Started, Token
+from woodstar.runtime.replies import Call, CallBroken, CallDelta, CallStart, Text, Thought
+from woodstar.runtime.server.ask import ToolAddress
+from woodstar.runtime.server.logprobs import IN_MEMORY_BYTES, Logprobs, Scored
 from woodstar.runtime.server.prompts import Job
-from woodstar.runtime.server.refusals import Json, Refusal, dumps
+from woodstar.runtime.server.refusals import Json, Refusal
+from woodstar.runtime.server.reply import Placed, Reply
+from woodstar.runtime.server.scoring import Scores
+from woodstar.runtime.server.wire import Frame
 from woodstar.runtime.text import Tokenizer
 
-Placed: TypeAlias = tuple[int, Part]  # a new piece, and the number of the part that it belongs to
 
-
-class Reply:
-    """One sample's answer so far."""
-
-    def __init__(self, parser: ReplyParser, parallel: bool) -> None:
-        self._parser, self._parallel = parser, parallel
-        self.parts: list[Part] = []
-        self.tokens: list[Token] = []  # those whose logprobs are still to be written
-        self.reasoning_tokens = 0
-
-    @property
-    def calls(self) -> list[Call]:
-        return [part for part in self.parts if isinstance(part, Call)]
-
-    @property
-    def reasoning(self) -> bool:
-        return self._parser.place == "reasoning"
-
-    def push(self, text: str) -> list[Placed]:
-        self.reasoning_tokens += self.reasoning
-        return list(self._place(self._parser.push(text)))
-
-    def finish(self) -> list[Placed]:
-        return list(self._place(self._parser.finish()))
-
-    def _place(self, pieces: Iterable[Part]) -> Iterator[Placed]:
-        for piece in pieces:
-            last = self.parts[-1] if self.parts else None
-            if isinstance(piece, Call):
-                if not self._parallel and self.calls:
-                    continue
-                self.parts.append(piece)
-            elif type(last) is type(piece) and not isinstance(last, Call | None):
-                last.text += piece.text
-            else:
-                self.parts.append(type(piece)(piece.text))
-            yield len(self.parts) - 1, piece
+@dataclass(slots=True)
+class Sample:
+    reply: Reply
+    logprobs: Logprobs
+    tokens: int = 0
+    characters: int = 0
+    last_id: int | None = None
+    out_of_room: bool = False  # whether `max_tokens` or the context ended it
 
 
 class Writer:
-    """The `on_` methods are generators, which only a stream runs."""
+    """Only a stream runs the `on_` methods. Samples are numbered through all the prompts."""
 
     ID_PREFIX: ClassVar[str]
+    REPEATS_LOGPROBS: ClassVar[bool] = False  # whether a stream's last events hold them all again
 
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        self.ask, self.model, self.tokenizer = job.ask, model, tokenizer
+        self.ask, self.prompts, self.model, self.tokenizer = job.ask, job.prompts, model, tokenizer
         self.id, self.created = self.ID_PREFIX + secrets.token_hex(12), int(time.time())
-        self.replies = [
-            Reply(job.parser(), job.ask.rules.parallel) for _ in range(job.ask.sampling.n)
-        ]
+        self._file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        file = self._file if self.REPEATS_LOGPROBS or not job.ask.stream else None
+        count = len(job.prompts) * job.ask.sampling.n
+        self.samples = [Sample(job.reply(), Logprobs(file)) for _ in range(count)]
 
-    def take(self, event: Event) -> Iterable[str]:
+    def close(self) -> None:
+        self._file.close()
+
+    def take(self, event: Event, prompt: int) -> Iterable[Frame]:
+        first = prompt * self.ask.sampling.n
+        frames: Iterable[Frame] = ()
         if isinstance(event, Token):
-            reply = self.replies[event.index]
-            stops = event.id in self.tokenizer.stop_ids and not self.ask.sampling.ignore_eos
-            if self.ask.logprobs and not stops and not reply.reasoning:
-                reply.tokens.append(event)
-            return self.on_pieces(event.index, reply.push(event.text))
-        if isinstance(event, Finished):
-            return self.on_finish(event.choice, self.replies[event.choice.index].finish())
-        if isinstance(event, Started):
-            return self.on_start(event)
-        return self.on_result(event) if isinstance(event, Result) else ()
+            frames = self.on_pieces(first + event.index, self._push(first + event.index, event))
+        elif isinstance(event, Finished):
+            frames = self._finish(first + event.choice.index, event)
+        elif isinstance(event, Started):
+            frames = self.on_start(event)
+        return frames if self.ask.stream else ()
 
-    def on_start(self, started: Started) -> Iterator[str]:
+    def take_prompt(self, prompt: int, scores: Scores | None) -> Iterable[Frame]:
+        """Called before a prompt's events, if the request asks for an echo."""
+        raise NotImplementedError
+
+    def ending(self, result: Result) -> Iterator[Frame]:
+        """A stream's last frames, or the one document of an answer that is not streamed."""
+        return self.on_result(result) if self.ask.stream else iter([self.whole(result)])
+
+    def failure(self, refusal: Refusal) -> Iterator[Frame]:
+        """What takes the place of `ending`."""
+        yield refusal.for_openai()
+
+    def ping(self) -> Iterator[Frame]:
+        """An event that means nothing, for clients whose timeouts don't count comments."""
         yield from ()
 
-    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[str]:
+    def on_start(self, started: Started) -> Iterator[Frame]:
+        yield from ()
+
+    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[Frame]:
         raise NotImplementedError
 
-    def on_finish(self, choice: Choice, pieces: list[Placed]) -> Iterator[str]:
+    def on_finish(self, index: int) -> Iterator[Frame]:
         raise NotImplementedError
 
-    def on_result(self, result: Result) -> Iterator[str]:
+    def on_result(self, result: Result) -> Iterator[Frame]:
         raise NotImplementedError
 
     def whole(self, result: Result) -> Json:
-        """The answer to a request that is not streamed."""
         raise NotImplementedError
 
-    def failure(self, refusal: Refusal) -> str:
-        return frame(refusal.for_openai())
+    def address(self, call: Call | CallStart) -> ToolAddress:
+        return self.ask.addresses.get(call.name) or ToolAddress(call.name)
 
-    def ping(self) -> str:
-        """An event that means nothing, for clients whose timeouts don't count comments."""
-        return ""
-
-    def logprob(self, token: Token) -> Json:
-        def entry(id: int, logprob: float) -> Json:
-            spelled = self.tokenizer.token_bytes(id)
-            text = spelled.decode(errors="backslashreplace")
-            return {"token": text, "logprob": logprob, "bytes": list(spelled)}
+    def logprob(self, token: Scored) -> Json:
+        def entry(id: int, logprob: float | None) -> Json:
+            spelled = list(self.tokenizer.token_bytes(id))
+            return {"token": self.spell(id), "logprob": logprob, "bytes": spelled}
 
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top]}
 
+    def spell(self, id: int) -> str:
+        return self.tokenizer.token_bytes(id).decode(errors="backslashreplace")
+
+    def _stops(self, id: int | None) -> bool:
+        return id in self.tokenizer.stop_ids and not self.ask.sampling.ignore_eos
+
+    def _push(self, index: int, token: Token) -> list[Placed]:
+        sample = self.samples[index]
+        # A client that scores an echo drops one last token unseen, so a stop token must be there.
+        shown = self.ask.echo or not (self._stops(token.id) or sample.reply.reasoning)
+        if self.ask.logprobs and shown:
+            sample.logprobs.add(Scored(token.id, token.logprob, token.top, sample.characters))
+        sample.tokens += 1
+        sample.characters += len(token.text)
+        sample.last_id = token.id
+        return sample.reply.push(token.text)
+
+    def _finish(self, index: int, event: Finished) -> Iterator[Frame]:
+        sample, reply = self.samples[index], self.samples[index].reply
+        pieces = reply.finish(cut_off=not self._stops(sample.last_id))
+        sample.out_of_room = event.choice.finish_reason == "length" and reply.stop is None
+
+        def frames() -> Iterator[Frame]:
+            yield from self.on_pieces(index, pieces)
+            # Some clients repair partial JSON and run it, unless they are told that it is no call.
+            if reply.broke_a_call and not sample.out_of_room:
+                message = "the model began a tool call and did not write it validly: try again"
+                raise Refusal(message, 500, code="invalid_tool_call")
+            yield from self.on_finish(index)
+
+        return frames()
+
 
 class BlockWriter(Writer):
-    """For protocols that stream one sample as blocks, each opened, filled and closed in turn."""
+    """For protocols that stream one sample as blocks, each opened, filled and closed in turn.
+
+    The block of a call that broke is never closed, since that is when clients run it.
+    """
 
     _open: int | None = None
 
-    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[str]:
+    @property
+    def reply(self) -> Reply:
+        return self.samples[0].reply
+
+    def on_pieces(self, index: int, pieces: list[Placed]) -> Iterator[Frame]:
         for position, piece in pieces:
-            if position != self._open:
+            if isinstance(piece, CallBroken):
+                self._open = None
+            elif isinstance(piece, Call):
                 yield from self._close()
-                self._open = position
-                yield from self.open_block(position)
-            yield self.fill_block(position, piece)
+            else:
+                if position != self._open:
+                    yield from self._close()
+                    self._open = position
+                    assert not isinstance(piece, CallDelta)
+                    empty = piece if isinstance(piece, CallStart) else type(piece)("")
+                    yield from self.open_block(position, empty)
+                if not isinstance(piece, CallStart):
+                    yield from self.fill_block(position, piece)
 
-    def on_finish(self, choice: Choice, pieces: list[Placed]) -> Iterator[str]:
-        yield from self.on_pieces(0, pieces)
-        yield from self._close()
+    def on_finish(self, index: int) -> Iterator[Frame]:
+        return self._close()
 
-    def _close(self) -> Iterable[str]:
-        return () if self._open is None else self.close_block(self._open)
+    def _close(self) -> Iterator[Frame]:
+        position, self._open = self._open, None
+        if position is not None:
+            yield from self.close_block(position)
 
-    def open_block(self, position: int) -> Iterator[str]:
+    def open_block(self, position: int, empty: Text | Thought | CallStart) -> Iterator[Frame]:
         raise NotImplementedError
 
-    def fill_block(self, position: int, piece: Part) -> str:
+    def fill_block(self, position: int, piece: Text | Thought | CallDelta) -> Iterator[Frame]:
         raise NotImplementedError
 
-    def close_block(self, position: int) -> Iterator[str]:
+    def close_block(self, position: int) -> Iterator[Frame]:
         raise NotImplementedError
-
-
-def frame(data: Json) -> str:
-    name = f"event: {data['type']}\n" if "type" in data else ""
-    return f"{name}data: {dumps(data)}\n\n"
 
 
 def accounts(result: Result) -> Json:

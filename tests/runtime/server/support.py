@@ -16,6 +16,8 @@ FUNCTION = {"name": "weather", "description": "The weather", "parameters": CITY}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 ANTHROPIC_TOOLS = [{"name": "weather", "description": "The weather", "input_schema": CITY}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call>'
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+COMPLETIONS = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 # The tiny model's own template, with reasoning. It knows nothing of tools.
@@ -27,7 +29,7 @@ THINKING_TEMPLATE = (
 )
 
 
-class _Script:
+class Script:
     def __init__(self, ids):
         self._ids = list(ids)
 
@@ -44,8 +46,8 @@ def saying(server, text):
     engine = server.service.engine
     ids = engine.tokenizer.encode(f"{text}<|end|>", special=True)
     generate = engine.generate
-    engine.generate = lambda prompt, sampling, constraint: generate(
-        prompt, sampling, constraint=lambda: _Script(ids)
+    engine.generate = lambda *given, **more: generate(
+        *given, **more | {"constraint": lambda: Script(ids)}
     )
     try:
         yield
@@ -85,6 +87,16 @@ class Gate:
 def events(response):
     lines = response.text.splitlines()
     return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def prompt_text(server, path, body):
+    """The prompt of a request that is accepted."""
+
+    def send():
+        response = server.http.post(path, json={"max_tokens": 1} | body)
+        assert response.status_code == 200, response.text
+
+    return server.service.engine.tokenizer.decode(prompt_of(server, send))
 
 
 def prompt_of(server, send):

@@ -2,21 +2,21 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import openai
 import pytest
 
-from tests.runtime.server.support import HELLO, TOOLS, Gate, events
+from tests.runtime.server.support import CHAT, HELLO, TOOLS, Gate, events
 from tests.support import tiny
 from tests.support.command import SLOWLY, woodstar  # noqa: F401
 from tests.support.server import running, spawned, until
 from woodstar.runtime.server import serving
+from woodstar.runtime.server.generations import Generations
 from woodstar.runtime.server.monitor import RECENT
 from woodstar.runtime.server.settings import Settings
 from woodstar.traces.events import NO_REQUEST
 
-CHAT = "/v1/chat/completions"
 ENDLESS = {"messages": HELLO, "ignore_eos": True, "stream": True}
 LAYERS = 3
 
@@ -42,20 +42,29 @@ def ended(server):
     return server.requests()
 
 
-def left(server, count=1):
+@pytest.fixture
+def cancel():
+    """Counts the server's calls of `Generations.end`, each once it has returned."""
+    end, counter = Generations.end, Mock()
+    with patch.object(Generations, "end", lambda *given: counter(end(*given))):
+        yield counter
+
+
+def left(cancel, count=1):
     """Wait until the server has noticed that clients left."""
-    live = server.service.engine._live
-    until(lambda: sum(request.cancelled for request in live) == count)
+    until(lambda: cancel.call_count >= count)
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_leaving_in_prefill_frees_the_engine_within_a_layer_and_keeps_the_chunks(server, stream):
+def test_leaving_in_prefill_frees_the_engine_within_a_layer_and_keeps_the_chunks(
+    server, cancel, stream
+):
     request = long("p" if stream else "q", stream=stream)
     with Gate(server, after=4 * LAYERS) as gate:
         with server.send(CHAT, request):
             gate.reached.wait()
             held_in = gate.layers
-        left(server)
+        left(cancel)
         gate.open()
         record = ended(server)[0]
         assert gate.layers == held_in and record["state"] == "cancelled"
@@ -63,13 +72,13 @@ def test_leaving_in_prefill_frees_the_engine_within_a_layer_and_keeps_the_chunks
     assert usage["prompt_tokens_details"]["cached_tokens"] >= 4 * 64
 
 
-def test_leaving_in_decode_or_in_the_queue_cancels(server):
+def test_leaving_in_decode_or_in_the_queue_cancels(server, cancel):
     with Gate(server, after=10 * LAYERS) as gate:
         with server.send(CHAT, ENDLESS):
             gate.reached.wait()
             with server.send(CHAT, long("r")):
                 queued(server)
-        left(server, 2)
+        left(cancel, 2)
         gate.open()
         waiting, decoding = ended(server)[:2]
     assert (waiting["state"], waiting["prefilled_tokens"]) == ("cancelled", 0)

@@ -142,14 +142,6 @@ def test_every_sample_fits_the_schema(server):
     assert {json.loads(c.message.content)["city"] for c in answer.choices} == {"Köln", "北京"}
 
 
-def test_an_unclosed_call_is_returned_as_text(server):
-    with saying(server, CALL[:-5]):
-        whole = server.chat("Hi", tools=TOOLS, max_tokens=None)
-        stream = streamed(server, HELLO, tools=TOOLS)
-    for (choice,) in whole.choices, stream.choices:
-        assert (choice.message.content, choice.message.tool_calls) == (CALL[:-5], None)
-
-
 def test_developer_messages_and_lists_of_parts_are_plain_messages(server):
     def parts(role, *texts):
         return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}

@@ -5,14 +5,24 @@ import socket
 import numpy as np
 import pytest
 
-from tests.runtime.server.support import ANTHROPIC_TOOLS, CITY, FUNCTION, HELLO, TOOLS, Gate, events
+from tests.runtime.server.support import (
+    ANTHROPIC_TOOLS,
+    CHAT,
+    CITY,
+    FUNCTION,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    TOOLS,
+    Gate,
+    events,
+)
 from tests.support import tiny
 from tests.support.server import running, until
 from woodstar.runtime.server.guard import Guard
 from woodstar.runtime.server.settings import Settings
 from woodstar.traces.errors import WoodstarError
 
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 LEAST = {
     CHAT: {"messages": HELLO, "max_tokens": 1},
     MESSAGES: {"messages": HELLO, "max_tokens": 1},
@@ -36,19 +46,28 @@ LEAST = {
         (CHAT, "tools", [{"type": "custom"}]),
         (CHAT, "tools", [{"function": {"name": "two words"}}]),
         (CHAT, "response_format", {"type": "json_schema"}),
-        ("/v1/completions", "echo", True),
+        (CHAT, "typical_p", 0.9),
+        (CHAT, "grammar", 'root ::= "a"'),
+        (CHAT, "stop_token_ids", [1]),
+        (CHAT, "n_predict", "many"),
+        (CHAT, "add_generation_prompt", False),
+        (CHAT, "continue_final_message", True),
+        ("/v1/completions", "best_of", 2),
         ("/v1/completions", "suffix", "end"),
-        ("/v1/completions", "prompt", ["a", "b"]),
+        ("/v1/completions", "prompt", ["a", 1]),
+        ("/v1/completions", "prompt", ["a", []]),
+        ("/v1/completions", "prompt", ["a"] * 1025),
         (RESPONSES, "previous_response_id", "resp_1"),
-        (RESPONSES, "truncation", "auto"),
-        (RESPONSES, "tools", [{"type": "web_search"}]),
+        (RESPONSES, "tool_choice", {"type": "web_search"}),
+        (RESPONSES, "n", 2),
         (RESPONSES, "input", [{"type": "item_reference", "id": "msg_1"}]),
         (MESSAGES, "mcp_servers", [{}]),
         (MESSAGES, "context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(server, path, name, value):
-    response = server.http.post(path, json=LEAST[path] | {name: value})
+    least = {k: v for k, v in LEAST[path].items() if (k, name) != ("max_tokens", "n_predict")}
+    response = server.http.post(path, json=least | {name: value})
     assert response.status_code == 400 and name in response.json()["error"]["message"]
 
 
@@ -73,7 +92,11 @@ def test_no_damage_to_a_request_is_our_failure(server):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
     use = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}]}
+    result["content"] += [{"type": "tool_reference", "tool_name": "weather"}, {"type": "image"}]
     format = {"type": "json_schema", "schema": CITY}
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+    free_form = {"type": "custom", "name": "b", "format": grammar}
+    namespace = {"type": "namespace", "name": "a", "description": "A", "tools": [free_form]}
     rich = {
         CHAT: {
             "messages": [
@@ -103,6 +126,8 @@ def test_no_damage_to_a_request_is_our_failure(server):
                 {"role": "assistant", "content": [{"type": "output_text", "text": "So"}]},
                 {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{}"},
                 {"type": "function_call_output", "call_id": "1", "output": "rain"},
+                {"type": "custom_tool_call", "call_id": "2", "namespace": "a", "name": "b"},
+                {"type": "tool_search_output", "call_id": "2", "tools": [namespace]},
             ],
             "tools": [{"type": "function", "strict": True, **FUNCTION}],
             "text": {"format": format},
@@ -172,9 +197,12 @@ def test_requests_are_refused_when_they_fill_their_memory(server, monkeypatch):
         assert server.http.post(CHAT, json=LEAST[CHAT]).status_code == 429
     until(lambda: server.service.admission.held == 0)
 
-    wordy = {"messages": HELLO, "max_tokens": 20, "top_logprobs": 20, "ignore_eos": True}
-    assert server.http.post(CHAT, json=wordy).status_code == 413
-    assert server.http.post(CHAT, json=wordy | {"stream": True}).text.endswith("[DONE]\n\n")
+
+def test_what_can_never_fit_is_refused_before_it_runs(server):
+    scored = {"prompt": "y" * 4000, "echo": True, "logprobs": 20, "max_tokens": 0, "stream": True}
+    before = server.requests()
+    response = server.http.post("/v1/completions", json=scored | {"prompt": ["y" * 4000] * 60})
+    assert response.status_code == 413 and server.requests() == before
 
 
 def test_unknown_routes_answer_in_the_protocols_form(server):

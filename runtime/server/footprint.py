@@ -1,0 +1,28 @@
+"""The memory that a request holds, as far as it can be known before it runs."""
+
+from woodstar.runtime.server.logprobs import IN_MEMORY_BYTES
+from woodstar.runtime.server.prompts import Job
+from woodstar.runtime.server.scoring import row_type
+from woodstar.runtime.server.wire import CHUNK_CHARACTERS
+
+MOST_PROMPTS_AT_ONCE = 32
+
+# Allowances, each above what was measured.
+PROMPT_TOKEN_BYTES, ANSWER_TOKEN_BYTES = 56, 192
+SAMPLE_BYTES, CHOICE_BYTES = 12 << 10, 4 << 10  # in the engine, and in the writer
+SCORE_BYTES, ALTERNATIVE_BYTES = 200, 130  # as the engine returns them, before they are packed
+
+
+def footprint(job: Job, body_bytes: int, capacity: int) -> tuple[int, int]:
+    """Its bytes, and how many of its prompts run together within a quarter of `capacity`."""
+    ask, samples, top = job.ask, job.ask.sampling.n, job.ask.sampling.top_logprobs
+    tokens = sum(map(len, job.prompts))
+    held = 2 * body_bytes + PROMPT_TOKEN_BYTES * tokens + CHOICE_BYTES * samples * len(job.prompts)
+    running = SAMPLE_BYTES * samples + (job.constraint.held_bytes(samples) if job.constraint else 0)
+    if ask.logprobs:
+        held += IN_MEMORY_BYTES + 4 * CHUNK_CHARACTERS
+    if ask.scores_prompts:
+        held += row_type(top).itemsize * tokens
+        running += (SCORE_BYTES + ALTERNATIVE_BYTES * top) * max(map(len, job.prompts))
+    at_once = max(min(len(job.prompts), MOST_PROMPTS_AT_ONCE, capacity // 4 // running), 1)
+    return held + at_once * running, at_once
