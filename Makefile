@@ -4,13 +4,13 @@ FOLDERS := kv pager runtime tools traces
 DEVICE ?= cuda
 BENCH ?= --vram 3GiB --ram 4GiB
 
-.PHONY: demo test test-real test-gpu lint
+.PHONY: demo test test-real test-gpu lint chromium
 
 demo: .venv/.installed
 	$(BIN)/woodstar run --ram 1GiB --temperature 0 --max-tokens 200 \
 		-p "Why can a Mixture-of-Experts model run from disk? Answer in three sentences."
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-real: .venv/.installed-dev
@@ -37,6 +37,14 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.installed
+
+# The live page's test drives the Chromium that is on the PATH.
+chromium:
+	@command -v chromium > /dev/null || command -v chromium-browser > /dev/null || \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get > /dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qq --no-install-recommends chromium > /dev/null; \
+	else echo "Install Chromium to run the live page's test, which is skipped without it."; fi
 
 # mypy and import-linter cannot follow the package-dir mapping, so they read these links.
 .links:
