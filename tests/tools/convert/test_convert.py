@@ -214,6 +214,22 @@ def test_a_partial_file_that_is_not_this_runs_is_left_alone(woodstar, out):
     assert partial.read_bytes() == begun and not out.exists()
 
 
+def test_a_partial_file_is_not_finished_from_a_source_with_one_weight_edited(tmp_path, out):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
+    source = tiny.write_sparse(tmp_path / "source", tiny.config("granitemoe", **sizes))
+    with pytest.raises(KeyboardInterrupt), patch.object(tensors.Recipe, "make") as make:
+        make.side_effect = KeyboardInterrupt
+        exact(source, out)
+    before = open_checkpoint(source)
+    samples, largest = before.sample_hash(), max(before.tensors.values(), key=lambda t: t.size)
+    with largest.extent.path.open("r+b") as file:
+        file.seek(largest.extent.offset + 10_000)
+        file.write(b"\1")
+    assert open_checkpoint(source).sample_hash() == samples
+    with pytest.raises(WoodstarError, match="another source"):
+        exact(source, out)
+
+
 def test_tensors_larger_than_the_smallest_budget_are_converted_inside_it(tmp_path, out):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
     source = tiny.write_sparse(tmp_path / "source", tiny.config("granitemoe", **sizes))
