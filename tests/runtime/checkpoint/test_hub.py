@@ -285,7 +285,7 @@ def test_the_template_is_checked_before_the_download(hub, caplog, kind, template
     assert not any(file.exists() for file in checkpoint.files)
 
 
-def test_plan_says_what_run_would_refuse(hub, woodstar):  # noqa: F811
+def test_plan_says_what_run_refuses_before_the_download(hub, woodstar):  # noqa: F811
     source = tiny.gguf()
     (hub.root / "team/tiny").mkdir()
     served = shutil.copy(source, hub.root / "team/tiny/m.gguf")
@@ -294,6 +294,8 @@ def test_plan_says_what_run_would_refuse(hub, woodstar):  # noqa: F811
     whole = source.read_bytes()
     served.write_bytes(whole.replace(b"tokenizer.chat_template", b"tokenizer.chat_tempered"))
     assert "has no chat template" in woodstar("plan", "team/tiny").out
+    for command in (["run", "team/tiny", "-p", "Hi"], ["chat", "team/tiny"]):
+        assert "no weights were downloaded" in woodstar(*command).error
     served.write_bytes(whole.replace(b"tokenizer.ggml.pre", b"tokenizer.ggml.erp"))
     assert "unknown pre-tokenizer" in woodstar("plan", "team/tiny").error
     assert not list(hub.cache.rglob("*.gguf"))
