@@ -11,9 +11,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
 
-from woodstar.kv.companion import Turn
+from woodstar.kv.companion import UNRECORDED, Turn
 
-UNRECORDED = "unrecorded"  # the role of a turn that stands for ids with no transcript
 RAW = "raw"  # the key that marks a user's message as sent with no template
 
 # What a template is shown in place of unrecorded turns. Only the ids that follow it are used.

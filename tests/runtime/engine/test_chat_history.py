@@ -11,11 +11,11 @@ from tests.runtime.engine.support import opened, sampling
 from tests.support import tiny, tiny_tokenizer
 from tests.support.families import inkling
 from tests.support.sounds import sound
-from woodstar.kv.companion import Turn
+from woodstar.kv.companion import UNRECORDED, Turn
 from woodstar.runtime import Chat
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.chat_rendering import Renderer
-from woodstar.runtime.chat_transcript import UNRECORDED, Transcript
+from woodstar.runtime.chat_transcript import Transcript
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import ChatFormat, Tokenizer
 from woodstar.runtime.text.template import Template
@@ -241,6 +241,24 @@ async def test_history_with_no_transcript_outlives_every_edit(path, tmp_path):
             async with Chat.open(engine, path, rebuild=True):
                 pass
     assert (path.read_bytes(), Path(f"{path}.meta").read_bytes()) == before
+
+
+async def test_rows_that_colibri_appended_outlive_an_undo(path):
+    meta = Path(f"{path}.meta")
+    async with opened(tiny.safetensors("deepseek_v3")) as engine:
+        async with Chat.open(engine, path) as chat:
+            await chat.send("ours", sampling()).result()
+            ours = meta.read_bytes()
+            await chat.send("theirs", sampling()).result()
+        meta.write_bytes(ours)  # Colibri appends rows, and leaves the companion as it was.
+        held = chat.ids[:-1]
+        async with Chat.open(engine, path) as chat:
+            with pytest.raises(WoodstarError, match="no transcript"):
+                await chat.undo()
+            result = await chat.send("next", sampling()).result()
+            await chat.drop_oldest(9)
+        async with Chat.open(engine, path, rebuild=True) as chat:
+            assert (chat.ids, result.usage.cached_tokens) == (held, len(held))
 
 
 @pytest.mark.parametrize("edit", [Chat.undo, lambda chat: chat.drop_oldest(1)])

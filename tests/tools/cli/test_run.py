@@ -102,6 +102,14 @@ def test_a_turn_that_the_disk_will_not_take_fails_the_command(woodstar, model, t
     assert "transcript is saved" in ran.err and (ran.status, turns) == (0, 4)
 
 
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_a_companion_that_is_set_aside_is_named(woodstar, model, tmp_path, command):
+    named = ("--kv", tmp_path / "a.coli_kv", *SHORT, "--no-persist")
+    woodstar("run", model, "-p", "one", *named)
+    named[1].unlink()
+    assert "a.coli_kv.meta.old" in woodstar(command, model, *named, stdin=b"two").err
+
+
 def test_think_and_template_variables_reach_the_template(woodstar, model, tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text("{{ messages[0].content }}{{ mood }}{{ '??' if enable_thinking }}")
