@@ -81,6 +81,7 @@ class Branch:
             context=loaded.plan.context,
             recompute=lambda *rows: on_compute_thread(partial(loaded.model.first_rows, *rows)),
             rebuild=rebuild,
+            trust_rows=loaded.options.trust_rows,
             hooks=loaded.pager.hooks,
         )
         on_compute_thread(partial(loaded.pager.answers.rehearse, file.routes))

@@ -40,6 +40,7 @@ _usual_intervals: list[float] = []  # one for each open engine; the first is the
 
 @dataclass(frozen=True)
 class Components:
+    options: Options
     checkpoint: Checkpoint
     architecture: models.Architecture
     plan: Plan
@@ -137,6 +138,7 @@ def load(
         least_chunk=LEAST_CHUNK,
     )
     return Components(
+        options,
         checkpoint,
         architecture,
         plan,

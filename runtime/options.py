@@ -59,6 +59,7 @@ class Settings(TypedDict, total=False):
     persist: bool | None
     cache_dir: Path | str | None
     cache_size: int | str
+    trust_rows: bool
     chat_template: Path | str | None
     needs: Literal["ids", "text", "chat"]
     trace: Path | str | None
@@ -94,6 +95,7 @@ class Options:
     persist: bool | None = None  # whether to keep the automatic store; None: if `cache_dir` is set
     cache_dir: Path | str | None = None
     cache_size: int | str = "20GiB"
+    trust_rows: bool = False  # whether a named file's rows are used when their weights are in doubt
 
     chat_template: Path | str | None = None  # a Jinja file, in place of the checkpoint's
     needs: Literal["ids", "text", "chat"] = "ids"  # a model that can't take it is not downloaded

@@ -104,8 +104,6 @@ class Checkpoint:
         """A hash of the config, the tensor table and samples. An edit can fall between them."""
         return self._with_config(self.sample_weights())
 
-    identity = sample_hash
-
     def sample_weights(self) -> bytes:
         self.check_unchanged()
         return remember("samples-1", self.files, self._read_samples).files["digest"]

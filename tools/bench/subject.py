@@ -72,7 +72,7 @@ def survey(model: str, options: Options, text: str) -> Subject:
 async def _survey(emit: Callable[[Subject], None], model: str, options: Options, text: str) -> None:
     async with open_engine(model, replace(options, trace=None), announce=False) as engine:
         checkpoint, plan = engine.checkpoint, engine.plan
-        checkpoint.identity()  # hashed once for a file, and then remembered
+        checkpoint.sample_hash(), checkpoint.full_hash()  # now, so that no timed run hashes
         if not (ids := engine.tokenizer.encode(text, special=False)):
             raise WoodstarError("the benchmark's text is empty")
         fixed = replace(options, ram=plan.budget)

@@ -101,6 +101,9 @@ def model_options(
     ] = None,
     cache_size: Annotated[str, _size("The most disk for that store.")] = "20GiB",
     no_persist: Annotated[bool, Option("--no-persist", help="Keep no automatic store.")] = False,
+    trust_rows: Annotated[
+        bool, Option("--trust-rows", help="Use --kv's rows even if their weights are in doubt.")
+    ] = False,
     reader: Annotated[
         Literal["auto", "mmap", "direct"], Option(help="How experts are read; auto is direct.")
     ] = "auto",
@@ -135,6 +138,7 @@ def model_options(
         cache_dir=cache_dir,
         cache_size=cache_size,
         persist=False if no_persist else None,
+        trust_rows=trust_rows,
         reader=reader,
         policy=policy,
         prefetch=prefetch == "on",

@@ -237,18 +237,20 @@ async def test_a_save_that_fails_is_reported_and_the_turn_stands(path, monkeypat
 
 
 @needs_colibri
-async def test_colibris_file_resumes_to_its_tokens_and_is_offered_to_nobody_else(path, tmp_path):
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_colibris_rows_are_used_only_on_trust_and_by_nobody_else(path, tmp_path, trusted):
     expected = json.loads((COLIBRI / "expected.json").read_text())
     held, feed = expected["file_token_ids"], expected["feed_token_ids"]
     shutil.copyfile(COLIBRI / "conversation.coli_kv", path)
-    async with opened(COLIBRI / "model", precision="f32", cache_dir=tmp_path / "store") as engine:
+    options = {"precision": "f32", "cache_dir": tmp_path / "store", "trust_rows": trusted}
+    async with opened(COLIBRI / "model", **options) as engine:
         async with Chat.open(engine, path) as chat:
             result = await chat.send_raw(feed, sampling(16, temperature=0)).result()
         assert result.choices[0].token_ids == expected["next_greedy_token_ids"]
-        assert result.usage.cached_tokens == len(held)
-        assert any("not bit-exact" in notice for notice in chat.notices)
+        assert result.usage.cached_tokens == len(held) * trusted
+        assert any("not bit-exact" in notice for notice in chat.notices) == trusted
         await engine.flush()
-        assert (await run(engine, held + feed)).usage.cached_tokens == 0
+        assert ((await run(engine, held + feed)).usage.cached_tokens == 0) == trusted
 
 
 @needs_colibri
