@@ -47,14 +47,6 @@ def size_of(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size
 
 
-def read_into(file: BinaryIO, buffer: Any, offset: int) -> int:
-    """Fill the buffer unless the file ends first. Returns the bytes read."""
-    view, done = memoryview(buffer).cast("B"), 0
-    while done < len(view) and (count := os.preadv(file.fileno(), [view[done:]], offset + done)):
-        done += count
-    return done
-
-
 def write_at(file: BinaryIO, buffer: Any, offset: int) -> None:
     view, done = memoryview(buffer).cast("B"), 0
     while done < len(view):

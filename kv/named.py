@@ -6,7 +6,6 @@ transcript or the new one, and a record count that is true for a reader who has 
 """
 
 import errno
-import fcntl
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -27,6 +26,7 @@ from woodstar.kv.header import HEADER_BYTES
 from woodstar.kv.records import Batch, RecordFile
 from woodstar.kv.snapshot import Snapshot
 from woodstar.kv.survey import Survey, survey
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 KEPT_SNAPSHOTS = 4  # the ends of two prompts and two answers: /retry and one /undo stay warm
@@ -142,7 +142,7 @@ class NamedFile:
                 self._outer = files.open_plain(self.path)
             return
         with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(self._outer, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock(self._outer)
             if os.path.samestat(os.fstat(self._outer.fileno()), self.path.lstat()):
                 return
         self.created = False
@@ -204,7 +204,7 @@ class NamedFile:
         """Replace the file at `path` with one that is locked before it gets the name."""
         with ExitStack() as on_failure:
             with files.replacing(self.path, sync=True) as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+                system.lock(file)
                 locked = on_failure.enter_context(FileIO(os.dup(file.fileno())))
                 packed.pack(plain, files.seal(new), file)
             on_failure.pop_all()

@@ -14,11 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from woodstar.kv.files import read_into, size_of, write_at
+from woodstar.kv.files import size_of, write_at
 from woodstar.kv.header import HEADER_BYTES, Header
 from woodstar.kv.keys import token_of
 from woodstar.kv.layout import PAGE, StateLayout
 from woodstar.kv.state import State
+from woodstar.traces.system import read_into
 
 Batch: TypeAlias = NDArray[Any]  # of `Header.record`; valid until the next one is asked for
 

@@ -19,6 +19,7 @@ from platformdirs import user_cache_path
 from woodstar.kv import files
 from woodstar.kv.runs import NAME
 from woodstar.traces.atomic import TEMPORARY
+from woodstar.traces.system import round_up
 
 MANIFEST = "model"
 _SPACE = re.compile("[0-9a-f]{32}")
@@ -30,10 +31,6 @@ _LEFT_FREE = 1 << 30  # of the disk, or a hundredth of a smaller one: a cache mu
 
 def default_folder() -> Path:
     return user_cache_path("woodstar") / "kv"
-
-
-def on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -66,7 +63,7 @@ class Shelf:
                 if name := NAME.fullmatch(item.name):
                     with suppress(FileNotFoundError):
                         status = item.stat(follow_symlinks=False)
-                        size = on_disk(status.st_size)
+                        size = round_up(status.st_size, _BLOCK)
                         yield Entry(status.st_mtime_ns, -int(name[1]), item.path, size)
 
     @contextmanager
@@ -82,7 +79,7 @@ class Shelf:
 
     def admit(self, size: int, capacity: int, keep: Collection[Path]) -> None:
         """Count a file before it is written, so that a kill can only make the count too high."""
-        used, size = self._counted(), on_disk(size)
+        used, size = self._counted(), round_up(size, _BLOCK)
         if used is None:
             used = self.shrink(capacity, capacity, keep=keep)
         disk = shutil.disk_usage(self.folder)

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from woodstar.kv.files import open_plain, read_into, replacing, size_of, write_at
+from woodstar.kv.files import open_plain, replacing, size_of, write_at
+from woodstar.traces.system import read_into
 
 SUFFIX = ".snapshot"
 _MAGIC = b"WOODSN1\0"

@@ -12,8 +12,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import psutil
-
 from woodstar.pager.tensors import Extent
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
@@ -173,7 +171,7 @@ def open_readers(name: str, extents: Iterable[Extent], mirrors: Iterable[Path]) 
         ends[extent.path] = max(ends.get(extent.path, 0), extent.offset + extent.length)
     drives = None, *mirrors
     # Half of the free descriptors stay free, for sockets, saved state and reads of other files.
-    most_held = (os.sysconf("SC_OPEN_MAX") - psutil.Process().num_fds()) // 2 // len(drives)
+    most_held = system.free_descriptors() // 2 // len(drives)
     with ExitStack() as opened:
         readers = [opened.enter_context(closing(kind(ends, each, most_held))) for each in drives]
         for path, file in readers[0].files.items():

@@ -67,8 +67,7 @@ class Checkpoint:
         """The stored bytes of a tensor, or of a slice of one, in a new array."""
         data = np.empty(tensor.extent.length, np.uint8)
         with self._file(tensor.extent.path).open() as file:
-            file.seek(tensor.extent.offset)
-            file.readinto(data.data)
+            system.read_into(file, data, tensor.extent.offset)
         return data
 
     def read_items(self, tensor: Tensor, indices: Sequence[int]) -> NDArray[np.uint8]:
@@ -82,9 +81,7 @@ class Checkpoint:
             for offset in offsets if len(offsets) > 1 else ():
                 system.read_soon(file.fileno(), offset, size)
             for offset, item in zip(offsets, items, strict=True):
-                rest = item.data  # a read may be short, and one past the end raises on closing
-                while rest and (done := os.preadv(file.fileno(), [rest], offset)):
-                    rest, offset = rest[done:], offset + done
+                system.read_into(file, item, offset)  # If the file was cut, closing it raises.
         return items[np.searchsorted(distinct, indices)]
 
     def check_unchanged(self) -> None:

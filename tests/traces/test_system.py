@@ -1,4 +1,5 @@
 import fcntl
+import mmap
 import os
 import resource
 import sys
@@ -30,8 +31,8 @@ def test_paging_takes_the_plain_path_where_linuxs_calls_are_missing(tmp_path, mo
     random = np.random.default_rng(0)
     with monkeypatch.context() as macos:
         macos.setattr(sys, "platform", "darwin")
-        macos.setattr(system, "LINUX", False)
-        macos.setattr(system._libc, "madvise", lambda *call: advice.add(call[2]))
+        macos.setattr(system.memory, "LINUX", False)
+        macos.setattr(system.memory._libc, "madvise", lambda *call: advice.add(call[2]))
         macos.setattr(fcntl, "F_NOCACHE", 48, raising=False)
         macos.setattr(fcntl, "fcntl", lambda _, *call: uncached.append(call))
         macos.delattr(resource, "RUSAGE_THREAD", raising=False)
@@ -45,7 +46,7 @@ def test_paging_takes_the_plain_path_where_linuxs_calls_are_missing(tmp_path, mo
         assert system.usable_cores(tmp_path) >= 1
         assert system.available_memory(tmp_path) > 0 < system.peak_resident_bytes()
     assert uncached == [(48, 1)] * (reader == "direct")
-    assert advice <= {system.mmap.MADV_WILLNEED}
+    assert advice <= {mmap.MADV_WILLNEED}
     assert pager.hooks.totals.overall().physical_bytes_read == 0
 
 
