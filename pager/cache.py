@@ -2,19 +2,22 @@
 
 Layers whose experts have about the same size share a pool of equal slots, so a slot is reused
 without fragmentation or a trip to the OS. The slots of all pools together never exceed the
-capacity. A held expert is never evicted. An expert's key is `layer * experts + expert`.
+capacity. To a policy, an expert is its key: `layer * experts + expert`.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.pager.disk import Load
 from woodstar.pager.policies import Ints, Policy
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.events import NOBODY, Span
 
 MAX_POOLS = 4
 NEGLIGIBLE_WASTE = 0.01
@@ -23,6 +26,14 @@ NEGLIGIBLE_WASTE = 0.01
 WINDOW_EXPERTS, WINDOW_BYTES = 16, 64 << 20
 WINDOW_SHARE, WINDOW_SHARE_ONE_ROW = 1 / 6, 1 / 24
 EMPTY = -1
+
+State: TypeAlias = Literal[
+    "absent",  # It has no slot.
+    "guessed",  # A read that nobody waits for has its slot. The read may have been cancelled.
+    "loading",  # Compute waits for its read.
+    "ready",  # It is whole. Only in this state can it be evicted.
+    "held",  # Compute is using it.
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,21 +74,45 @@ class Pool:
     keys: NDArray[np.int64]  # by slot; as long as the pool could ever get
     quota: int = 0
     free: list[int] = field(default_factory=list)
-    incoming: set[int] = field(default_factory=set)  # admitted, and not yet released
+    incoming: int = 0  # how many of its entries are
 
 
-class Cache:
+@dataclass(slots=True, eq=False)
+class Entry:
+    """All that is known about one expert."""
+
+    layer: int
+    expert: int
+    pool: Pool
+    state: State = "absent"
+    slot: int = EMPTY
+    incoming: bool = False  # from its admission until it is first released
+    owner: Span = NOBODY  # the request that last missed it
+    load: Load | None = None  # while it is guessed or loading
+    contents: Any = None  # what compute is given, while it is ready or held
+
+
+class _Entries(dict[int, Entry]):
+    """A layer's entries by expert, each made when it is first needed."""
+
+    def __init__(self, layer: int, experts: int, pool: Pool) -> None:
+        self._layer, self._experts, self._pool = layer, experts, pool
+
+    def __missing__(self, expert: int) -> Entry:
+        if not 0 <= expert < self._experts:
+            raise WoodstarError(f"Layer {self._layer} has no expert {expert}")
+        return self.setdefault(expert, Entry(self._layer, expert, self._pool))
+
+
+class ExpertCache:
     def __init__(
-        self, geometry: Geometry, policy: Policy, evicted: Callable[[int], None] = lambda _: None
+        self, geometry: Geometry, policy: Policy, evicted: Callable[[Entry], None] | None = None
     ) -> None:
-        self.experts = geometry.experts
-        self.policy = policy
-        self.slots: dict[int, int] = {}  # by key
-        self.held: set[int] = set()
+        self.experts, self.policy, self._evicted = geometry.experts, policy, evicted
         self.fits = False
         self.reads_ahead = True  # if not, each eviction waits for the last moment
         self.rows = 0  # in the current layer
-        self._evicted = evicted
+        self._pinned = 0  # entries that have a slot and are not ready
         self._smallest = geometry.smallest_capacity
         sizes = geometry.slot_sizes()
         pools = {
@@ -85,7 +120,7 @@ class Cache:
             for size, layers in Counter(sizes.values()).items()
         }
         self.pools = list(pools.values())
-        self.pool_of = {layer: pools[size] for layer, size in sizes.items()}
+        self.entries = {n: _Entries(n, self.experts, pools[size]) for n, size in sizes.items()}
         # Capacity buys slots in this order: every pool grows in step, and none ever shrinks.
         counts = np.array([len(pool.keys) for pool in self.pools], np.int64)
         fullness = np.concatenate([[], *(np.arange(count) / count for count in counts)])
@@ -100,10 +135,10 @@ class Cache:
         bought = self._buyers[: np.searchsorted(self._costs, capacity, side="right")]
         return list(np.bincount(bought, minlength=len(self.pools)).tolist())
 
-    def resize(self, capacity: int) -> list[tuple[int, int]]:
-        """Evict what no longer fits. Returns (key, former slot) of experts that had to move down.
+    def resize(self, capacity: int) -> list[tuple[Entry, int]]:
+        """Evict what no longer fits. Returns the experts that moved down, with their former slots.
 
-        Nothing may be held in a pool that shrinks.
+        In a pool that shrinks, every expert must be absent or ready.
         """
         quotas, moves = dict(zip(self.pools, self.quotas(capacity), strict=True)), []
         for pool, quota in quotas.items():  # all before any move, since a policy may raise
@@ -111,9 +146,10 @@ class Cache:
         for pool, quota in quotas.items():
             pool.free = np.flatnonzero(pool.keys[:quota] == EMPTY)[::-1].tolist()
             for slot in (quota + np.flatnonzero(pool.keys[quota:] != EMPTY)).tolist():
-                key, pool.keys[slot] = int(pool.keys[slot]), EMPTY
-                self._place(pool, key)
-                moves.append((key, slot))
+                layer, expert = divmod(int(pool.keys[slot]), self.experts)
+                pool.keys[slot] = EMPTY
+                self._place(entry := self.entries[layer][expert])
+                moves.append((entry, slot))
             pool.quota = quota
         self.fits = all(pool.quota == len(pool.keys) for pool in self.pools)
         return moves
@@ -131,39 +167,44 @@ class Cache:
         wanted = max(WINDOW_EXPERTS, WINDOW_BYTES // pool.slot_size)
         return max(2, min(wanted, int(pool.quota * share)))
 
-    def admit(self, waiting: deque[int]) -> list[int]:
-        """Give slots to as many of one layer's waiting keys as may have one now, and hold them."""
+    def admit(self, waiting: deque[Entry], state: State) -> list[Entry]:
+        """Give slots to as many of one layer's waiting experts as may have one now."""
         if not waiting:
             return []
-        pool = self.pool_of[waiting[0] // self.experts]
-        self._evict(
-            pool, min(len(waiting), self.window(pool) - len(pool.incoming)) - len(pool.free)
-        )
+        pool = waiting[0].pool
+        self._evict(pool, min(len(waiting), self.window(pool) - pool.incoming) - len(pool.free))
         admitted = [waiting.popleft() for _ in range(min(len(waiting), len(pool.free)))]
-        for key in admitted:
-            self._place(pool, key)
-        pool.incoming.update(admitted)
-        self.held.update(admitted)
+        for entry in admitted:
+            self._place(entry)
+            entry.state, entry.incoming = state, True
+        pool.incoming += len(admitted)
+        self._pinned += len(admitted)
         return admitted
 
-    def release(self, keys: Collection[int]) -> None:
-        self.held.difference_update(keys)
-        for pool in self.pools:
-            pool.incoming.difference_update(keys)
+    def hold(self, ready: list[Entry]) -> list[Entry]:
+        for entry in ready:
+            entry.state = "held"
+        self._pinned += len(ready)
+        return ready
 
-    def discard(self, key: int) -> None:
-        """Free the slot of an expert that never arrived whole."""
-        self.release([key])
-        self._vacate(self.pool_of[key // self.experts], key)
+    def release(self, entries: Iterable[Entry]) -> None:
+        """Make experts that were admitted or held ready."""
+        for entry in entries:
+            self._pinned -= 1
+            entry.pool.incoming -= entry.incoming
+            entry.state, entry.incoming = "ready", False
 
-    def _place(self, pool: Pool, key: int) -> None:
-        slot = self.slots[key] = pool.free.pop()
-        pool.keys[slot] = key
+    def discard(self, entry: Entry) -> None:
+        """Free an expert's slot. No read may be touching it."""
+        if entry.state != "ready":
+            self.release([entry])
+        entry.pool.keys[entry.slot] = EMPTY
+        entry.pool.free.append(entry.slot)
+        entry.state, entry.slot, entry.contents = "absent", EMPTY, None
 
-    def _vacate(self, pool: Pool, key: int) -> None:
-        slot = self.slots.pop(key)
-        pool.keys[slot] = EMPTY
-        pool.free.append(slot)
+    def _place(self, entry: Entry) -> None:
+        entry.slot = entry.pool.free.pop()
+        entry.pool.keys[entry.slot] = entry.layer * self.experts + entry.expert
 
     def _evict(self, pool: Pool, count: int) -> None:
         if count <= 0:
@@ -171,10 +212,11 @@ class Cache:
         keys = pool.keys[: pool.quota]
         keys = keys[keys != EMPTY]
         worth = np.asarray(self.policy.worth(keys))
-        enough = min(len(keys), count + len(self.held))
-        if enough:
+        if enough := min(len(keys), count + self._pinned):
             cheapest = np.argpartition(worth, enough - 1)[:enough]
             ranked = keys[cheapest[np.argsort(worth[cheapest], kind="stable")]].tolist()
-            for key in [key for key in ranked if key not in self.held][:count]:
-                self._vacate(pool, key)
-                self._evicted(key)
+            entries = [self.entries[key // self.experts][key % self.experts] for key in ranked]
+            for entry in [entry for entry in entries if entry.state == "ready"][:count]:
+                self.discard(entry)
+                if self._evicted:
+                    self._evicted(entry)

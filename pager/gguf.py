@@ -24,19 +24,7 @@ _TYPE_NAMES = """F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q
 TENSOR_TYPES = {number: name for number, name in enumerate(_TYPE_NAMES.split()) if name != "-"}
 
 _STRING, _ARRAY = 8, 9
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+_NUMBERS = {kind: code for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}  # for struct
 _LENGTH = struct.Struct("<Q")
 
 

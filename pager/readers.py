@@ -158,14 +158,14 @@ class MmapReader(Reader):
 
 
 READERS: dict[str, type[Reader]] = {"direct": DirectReader, "mmap": MmapReader}
+# Even a model that fits computes faster from huge pages, which mapped files rarely get.
+READERS["auto"] = DirectReader
 
 
 def open_readers(name: str, extents: Iterable[Extent], mirrors: Iterable[Path]) -> list[Reader]:
     """One reader for each drive, once the files are known to hold all of the extents."""
-    # Even a model that fits computes faster from huge pages, which mapped files rarely get.
-    kind = READERS.get("direct" if name == "auto" else name)
-    if kind is None:
-        raise WoodstarError(f"Unknown reader {name!r}: use auto, {' or '.join(READERS)}")
+    if (kind := READERS.get(name)) is None:
+        raise WoodstarError(f"Unknown reader {name!r}: use one of {', '.join(READERS)}")
     ends: dict[Path, int] = {}
     for extent in extents:
         ends[extent.path] = max(ends.get(extent.path, 0), extent.offset + extent.length)

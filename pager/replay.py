@@ -1,7 +1,4 @@
-"""What another budget, policy or disk would give: recorded routing through the pager's cache.
-
-The cache is driven in the order that the pager drives it with prefetch off.
-"""
+"""What another budget, policy or disk would give: recorded routing through the pager's cache."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -11,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.cache import Cache
+from woodstar.pager.admission import Admission
+from woodstar.pager.cache import ExpertCache
 from woodstar.pager.policies import Ints, Keys, Policy, find_policy
 from woodstar.pager.routings import Routing
 
@@ -71,7 +69,7 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
         if policy == BOUND
         else find_policy(policy)(geometry.layers, geometry.experts)
     )
-    cache = Cache(geometry, ranking)
+    admission = Admission(cache := ExpertCache(geometry, ranking))
     cache.reads_ahead = policy != BOUND
     changes = deque(sorted(capacity.items()) if isinstance(capacity, Mapping) else [(0, capacity)])
     cache.resize(changes.popleft()[1])
@@ -86,7 +84,9 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
         cache.observe(layer, routes)
         if cache.fits and policy == BOUND:  # it must keep its place in the recording
             ranking.observe(layer, routes)
-        hits, misses = _visit(cache, layer, routes)
+        needed = [cache.entries[layer][e] for e in dict.fromkeys(routes.ravel().tolist())]
+        hits = [entry.state for entry in needed].count("ready")
+        misses = sum(map(len, admission.fetch(needed))) - hits
         outcome.hits += hits
         outcome.misses += misses
         outcome.bytes_read += misses * geometry.sizes[layer]
@@ -100,19 +100,3 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
             outcome.decode_bytes += misses * geometry.sizes[layer]
         previous_step = step
     return outcome
-
-
-def _visit(cache: Cache, layer: int, routes: Ints) -> tuple[int, int]:
-    keys = [layer * cache.experts + expert for expert in dict.fromkeys(routes.ravel().tolist())]
-    hits = [key for key in keys if key in cache.slots]
-    waiting = deque(key for key in keys if key not in cache.slots)
-    if waiting:
-        cache.held.update(hits)
-        coming = deque(cache.admit(waiting))
-        cache.release(hits)
-        coming += cache.admit(waiting)
-        while waiting:
-            cache.release([coming.popleft()])
-            coming += cache.admit(waiting)
-        cache.release(coming)
-    return len(hits), len(keys) - len(hits)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.cache import Cache, Geometry, Pool
+from woodstar.pager.cache import Entry, Geometry, Pool
 from woodstar.pager.readers import Piece, Reader
 from woodstar.pager.tensors import Extent
 from woodstar.traces.errors import WoodstarError
@@ -70,14 +70,13 @@ def geometry_of(extents: ExpertExtents) -> Geometry:
 
 
 class Slots:
-    def __init__(self, extents: ExpertExtents, cache: Cache) -> None:
+    def __init__(self, extents: ExpertExtents, pools: Sequence[Pool]) -> None:
         self._extents = extents
-        self._cache = cache
         self.limit = total_memory()  # no need to reserve addresses for more
         self._regions = {
-            pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in cache.pools
+            pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in pools
         }
-        self._claimed = dict.fromkeys(cache.pools, 0)  # bytes from the start of each region
+        self._claimed = dict.fromkeys(pools, 0)  # bytes from the start of each region
         self._claimer: Thread | None = None
         self._may_claim = False
         self._used = False
@@ -124,30 +123,26 @@ class Slots:
             claimer.join()
         return claimer is not None
 
-    def pieces(self, key: int) -> list[Piece]:
+    def pieces(self, entry: Entry) -> list[Piece]:
         """Where each of the expert's extents goes."""
         if not self._used:
             self._used = True
             self._stop_claiming()
-        layer, expert = divmod(key, self._cache.experts)
-        pool = self._cache.pool_of[layer]
-        start = self._cache.slots[key] * pool.slot_size
-        return lay_out(self._extents[layer][expert], self._regions[pool], start)
+        extents, pool = self._extents[entry.layer][entry.expert], entry.pool
+        return lay_out(extents, self._regions[pool], entry.slot * pool.slot_size)
 
-    def resident(self, key: int) -> Resident:
-        layer, expert = divmod(key, self._cache.experts)
-        extents, pieces = self._extents[layer][expert], self.pieces(key)
+    def resident(self, entry: Entry) -> Resident:
+        extents, pieces = self._extents[entry.layer][entry.expert], self.pieces(entry)
         addresses = tuple(
             piece.region.address + piece.start + extent.offset - piece.offset
             for piece, extent in zip(pieces, extents, strict=True)
         )
-        return Resident(expert, addresses, extents, pieces[0].region)
+        return Resident(entry.expert, addresses, extents, pieces[0].region)
 
-    def move(self, key: int, former_slot: int, reader: Reader) -> None:
-        pool = self._cache.pool_of[key // self._cache.experts]
-        distance = (former_slot - self._cache.slots[key]) * pool.slot_size
-        for piece in self.pieces(key):
-            reader.move(piece, piece.start + distance)
+    def move(self, entry: Entry, former_slot: int, reader: Reader) -> None:
+        for piece in self.pieces(entry):
+            reader.move(piece, piece.start + (former_slot - entry.slot) * entry.pool.slot_size)
+        entry.contents = self.resident(entry)
 
     def trim(self) -> None:
         """Match the memory to the pools' quotas."""

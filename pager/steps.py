@@ -1,6 +1,5 @@
 """The current step: whose rows it holds, and where its time goes."""
 
-from collections import deque
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
@@ -10,19 +9,16 @@ from woodstar.pager.disk import Disk, Load
 from woodstar.pager.policies import Ints
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import NO_REQUEST, EmbeddingRead, Phase, Route, Span, Stall, Step
+from woodstar.traces.events import NOBODY, EmbeddingRead, Phase, Route, Span, Stall, Step
 from woodstar.traces.hooks import Hooks
-
-NOBODY = Span(NO_REQUEST, "idle", 0)
 
 
 class Steps:
-    def __init__(self, hooks: Hooks, remembered: int) -> None:
+    def __init__(self, hooks: Hooks) -> None:
         self.number = 0
         self.spans: Sequence[Span] = (NOBODY,)
         self.disk_wait_s = 0.0
-        self.decoded: deque[Route] = deque(maxlen=remembered)
-        self._hooks = hooks
+        self.emit = hooks.emit
         self._began = self._ended = self._rest_s = 0.0
         self._previous: set[int] = set()
 
@@ -37,7 +33,7 @@ class Steps:
         times = self._ended - self._began - self.disk_wait_s, self.disk_wait_s, self._rest_s
         total = sum(span.rows for span in self.spans)
         for request, phase, rows in self.spans if total else ():
-            self._hooks.emit(
+            self.emit(
                 Step(self.number, request, phase, rows, rows / total, *times, time=self._ended)
             )
         self.number += 1
@@ -55,7 +51,7 @@ class Steps:
             disk.wait(load)
             seconds = perf_counter() - began
             self.disk_wait_s += seconds
-            self._hooks.emit(Stall(*self.origin(owner), load.layer, load.expert, seconds))
+            self.emit(Stall(*self.origin(owner), load.layer, load.expert, seconds))
         if not load.arrived:
             raise load.error or WoodstarError("The pager was closed during a step")
 
@@ -72,13 +68,12 @@ class Steps:
                 total = distinct[-1]
                 own = physical * so_far // total - physical * earlier // total
                 sizes = rows * row_bytes, own, seconds * rows / total
-                self._hooks.emit(EmbeddingRead(*self.origin(span), *sizes))
+                self.emit(EmbeddingRead(*self.origin(span), *sizes))
 
-    def routed(
-        self, layer: int, top_k: int, chosen: list[int], rows: Ints | None, cached: Container[int]
-    ) -> dict[int, Span]:
-        """Report a layer's routing. Returns each missed expert's owner, in order of first use."""
-        owners: dict[int, Span] = {}
+    def routes(
+        self, layer: int, top_k: int, chosen: list[int], rows: Ints | None, missed: Container[int]
+    ) -> Iterator[tuple[Span, Route]]:
+        """A layer's routing by request. An expert is a hit or a miss for the first that uses it."""
         seen: set[int] = set()
         cuts = list(accumulate(span.rows for span in self.spans[:-1]))
         if rows is not None:
@@ -89,13 +84,6 @@ class Steps:
             misses: list[int] = []
             for expert in dict.fromkeys(own):
                 if expert not in seen:
-                    (hits if expert in cached else misses).append(expert)
+                    (misses if expert in missed else hits).append(expert)
             seen.update(own)
-            owners.update(dict.fromkeys(misses, span))
-            self.report(Route(*self.origin(span), layer, top_k, own, hits, misses))
-        return owners
-
-    def report(self, route: Route) -> None:
-        self._hooks.emit(route)
-        if route.phase == "decode":
-            self.decoded.append(route)
+            yield span, Route(*self.origin(span), layer, top_k, own, hits, misses)

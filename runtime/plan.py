@@ -15,6 +15,7 @@ from pathlib import Path
 from woodstar.kv.layout import PAGE, StateLayout, pages_for
 from woodstar.kv.records import buffer_bytes
 from woodstar.pager.dense import pagings
+from woodstar.pager.readers import READERS
 from woodstar.pager.slots import geometry_of
 from woodstar.runtime import backends
 from woodstar.runtime.checkpoint import open_checkpoint
@@ -203,7 +204,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         most_chunk=most_chunk,
         chunk_beside_streams=min(most_chunk, CHUNK_BESIDE_STREAMS[regime]),
         threads=threads,
-        reader="direct" if options.reader == "auto" else options.reader,
+        reader=READERS[options.reader].name,
         token_bytes=token_bytes,
         touched_bytes=token_bytes + architecture.resident_bytes,
         token_read_bytes=round(token_bytes * (1 - share)) + by_dense_bytes[dense].read_bytes,

@@ -25,6 +25,9 @@ class Span(NamedTuple):
     rows: int
 
 
+NOBODY = Span(NO_REQUEST, "idle", 0)
+
+
 @dataclass(slots=True)
 class Event:
     """`time` is when it ended, in seconds of `time.perf_counter`."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from woodstar.pager.cache import EMPTY
 from woodstar.pager.slots import geometry_of
 from woodstar.pager.tensors import Extent
 from woodstar.traces import system
@@ -97,3 +98,26 @@ class Experts:
                 self.consume(layer, chosen, waves)
         finally:
             pager.end_step()
+
+
+def finish_reads(pager):
+    """Wait until the disk is done with every expert that it has been asked for."""
+    for entries in pager._cache.entries.values():
+        for load in filter(None, (entry.load for entry in entries.values())):
+            pager._disk.wait(load)
+
+
+def check_entries(pager):
+    """Each entry's fields agree with its state, and the pools with the entries."""
+    cache = pager._cache
+    entries = [entry for layer in cache.entries.values() for entry in layer.values()]
+    for entry in entries:
+        assert (entry.load is not None) == (entry.state in ("guessed", "loading"))
+        assert (entry.contents is not None) == (entry.state in ("ready", "held"))
+        assert (entry.slot == EMPTY) == (entry.state == "absent")
+    for pool in cache.pools:
+        own = [entry for entry in entries if entry.pool is pool and entry.state != "absent"]
+        assert sorted([entry.slot for entry in own] + pool.free) == list(range(pool.quota))
+        assert all(pool.keys[e.slot] == e.layer * cache.experts + e.expert for e in own)
+        assert pool.incoming == sum(entry.incoming for entry in own)
+    assert cache._pinned == sum(entry.state not in ("absent", "ready") for entry in entries)

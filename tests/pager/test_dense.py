@@ -7,7 +7,7 @@ from threading import Event
 import numpy as np
 import pytest
 
-from tests.pager.experts import Experts, listen, row
+from tests.pager.experts import Experts, finish_reads, listen, row
 from woodstar.pager.dense import pagings
 from woodstar.pager.pager import Pager
 from woodstar.pager.tensors import Extent
@@ -106,7 +106,7 @@ def test_reads_ahead_go_after_needed_experts_and_before_guesses(model, monkeypat
         pager.lookahead(3, row(7))
         go.set()
         model.experts.consume(2, row(0), waves)
-        pager._disk.wait(*pager._loads.values())
+        finish_reads(pager)
     # The one thread may have taken its first piece before the rest were queued.
     order = [key for key, _ in groupby((read.cause, read.layer) for read in reads[1:])]
     assert order == [("demand", 2), ("ahead", 3), ("ahead", 4), ("prefetch", 3)]

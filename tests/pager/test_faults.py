@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from tests.pager.experts import Experts, resident_in, row
+from tests.pager.experts import Experts, check_entries, finish_reads, resident_in, row
 from woodstar.pager.pager import Pager
 from woodstar.pager.policies import LRU
 from woodstar.pager.readers import READERS as READER_CLASSES
@@ -42,8 +42,7 @@ def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, 
             patch.setattr(os, "preadv", failing)
             with pytest.raises(WoodstarError, match=r"experts\.bin at byte \d+: Input/output"):
                 prefill(model, pager)
-        for load in list(pager._loads.values()):
-            pager._disk.wait(load)
+        finish_reads(pager)
         prefill(model, pager)
 
 
@@ -127,6 +126,7 @@ def test_whatever_fails_no_step_gets_wrong_bytes_and_the_pager_recovers(
                 assert "sabotaged" in str(error)
             finally:
                 saboteur.chance = 0
+            check_entries(pager)
         for share in 0, 0.5, 1:  # with one slot in a pool, a slot that leaked would show
             pager.resize(model.share(share))
             prefill(model, pager)

@@ -2,7 +2,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.pager.experts import Experts, listen, resident_in, row
+from tests.pager.experts import Experts, check_entries, finish_reads, listen, resident_in, row
 from woodstar.pager import slots
 from woodstar.pager.cache import Geometry
 from woodstar.pager.pager import Pager
@@ -37,9 +37,10 @@ def test_every_byte_is_right_through_resizes_guesses_and_abandoned_steps(model, 
             else:
                 model.step(pager, routes, predicted)
             assert pager.resident_bytes <= pager.capacity
+            check_entries(pager)
         pager.resize(model.share(1))
         pager.resize(model.share(0))
-        assert not pager._cache.held, "a slot leaked"
+        assert not pager._cache._pinned, "a slot leaked"
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -101,7 +102,7 @@ def test_cached_experts_come_first_and_reads_start_before_iteration(model):
     with Pager(model.extents, model.share(0.9), prefetch=False) as pager:
         model.consume(1, row(5), pager.fetch(1, row(5)))
         waves = pager.fetch(1, row(2, 5))
-        pager._disk.wait(pager._loads[1 * 8 + 2])
+        finish_reads(pager)
         assert [[resident.expert for resident in wave] for wave in waves] == [[5], [2]]
 
 
@@ -111,8 +112,7 @@ def test_a_model_that_fits_is_warmed_and_never_consults_policy_or_lookahead(mode
     random = np.random.default_rng(0)
     with Pager(model.extents, model.share(1), policy=f"{policy}:Unused") as pager:
         pager.warm()
-        for load in pager._loads.values():
-            pager._disk.wait(load)
+        finish_reads(pager)
         model.step(pager, model.routes(random, 100))
         assert not pager.wants_lookahead(2)
         totals = pager.hooks.totals

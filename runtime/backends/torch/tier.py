@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woodstar.pager.cache import Cache, Pool
+from woodstar.pager.cache import Entry, ExpertCache, Pool
 from woodstar.pager.pager import Pager
 from woodstar.pager.policies import find_policy
 from woodstar.pager.slots import Resident
@@ -34,9 +34,9 @@ class ExpertTier:
     def __init__(self, pager: Pager, device: str, capacity: int, policy: str) -> None:
         self.hits = self.uploads = 0
         self._pager, geometry = pager, pager.geometry
-        self._held: dict[int, dict[int, OnDevice]] = {layer: {} for layer in geometry.sizes}
         ranking = find_policy(policy)(geometry.layers, geometry.experts)
-        self._cache = Cache(geometry, ranking, self._evicted)
+        self._cache = ExpertCache(geometry, ranking)
+        self._latest: list[Entry] = []  # the last upload, which compute may still be reading
         self._cache.resize(capacity)
         self._slots = {
             pool: torch.zeros(pool.quota, pool.slot_size, dtype=torch.uint8, device=device)
@@ -50,55 +50,48 @@ class ExpertTier:
         self, layer: int, routes: Ints, rows: Ints | None = None
     ) -> Iterator[Sequence[OnDevice]]:
         """As `Pager.fetch`."""
-        held = self._held[layer]
-        here = {e: held[e] for e in routes.ravel().tolist() if e in held}
-        arriving = self._pager.fetch(layer, routes, rows, above=here)
+        entries = self._cache.entries[layer]
+        here = {e: entries[e] for e in routes.ravel().tolist() if entries[e].contents}
+        arriving = chain.from_iterable(self._pager.fetch(layer, routes, rows, above=here))
         self._cache.observe(layer, routes)
         self.hits += len(here)
-        uploaded = (self._upload(layer, resident) for wave in arriving for resident in wave)
-        return self._one_by_one(layer, chain(here.values(), uploaded))
+        uploaded = (self._upload(entries[resident.expert], resident) for resident in arriving)
+        return self._one_by_one(chain(here.values(), uploaded))
 
     def wants_lookahead(self, layer: int) -> bool:
         return self._pager.wants_lookahead(layer)
 
     def lookahead(self, layer: int, predicted: Ints) -> None:
-        self._pager.lookahead(layer, predicted, above=self._held[layer])
+        here = [expert for expert, entry in self._cache.entries[layer].items() if entry.contents]
+        self._pager.lookahead(layer, predicted, above=here)
 
     def close(self) -> None:
         self._slots.clear()
-        self._held.clear()
+        self._cache.entries.clear()
+        self._latest.clear()
         del self._uploader
 
-    def _one_by_one(self, layer: int, experts: Iterator[OnDevice]) -> Iterator[Sequence[OnDevice]]:
+    def _one_by_one(self, entries: Iterator[Entry]) -> Iterator[Sequence[OnDevice]]:
         """So that each upload overlaps the compute of the expert before it."""
-        cache = self._cache
-        for each in experts:
-            yield [each]
-            slot = cache.slots[layer * cache.experts + each.expert]
-            self._last_read[cache.pool_of[layer]][slot] = self._uploader.mark()
+        for entry in entries:
+            yield [entry.contents]
+            self._last_read[entry.pool][entry.slot] = self._uploader.mark()
 
-    def _upload(self, layer: int, resident: Resident) -> OnDevice:
-        cache, pool = self._cache, self._cache.pool_of[layer]
-        key = layer * cache.experts + resident.expert
+    def _upload(self, entry: Entry, resident: Resident) -> Entry:
         # The last upload's slot is still being read, so it is taken only if there is no other.
-        previous = list(cache.held)
-        admitted = cache.admit(deque([key]))
-        cache.release(previous)
-        if not admitted:
-            cache.admit(deque([key]))
-        slot, sources = cache.slots[key], resident.buffers
+        self._cache.admit(waiting := deque([entry]), "held")
+        self._cache.release(self._latest)
+        self._latest = []
+        self._cache.admit(waiting, "held")
+        sources, memory = resident.buffers, self._slots[entry.pool][entry.slot]
         starts = accumulate((round_up(len(source)) for source in sources), initial=0)
-        memory = self._slots[pool][slot]
         targets = tuple(memory[at : at + len(s)] for s, at in zip(sources, starts, strict=False))
         try:
-            self._uploader.upload(zip(sources, targets, strict=True), self._last_read[pool][slot])
+            last_read = self._last_read[entry.pool][entry.slot]
+            self._uploader.upload(zip(sources, targets, strict=True), last_read)
         except BaseException:
-            cache.discard(key)
+            self._cache.discard(entry)
             raise
         self.uploads += 1
-        self._held[layer][resident.expert] = uploaded = OnDevice(resident.expert, targets)
-        return uploaded
-
-    def _evicted(self, key: int) -> None:
-        layer, expert = divmod(key, self._cache.experts)
-        del self._held[layer][expert]
+        self._latest, entry.contents = [entry], OnDevice(entry.expert, targets)
+        return entry

@@ -128,7 +128,8 @@ async def test_experts_on_the_device_cost_no_read_and_count_as_hits():
             results.append((await run(engine, IDS[:9], sampling(40))).io)
             tier = engine.probe.loaded.model._pager
     alone, tiered = results
+    slots = sum(map(len, engine.architecture.expert_extents.values())) // 3
     assert tier.hits + tier.uploads == alone.expert_hits + alone.expert_misses
     assert tier.hits + tier.uploads == tiered.expert_hits + tiered.expert_misses
-    assert 0 < tier.hits <= tiered.expert_hits and tier.uploads > len(tier._cache.slots)
+    assert 0 < tier.hits <= tiered.expert_hits and tier.uploads > slots
     assert tiered.expert_bytes_read < alone.expert_bytes_read
