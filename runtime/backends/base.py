@@ -17,7 +17,7 @@ from woodstar.kv.layout import Plane, StateLayout
 
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any  # resident weights, from `Backend.matrix`
-Cache: TypeAlias = Any  # one step's view of the KV pages, from `Backend.cache`
+KvView: TypeAlias = Any  # one step's view of the KV pages, from `Backend.cache`
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int32]
 Precision: TypeAlias = Literal["fast", "f32"]
@@ -170,15 +170,15 @@ class Backend(Protocol):
         written at (j, j + width / 2), to `out` or in place.
         """
 
-    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> Cache:
+    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> KvView:
         """Bind rows to their places in `pages` [pages, elements], for use in every layer."""
 
-    def store(self, cache: Cache, plane: Plane, x: Array) -> None:
+    def store(self, cache: KvView, plane: Plane, x: Array) -> None:
         """Write x [rows, heads, width] at the rows' positions."""
 
     def attend(
         self,
-        cache: Cache,
+        cache: KvView,
         queries: Array,
         keys: Plane,
         values: Plane,
@@ -205,7 +205,7 @@ class Backend(Protocol):
         """
 
     def select(
-        self, cache: Cache, queries: Array, weights: Array, keys: Plane, top_k: int
+        self, cache: KvView, queries: Array, weights: Array, keys: Plane, top_k: int
     ) -> Array:
         """For each row, the `top_k` visible positions by sum_h weights[h] * relu(queries[h] . key).
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from woodstar.kv.layout import StateLayout
-from woodstar.runtime.backends.base import Array, Backend, Cache, Ints, Placement
+from woodstar.runtime.backends.base import Array, Backend, Ints, KvView, Placement
 from woodstar.runtime.models.batch import Batch, Parts
 from woodstar.runtime.models.layers.rope import Rope
 
@@ -35,7 +35,7 @@ class Tile:
     x: Array  # [rows, hidden], a view of the residual stream
     placement: Placement
     rows: slice
-    cache: Cache = None
+    cache: KvView = None
     carried: Sequence[Parts] = ()  # indexed by `placement.sequences`
     selected: Array | None = None  # the positions that the latest indexer chose
     _turns: dict[tuple[Rope, int], Array] = field(default_factory=dict)

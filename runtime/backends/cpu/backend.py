@@ -23,7 +23,7 @@ from woodstar.runtime.backends.base import (
     Routes,
     Stored,
 )
-from woodstar.runtime.backends.cpu.cache import PagedCache, Planes
+from woodstar.runtime.backends.cpu.cache import CpuKvView, Planes
 from woodstar.runtime.backends.cpu.kernels import (
     attention,
     experts,
@@ -37,7 +37,7 @@ from woodstar.runtime.backends.cpu.kernels.team import Team
 from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
 from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit
 from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
-from woodstar.runtime.backends.cpu.weights import ExpertLayer, Formats, Parts, gate_settings
+from woodstar.runtime.backends.cpu.weights import CpuMatrix, ExpertLayer, Formats, gate_settings
 
 _FLOAT = np.dtype(np.float32)
 _ABSENT, _NO_ROWS, _NO_HEADS = (np.empty((0,) * axes, _FLOAT) for axes in (1, 2, 3))
@@ -86,7 +86,7 @@ class CpuBackend:
     def dequantise(self, stored: Stored) -> Floats:
         return self._formats.dequantise(self.leader, stored)
 
-    def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> Parts:
+    def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> CpuMatrix:
         matrix = self._formats.matrix(parts, bias, exact)
         self._team.matrices.append(matrix)
         return matrix
@@ -101,7 +101,7 @@ class CpuBackend:
     def linear(
         self,
         x: Floats,
-        matrix: Parts,
+        matrix: CpuMatrix,
         *,
         norm: Norm | None = None,
         add_to: Floats | None = None,
@@ -115,7 +115,7 @@ class CpuBackend:
         matmul.linear(self.leader, x, parts, count, weight, eps, scale, add_to is not None, out)
         return out
 
-    def linear_heads(self, x: Floats, matrix: Parts, out: Floats) -> None:
+    def linear_heads(self, x: Floats, matrix: CpuMatrix, out: Floats) -> None:
         matmul.linear_heads(self.leader, x, matrix.address, out)
 
     def swiglu(self, gate_up: Floats, gate: Gate = SWIGLU) -> Floats:
@@ -128,16 +128,16 @@ class CpuBackend:
     ) -> None:
         rowwise.rope(self.leader, x, turns, interleaved, x if out is None else out)
 
-    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> PagedCache:
+    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> CpuKvView:
         planes = self._planes.get(id(layout)) or self._planes.setdefault(id(layout), Planes(layout))
-        return PagedCache(planes, pages, placement, *self._page_loops[layout.dtype])
+        return CpuKvView(planes, pages, placement, *self._page_loops[layout.dtype])
 
-    def store(self, cache: PagedCache, plane: Plane, x: Floats) -> None:
+    def store(self, cache: CpuKvView, plane: Plane, x: Floats) -> None:
         pages.store(self.leader, cache.address, cache.planes[plane], x)
 
     def attend(
         self,
-        cache: PagedCache,
+        cache: CpuKvView,
         queries: Floats,
         keys: Plane,
         values: Plane,
@@ -174,7 +174,7 @@ class CpuBackend:
         return out
 
     def select(
-        self, cache: PagedCache, queries: Floats, weights: Floats, keys: Plane, top_k: int
+        self, cache: CpuKvView, queries: Floats, weights: Floats, keys: Plane, top_k: int
     ) -> Ints:
         out = np.empty((len(queries), top_k), np.int32)
         indexer.select(self.leader, cache.address, cache.planes[keys], queries, weights, out)

@@ -24,7 +24,7 @@ class Planes:
         self.addresses = {plane: start + i * size for i, plane in enumerate(layout.offsets)}
 
 
-class PagedCache:
+class CpuKvView:
     def __init__(
         self, planes: Planes, pages: NDArray[Any], placement: Placement, multiply: int, mix: int
     ) -> None:

@@ -16,7 +16,7 @@ from woodstar.runtime.backends.scaled import dequantise_scaled, scale_shape, wid
 from woodstar.traces.errors import WoodstarError
 
 
-class Parts:
+class CpuMatrix:
     """An array of `matmul.PART` records, which keeps alive whatever they point into."""
 
     def __init__(self, records: Sequence[Mapping[str, int]], *referents: object) -> None:
@@ -32,7 +32,7 @@ class Parts:
 class ExpertLayer:
     """An `experts.LAYER` record, likewise."""
 
-    def __init__(self, shape: ExpertShape, parts: Parts) -> None:
+    def __init__(self, shape: ExpertShape, parts: CpuMatrix) -> None:
         biases = [len(bias) for bias in (shape.gate_up_bias, shape.down_bias) if bias is not None]
         entry_words = 7 if set(shape.formats) & set(SCALES) else 4
         fields = parts.address, gate_settings(shape.gate).ctypes.data, shape.interleaved
@@ -77,7 +77,7 @@ class Formats:
             "record_bytes": arithmetic.record_bytes,
         }
 
-    def matrix(self, parts: Sequence[Stored], bias: Floats | None, exact: bool) -> Parts:
+    def matrix(self, parts: Sequence[Stored], bias: Floats | None, exact: bool) -> CpuMatrix:
         if not 0 < len(parts) <= MAX_JOBS or len({part.shape[-1] for part in parts}) > 1:
             raise ValueError("a matrix's parts must take the same inputs")
         if len(parts) > 1 and any(len(part.shape) > 2 for part in parts):
@@ -96,7 +96,7 @@ class Formats:
             column += outputs
         if bias is not None and (bias.shape != (column,) or not bias.flags.c_contiguous):
             raise ValueError("the bias does not match the matrix")
-        return Parts(records, parts, bias)
+        return CpuMatrix(records, parts, bias)
 
     def expert(self, shape: ExpertShape) -> ExpertLayer:
         """The pager supplies the matrices' addresses."""
@@ -110,7 +110,7 @@ class Formats:
                 raise ValueError("a bias does not match its experts")
             for index, part in enumerate(parts):
                 part["bias"] = bias.ctypes.data + 4 * index * part["outputs"]
-        return ExpertLayer(shape, Parts([gate, up, down], shape))
+        return ExpertLayer(shape, CpuMatrix([gate, up, down], shape))
 
     def dequantise(self, leader: int, stored: Stored) -> Floats:
         _check_size(stored)

@@ -38,7 +38,7 @@ from woodstar.runtime.backends.base import (
 )
 from woodstar.runtime.backends.torch.device import on_host
 from woodstar.runtime.backends.torch.formats import Packed
-from woodstar.runtime.backends.torch.pages import Cache, Mirror
+from woodstar.runtime.backends.torch.pages import Mirror, TorchKvView
 
 _ATTENDING_ROWS = 64  # at a time, so that little is computed above the causal diagonal
 _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -164,18 +164,18 @@ class TorchBackend:
         a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
         (x if out is None else out).copy_(torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1))
 
-    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> Cache:
+    def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> TorchKvView:
         mirror = self.mirror if self.mirror and pages is self.mirror.pool.array else None
         if mirror:
             mirror.refresh(placement)
-        return Cache(layout, torch.from_numpy(pages), placement, self.device, mirror)
+        return TorchKvView(layout, torch.from_numpy(pages), placement, self.device, mirror)
 
-    def store(self, cache: Cache, plane: Plane, x: Tensor) -> None:
+    def store(self, cache: TorchKvView, plane: Plane, x: Tensor) -> None:
         cache.store(plane, x)
 
     def attend(
         self,
-        cache: Cache,
+        cache: TorchKvView,
         queries: Tensor,
         keys: Plane,
         values: Plane,
@@ -230,7 +230,7 @@ class TorchBackend:
                 yield rows, indices[start : start + size]
 
     def select(
-        self, cache: Cache, queries: Tensor, weights: Tensor, keys: Plane, top_k: int
+        self, cache: TorchKvView, queries: Tensor, weights: Tensor, keys: Plane, top_k: int
     ) -> Tensor:
         selected = queries.new_full((len(queries), top_k), -1, dtype=torch.int32)
         most = max(self._working // (int(cache.placement.positions.max()) + 1), 1)

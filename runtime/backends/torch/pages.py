@@ -60,7 +60,7 @@ class Mirror:
 
 
 @dataclass(frozen=True)
-class Cache:
+class TorchKvView:
     """Indices are worked out on the host, and only rows go to the device."""
 
     layout: StateLayout

@@ -12,7 +12,7 @@ from functools import reduce
 from itertools import product
 
 from woodstar.runtime.backends.cpu.sizes import SPAN
-from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, Block, Floating, Quantised
+from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, BlockFormat, Floating, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import F32, I8, I16, I32, Value
 from woodstar.runtime.backends.cpu.vector.isa import Portable
 
@@ -24,7 +24,7 @@ class Arithmetic:
     inputs_per_operand = 1
     record_bytes: int
 
-    def __init__(self, block: type[Block]) -> None:
+    def __init__(self, block: type[BlockFormat]) -> None:
         self.block = block
 
     @property
@@ -39,7 +39,7 @@ class Arithmetic:
         """Write one unit of a record."""
         raise NotImplementedError
 
-    def operands(self, block: Block) -> Panel:
+    def operands(self, block: BlockFormat) -> Panel:
         """Unpack a block in the order that `accumulate` takes it."""
         raise NotImplementedError
 
@@ -91,7 +91,7 @@ class Float32(Arithmetic):
         for i, values in enumerate(x):
             v.store(record + (unit * self.unit + i * v.lanes) * 4, values)
 
-    def operands(self, block: Block) -> Panel:
+    def operands(self, block: BlockFormat) -> Panel:
         return (block.weight(index).view(I32) for index in range(block.weights))
 
     def _step(self, v: Portable, total: Value, weights: Value, x: Value) -> Value:
@@ -108,7 +108,7 @@ class BFloat16(Arithmetic):
             rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
             v.store(record + (unit * self.unit + i * v.lanes) * 2, rounded.cast("trunc", I16))
 
-    def operands(self, block: Block) -> Panel:
+    def operands(self, block: BlockFormat) -> Panel:
         assert isinstance(block, Floating)
         yield from (block.pair(index) for index in range(16))
         if block.has_factor:
@@ -194,7 +194,7 @@ class Int8(Arithmetic):
     def _has_offset(self, v: Portable) -> bool:
         return self.format.has_floor or self._bias(v) != 0
 
-    def operands(self, block: Block) -> Panel:
+    def operands(self, block: BlockFormat) -> Panel:
         assert isinstance(block, Quantised)
         v, words = block.v, block.group // 4
         flip = 128 * EACH_BYTE if v.wants_signed(block.top) else 0
@@ -262,7 +262,7 @@ class Int8(Arithmetic):
         return totals
 
 
-def choose_arithmetic(block: type[Block], isa: type[Portable], exact: bool) -> Arithmetic:
+def choose_arithmetic(block: type[BlockFormat], isa: type[Portable], exact: bool) -> Arithmetic:
     if not exact and issubclass(block, Quantised):
         return Int8(block)
     if not exact and issubclass(block, Floating) and isa.has_bfloat16:

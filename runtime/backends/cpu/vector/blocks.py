@@ -13,7 +13,7 @@ EACH_BYTE = 0x01010101
 class Words:
     """A run of a block's 32-bit words. Each is transposed when it is first needed."""
 
-    def __init__(self, block: "Block", start: int, count: int) -> None:
+    def __init__(self, block: "BlockFormat", start: int, count: int) -> None:
         self._block, self._start = block, start
         self._window = 4 if count % 8 or block.v.lanes < 16 else 8
         self._windows: dict[int, list[Value]] = {}
@@ -47,16 +47,16 @@ class Field:
     def __init__(self, start: int, count: int) -> None:
         self._start, self._count = start, count
 
-    def __set_name__(self, owner: type["Block"], name: str) -> None:
+    def __set_name__(self, owner: type["BlockFormat"], name: str) -> None:
         self._name = name
 
-    def __get__(self, block: "Block", owner: type["Block"]) -> Words:
+    def __get__(self, block: "BlockFormat", owner: type["BlockFormat"]) -> Words:
         assert self._count % 4 == 0 and self._start + 4 * self._count <= block.size
         words = block.__dict__[self._name] = Words(block, self._start, self._count)
         return words
 
 
-class Block:
+class BlockFormat:
     """A subclass is named as its format is."""
 
     weights: ClassVar[int]
@@ -77,7 +77,7 @@ class Block:
         raise NotImplementedError
 
 
-class Floating(Block):
+class Floating(BlockFormat):
     """Weights that bfloat16 holds exactly, but for one factor that all the block's rows share."""
 
     has_factor = False
@@ -95,7 +95,7 @@ class Floating(Block):
         return value * self.factor() if self.has_factor else value
 
 
-class Quantised(Block):
+class Quantised(BlockFormat):
     """weight = step * scale(group) * (code - bias) + floor * minimum(group)
 
     A block of one group has no scale or minimum. A format has a bias or a floor, never both.

@@ -3,7 +3,7 @@
 from woodstar.runtime.backends.cpu.vector import emitter
 from woodstar.runtime.backends.cpu.vector.blocks import (
     EACH_BYTE,
-    Block,
+    BlockFormat,
     Field,
     Floating,
     Quantised,
@@ -12,14 +12,14 @@ from woodstar.runtime.backends.cpu.vector.blocks import (
 from woodstar.runtime.backends.cpu.vector.emitter import Value
 
 
-class F32(Block):
+class F32(BlockFormat):
     words = Field(0, 32)
 
     def weight(self, index: int) -> Value:
         return self.words[index].view(emitter.F32)
 
 
-class F16(Block):
+class F16(BlockFormat):
     pairs = Field(0, 16)
 
     def weight(self, index: int) -> Value:

@@ -11,7 +11,7 @@ from llvmlite import ir
 from woodstar.pager.tensors import BLOCKS, SCALES
 from woodstar.runtime.backends.cpu.vector import formats, grids, rows, scaled, strips
 from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, choose_arithmetic
-from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
+from woodstar.runtime.backends.cpu.vector.blocks import BlockFormat, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import I64
 from woodstar.runtime.backends.cpu.vector.isa import INSTRUCTION_SETS
 
@@ -19,7 +19,7 @@ FORMATS = {
     name: block
     for module in (formats, grids, scaled)
     for name, block in vars(module).items()
-    if name in BLOCKS and isinstance(block, type) and issubclass(block, Block)
+    if name in BLOCKS and isinstance(block, type) and issubclass(block, BlockFormat)
 }
 
 

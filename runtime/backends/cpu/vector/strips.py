@@ -6,7 +6,7 @@ from itertools import count
 from woodstar.pager.tensors import SCALES, stored_bytes
 from woodstar.runtime.backends.cpu.sizes import SPAN, STRIP
 from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, Float32, Panel
-from woodstar.runtime.backends.cpu.vector.blocks import Block, Quantised
+from woodstar.runtime.backends.cpu.vector.blocks import BlockFormat, Quantised
 from woodstar.runtime.backends.cpu.vector.emitter import I64, Value, Variable
 from woodstar.runtime.backends.cpu.vector.isa import Portable
 
@@ -22,7 +22,7 @@ def encode(
         arithmetic.encode(v, values, out + at // SPAN * span_step, at % SPAN // arithmetic.unit)
 
 
-def expand(block: type[Block], v: Portable, weights: Value, out: Value) -> None:
+def expand(block: type[BlockFormat], v: Portable, weights: Value, out: Value) -> None:
     """Dequantise a strip's worth of consecutive blocks to out[weight][block]."""
     with v.loop(STRIP, v.lanes) as first:
         rows = [weights + (first + lane) * block.size for lane in range(v.lanes)]
