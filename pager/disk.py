@@ -9,8 +9,10 @@ their speed.
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from threading import Condition, Lock, Thread
 from time import perf_counter, sleep
+from typing import get_args
 
 from woodstar.pager.readers import Piece, Reader
 from woodstar.traces import system
@@ -81,9 +83,7 @@ class Disk:
         self._hooks = hooks
         self._read_limit = read_limit
         self._unsure_limit = UNSURE_IN_FLIGHT * len(readers)
-        self._needed: OrderedDict[Load, None] = OrderedDict()
-        self._ahead: OrderedDict[Load, None] = OrderedDict()
-        self._guessed: OrderedDict[Load, None] = OrderedDict()
+        self._queues = {cause: OrderedDict[Load, None]() for cause in get_args(Cause)}
         self._flying = 0
         self._closed = False
         self._lock = Lock()
@@ -105,17 +105,17 @@ class Disk:
     def submit(self, loads: Sequence[Load]) -> None:
         with self._lock:
             for load in loads:
-                self._queue_of(load)[load] = None
+                self._queues[load.cause][load] = None
             self._work.notify_all()
 
     def promote(self, load: Load, step: int, owner: Span) -> None:
         """A load that began early is needed now: the rest of it is read as demand."""
         with self._lock:
-            if load.cause != "demand" and load in self._queue_of(load):
-                del self._queue_of(load)[load]
+            if load.cause != "demand" and load in self._queues[load.cause]:
+                del self._queues[load.cause][load]
                 load.cause, load.step, load.owner = "demand", step, owner
                 load.submitted = perf_counter()
-                self._needed[load] = None
+                self._queues["demand"][load] = None
                 self._work.notify_all()
 
     def cancel(self, load: Load) -> None:
@@ -131,26 +131,21 @@ class Disk:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for load in [*self._needed, *self._ahead, *self._guessed]:
+            for load in list(chain(*self._queues.values())):
                 self._withdraw(load)
             self._work.notify_all()
             self._progress.notify_all()
         for thread in self._threads:
             thread.join()
 
-    def _queue_of(self, load: Load) -> OrderedDict[Load, None]:
-        if load.cause == "demand":
-            return self._needed
-        return self._ahead if load.cause == "ahead" else self._guessed
-
     def _withdraw(self, load: Load) -> None:
-        self._queue_of(load).pop(load, None)
+        self._queues[load.cause].pop(load, None)
         load.cancelled = True
 
     def _next_load(self) -> Load | None:
         while not self._closed:
-            load = next(iter(self._needed or self._ahead or self._guessed), None)
-            if load and (self._needed or load.sure or self._flying < self._unsure_limit):
+            load = next(chain(*self._queues.values()), None)
+            if load and (load.cause == "demand" or load.sure or self._flying < self._unsure_limit):
                 return load
             self._work.wait()
         return None
@@ -164,7 +159,7 @@ class Disk:
                 unsure = load.cause == "prefetch" and not load.sure
                 piece = load.take(drive.unsure_piece if unsure else LARGEST_PIECE)
                 if not load.pieces:
-                    del self._queue_of(load)[load]
+                    del self._queues[load.cause][load]
                 self._flying += 1
                 depth = self._flying
                 if self._read_limit:

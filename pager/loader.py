@@ -5,13 +5,14 @@ given. An entry keeps its slot while it has a load, so no read touches a slot th
 """
 
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import islice
 
 from woodstar.pager.admission import Admission
 from woodstar.pager.cache import Entry, ExpertCache
 from woodstar.pager.disk import Disk, Load
 from woodstar.pager.lookahead import Lookahead
+from woodstar.pager.policies import Ints
 from woodstar.pager.slots import Resident, Slots
 from woodstar.pager.steps import Steps
 from woodstar.traces.events import NOBODY, Cause, Prefetch
@@ -46,8 +47,12 @@ class Loader(Admission):
             if load and (load.cancelled or (load.cause == "warm" and load.finished)):
                 self._retire(entry, load)
 
-    def guess(self, layer: int, likely: Iterable[Entry]) -> None:
-        self._predicted = layer
+    def guess(self, layer: int, predicted: Ints, above: Collection[int]) -> None:
+        self.judge_guesses()
+        self._predicted, entries = layer, self._cache.entries[layer]
+        near = {expert for expert, entry in entries.items() if entry.contents}.union(above)
+        chosen = self.lookahead.choose(predicted, near)
+        likely = [entries[expert] for expert in chosen if 0 <= expert < self._cache.experts]
         self._guesses_waiting.extend([entry for entry in likely if entry.state == "absent"])
         self._admit()
 
@@ -84,8 +89,7 @@ class Loader(Admission):
         self._wave = []
         if self._coming or self._waiting:
             self._cancel(self._coming)
-            self._coming.clear()
-            self._waiting.clear()
+            self._coming, self._waiting = deque(), deque()
 
     def stop(self) -> None:
         """Cancel every read and wait for it, so that all experts are absent or ready."""

@@ -156,21 +156,14 @@ class Pager:
 
     def wants_lookahead(self, layer: int) -> bool:
         """Whether a prediction of `layer`'s routes would pay for itself."""
-        return (
-            not self._cache.fits
-            and self._prefetch
-            and layer in self._cache.entries
-            and self._loader.lookahead.wanted(self._steps.number, self._cache.rows, self._disk.rate)
-        )
+        paging = self._prefetch and not self._cache.fits and layer in self._cache.entries
+        step, rows = self._steps.number, self._cache.rows
+        return paging and self._loader.lookahead.wanted(step, rows, self._disk.rate)
 
     def lookahead(self, layer: int, predicted: Ints, above: Collection[int] = ()) -> None:
         """Read `layer`'s likely experts in idle disk time. Call right after the fetch before it."""
-        self._loader.judge_guesses()
         if self._prefetch:
-            entries = self._cache.entries[layer]
-            near = {expert for expert, entry in entries.items() if entry.contents}.union(above)
-            likely = self._loader.lookahead.choose(predicted, near)
-            self._loader.guess(layer, [entries[e] for e in likely if 0 <= e < self._cache.experts])
+            self._loader.guess(layer, predicted, above)
 
     def warm(self) -> None:
         """If every expert fits, read them all in idle disk time. The first step does this too.

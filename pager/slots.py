@@ -78,7 +78,6 @@ class Slots:
         }
         self._claimed = dict.fromkeys(pools, 0)  # bytes from the start of each region
         self._claimer: Thread | None = None
-        self._may_claim = False
         self._used = False
 
     @property
@@ -97,7 +96,6 @@ class Slots:
             sizes = {pool: pool.quota * pool.slot_size for pool in self._regions}
             share = 1 - UNCLAIMED_BYTES / max(sum(sizes.values()), 1)
             sizes = {pool: int(size * share) for pool, size in sizes.items()}
-            self._may_claim = True
             self._claimer = Thread(target=self._touch, args=[sizes], daemon=True)
             self._claimer.start()
 
@@ -111,14 +109,14 @@ class Slots:
 
     def _touch(self, sizes: Mapping[Pool, int]) -> None:
         for pool, size in sizes.items():
-            while self._may_claim and (start := self._claimed[pool]) < size:
+            while self._claimer and (start := self._claimed[pool]) < size:
                 stop = min(start + CLAIM_BYTES, size)
                 self._regions[pool].array[start:stop:PAGE] = 0
                 self._claimed[pool] = stop
 
     def _stop_claiming(self) -> bool:
         """Returns whether there was anything to stop."""
-        claimer, self._claimer, self._may_claim = self._claimer, None, False
+        claimer, self._claimer = self._claimer, None
         if claimer:
             claimer.join()
         return claimer is not None

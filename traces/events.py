@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Literal, NamedTuple, TypeAlias
 
 Phase: TypeAlias = Literal["prefill", "decode", "idle"]
-Cause: TypeAlias = Literal["demand", "ahead", "prefetch", "warm"]
+Cause: TypeAlias = Literal["demand", "ahead", "prefetch", "warm"]  # in order of priority
 NO_REQUEST = -1
 DENSE = -1  # in place of an expert: the layer's dense weights
 WITHHELD = -2  # in a trace, in place of an expert that would give a token id away
