@@ -12,12 +12,12 @@ from woodstar.kv.shelf import default_folder
 from woodstar.kv.store import Store
 from woodstar.pager.pager import Pager
 from woodstar.runtime import backends, models
-from woodstar.runtime.backends.base import Backend
+from woodstar.runtime.backends.base import Backend, Experts
+from woodstar.runtime.backends.paged import PagedExperts
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
 from woodstar.runtime.identity import ModelIdentity
 from woodstar.runtime.memory import Memory
-from woodstar.runtime.models.step import ExpertSource
 from woodstar.runtime.options import Options, format_size, parse_size
 from woodstar.runtime.plan import LEAST_CHUNK, Plan, later_bytes, make_plan
 from woodstar.runtime.requests import Requests
@@ -25,6 +25,7 @@ from woodstar.runtime.runner import Runner
 from woodstar.runtime.scheduling.reuse import Post, Reuse
 from woodstar.runtime.scheduling.scheduler import Limits, Scheduler
 from woodstar.runtime.text import ChatFormat, Tokenizer, check_text
+from woodstar.runtime.vram import open_device
 from woodstar.traces import system
 from woodstar.traces.file import TraceWriter
 from woodstar.traces.hooks import Hooks
@@ -163,13 +164,12 @@ def _open_backend(
     pager: Pager,
     pool: PagePool,
     progress: Progress,
-) -> tuple[Backend, ExpertSource]:
+) -> tuple[Backend, Experts]:
     if plan.device:
-        from woodstar.runtime.backends.torch.opening import open_device
-
         return open_device(plan.device, options, plan.threads, pager, pool)
     name, formats = options.backend, architecture.formats
-    return backends.open_backend(name, options.precision, plan.threads, formats, progress), pager
+    backend = backends.open_backend(name, options.precision, plan.threads, formats, progress)
+    return backend, PagedExperts(backend, pager)
 
 
 def _warn_if_overcommitted(plan: Plan) -> None:

@@ -76,5 +76,5 @@ class Runner:
             frames=frames,
             carried=[pool.carried(chunk.slot) for chunk in plan],
             snapshots=snapshots,
-            checkpoint=between_layers,
+            between_layers=between_layers,
         )

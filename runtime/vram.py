@@ -7,8 +7,11 @@ fetched from RAM.
 from dataclasses import dataclass
 
 from woodstar.kv.layout import pages_for
+from woodstar.kv.pool import PagePool
+from woodstar.pager.pager import Pager
 from woodstar.pager.slots import geometry_of
-from woodstar.runtime import backends
+from woodstar.runtime.backends.base import Backend, Experts
+from woodstar.runtime.backends.torch import sizes
 from woodstar.runtime.models import Architecture
 from woodstar.runtime.options import MIB, Options, format_size, parse_size
 from woodstar.traces.errors import WoodstarError
@@ -48,7 +51,7 @@ class DevicePlan:
     def ram_bytes(self) -> int:
         """What it adds to the resident size of the process."""
         held = self.dense_bytes + self.kv_bytes + self.expert_bytes
-        return backends.STAGING_BUFFERS * backends.STAGING_BYTES + held * (self.name == "cpu")
+        return sizes.STAGING_BUFFERS * sizes.STAGING_BYTES + held * (self.name == "cpu")
 
 
 def plan_device(
@@ -61,7 +64,7 @@ def plan_device(
     budget = _budget(options)
     geometry = geometry_of(architecture.expert_extents)
     page = architecture.state_layout(options.precision).page_bytes
-    runtime = DRIVER_BYTES[name] + backends.working_bytes(name)
+    runtime = DRIVER_BYTES[name] + sizes.working_bytes(name)
     dense = int(architecture.resident_bytes * (1 + ALLOCATOR_WASTE[name]))
     least_experts = min(LEAST_SLOTS * geometry.smallest_capacity, geometry.full_capacity)
     least_scratch, most_scratch = (TEMPORARIES * size for size in scratch)
@@ -88,6 +91,26 @@ def plan_device(
         expert_bytes=experts,
         cache_share=experts / max(geometry.full_capacity, 1),
     )
+
+
+def open_device(
+    plan: DevicePlan, options: Options, threads: int, pager: Pager, pool: PagePool
+) -> tuple[Backend, Experts]:
+    """KV and experts take their whole shares now. Closing the backend gives them back."""
+    from woodstar.runtime.backends.torch import device, pages, tier
+    from woodstar.runtime.backends.torch.backend import TorchBackend
+
+    backend = TorchBackend(options.precision, plan.name, threads)
+    with backend.resources as opening:
+        if plan.name != "cpu":
+            size = plan.budget - DRIVER_BYTES[plan.name]
+            opening.enter_context(device.limited_allocator(plan.name, size))
+        count = min(plan.kv_bytes // pool.layout.page_bytes, pool.max_pages)
+        backend.mirror = pages.Mirror(pool, plan.name, count)
+        experts = tier.ExpertTier(backend, pager, plan.expert_bytes, options.policy or "default")
+        opening.callback(experts.close)
+        backend.resources = opening.pop_all()
+    return backend, experts
 
 
 def _budget(options: Options) -> int:

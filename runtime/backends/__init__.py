@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 from importlib import import_module
 
 from woodstar.runtime.backends.base import Backend, Precision
-from woodstar.runtime.backends.cpu import sizes
+from woodstar.runtime.backends.cpu import sizes as cpu_sizes
+from woodstar.runtime.backends.torch import sizes as torch_sizes
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
@@ -15,23 +16,12 @@ FORMATS = frozenset(
     | {"FP8", "FP8_BF16", "FP8_E8M0", "FP4", "INT4"}
 )
 
-# For torch: the most weights or attention scores that it holds as float32 at once, by device.
-WORKING_FLOATS = {"cpu": 2**20, "cuda": 2**23, "mps": 2**23}
-WORKING_COPIES = 16  # of that many floats, as an operation's temporaries
-STAGING_BUFFERS, STAGING_BYTES = 4, 2**22
-_TORCH_CODE_BYTES = {"cpu": 2**26, "cuda": 2**30, "mps": 2**28}  # loaded when it is first run
-
-
-def working_bytes(device: str) -> int:
-    """What torch's operations take on a device beside their inputs and results."""
-    return 4 * WORKING_COPIES * WORKING_FLOATS[device]
-
 
 def scratch_bytes(name: str, threads: int, device: str = "cpu") -> int:
     """The RAM that a backend keeps for itself, whatever the model."""
     if name == "cpu":
-        return sizes.scratch_bytes(threads)
-    return working_bytes("cpu") + _TORCH_CODE_BYTES[device]
+        return cpu_sizes.scratch_bytes(threads)
+    return torch_sizes.working_bytes("cpu") + torch_sizes.CODE_BYTES[device]
 
 
 def import_torch() -> None:
@@ -75,7 +65,7 @@ def open_backend(
         return open_cpu(precision, threads, formats, progress)
     if name == "torch":
         import_torch()
-        from woodstar.runtime.backends.torch.opening import open_torch
+        from woodstar.runtime.backends.torch.backend import TorchBackend
 
-        return open_torch(precision, threads)
+        return TorchBackend(precision, threads=threads)
     raise WoodstarError(f"there is no backend named {name!r}: choose cpu or torch")

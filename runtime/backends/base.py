@@ -5,10 +5,11 @@ contiguous; models may slice it and split an axis with `reshape`, and do all ari
 the backend. Every operation treats a row the same way whatever its neighbours are.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from woodstar.kv.layout import Plane, StateLayout
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any  # resident weights, from `Backend.matrix`
 KvView: TypeAlias = Any  # one step's view of the KV pages, from `Backend.cache`
+Sums: TypeAlias = Any  # [rows, hidden] of routed experts' outputs, which `+` adds without rounding
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int32]
 Precision: TypeAlias = Literal["fast", "f32"]
@@ -57,10 +59,10 @@ class Router:
     group_score_terms: int = 1  # a group scores the sum of this many of its best experts
 
 
-@dataclass(frozen=True, slots=True)
-class Routes:
+class Routes(NamedTuple):
     experts: Ints  # [rows, top_k], best first; on the host, since the pager reads it
     weights: Array  # [rows, top_k]
+    elsewhere: Collection[int] = ()  # experts to leave out, since another place computes them
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +93,7 @@ class ExpertShape:
     interleaved: bool = False  # "gate" and "up" are the halves of one matrix whose rows alternate
     gate_up_bias: Array | None = None  # [experts, 2 * inner], in the order of those rows
     down_bias: Array | None = None  # [experts, hidden]
+    layer: int = 0
 
 
 class ResidentExpert(Protocol):
@@ -102,6 +105,27 @@ class ResidentExpert(Protocol):
     def addresses(self) -> tuple[int, ...]: ...
     @property
     def buffers(self) -> tuple[NDArray[np.uint8], ...]: ...
+
+
+Waves: TypeAlias = Iterable[Sequence[ResidentExpert]]  # each is valid until the next is asked for
+
+
+class Pending(partial[Sums]):
+    """What is left to do for a layer's experts. Finish it once, before the next layer starts."""
+
+    finish = partial.__call__
+
+
+class Experts(Protocol):
+    """Computes routed experts, wherever they are. Any split of them gives the same sums."""
+
+    def start(self, shape: ExpertShape, x: Array, routes: Routes, rows: Ints | None) -> Pending:
+        """Begin reads or uploads. `rows` says which of the step's rows `x` holds, if not all."""
+
+    def wants_lookahead(self, layer: int) -> bool: ...
+
+    def lookahead(self, layer: int, predicted: Ints) -> None:
+        """A guess at the next layer's `Routes.experts`, given between `start` and `finish`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,18 +239,8 @@ class Backend(Protocol):
     def route(self, x: Array, router: Router, given: Ints | None = None) -> Routes:
         """With `given` [rows, top_k], those are the experts, and the router only weighs them."""
 
-    def experts(
-        self,
-        x: Array,
-        routes: Routes,
-        shape: ExpertShape,
-        waves: Iterable[Sequence[ResidentExpert]],
-        *,
-        add_to: Array,
-        scale: float = 1.0,
-    ) -> None:
-        """Add scale * the weighted sum of each row's SwiGLU experts to `add_to`.
+    def expert_sums(self, x: Array, routes: Routes, shape: ExpertShape, waves: Waves) -> Sums:
+        """The weighted sum of each row's experts, which `waves` yields once, in any order."""
 
-        `waves` yields every routed expert once, in any order and grouping. A wave's memory is
-        valid until the next one is asked for.
-        """
+    def add_sums(self, sums: Sums, scale: float, add_to: Array) -> None:
+        """add_to += scale * sums, which is where they are rounded. `sums` is used up."""

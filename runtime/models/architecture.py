@@ -5,7 +5,7 @@ from collections.abc import Callable
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.dense import Ring
 from woodstar.runtime.audio.frames import AudioFormat
-from woodstar.runtime.backends.base import Backend, Precision
+from woodstar.runtime.backends.base import Backend, Experts, Precision
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.checkpoint import collector_paused
 from woodstar.runtime.models.config import Config
@@ -14,7 +14,6 @@ from woodstar.runtime.models.family import Family
 from woodstar.runtime.models.loader import Loader
 from woodstar.runtime.models.model import Model
 from woodstar.runtime.models.scaled import check_quantisation, join_scales
-from woodstar.runtime.models.step import ExpertSource
 from woodstar.runtime.models.weights import Weights
 from woodstar.traces.errors import WoodstarError
 
@@ -69,7 +68,7 @@ class Architecture:
     def load(
         self,
         backend: Backend,
-        pager: ExpertSource,
+        experts: Experts,
         progress: Callable[[str, int, int], None] | None = None,
         ring: Ring | None = None,
     ) -> Model:
@@ -85,7 +84,7 @@ class Architecture:
         weights = Loader(self._weights, self._checkpoint, backend, ring, report)
         decoder = self._family.build(self._config, weights)
         report(total)
-        return Model(decoder, backend, pager, ring)
+        return Model(decoder, backend, experts, ring)
 
 
 def describe(checkpoint: Checkpoint) -> Architecture:

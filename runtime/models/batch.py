@@ -16,7 +16,7 @@ from woodstar.kv.layout import PAGE, Carried, StateLayout, pages_for
 from woodstar.runtime.backends.base import Floats, Ints, Placement
 from woodstar.traces.errors import WoodstarError
 
-Parts: TypeAlias = Mapping[Carried, Floats]
+CarriedState: TypeAlias = Mapping[Carried, Floats]
 
 
 class _Snapshotting(dict[Carried, Floats]):
@@ -26,7 +26,7 @@ class _Snapshotting(dict[Carried, Floats]):
     snapshot's length. It is copied then, and no layer needs to know.
     """
 
-    def __init__(self, carried: Parts, snapshot: Parts) -> None:
+    def __init__(self, carried: CarriedState, snapshot: CarriedState) -> None:
         self._carried, self._snapshot = carried, snapshot
 
     def __missing__(self, part: Carried) -> Floats:
@@ -44,11 +44,11 @@ class Batch:
     wanted: Ints  # the rows whose logits are returned, ascending; there may be none
     embeddings: Mapping[int, Floats] = field(default_factory=dict)  # by row, in place of its token
     frames: Mapping[int, bytes] = field(default_factory=dict)  # likewise: the codes of audio
-    carried: Sequence[Parts] = ()  # for each sequence, updated in place
-    snapshots: Mapping[int, Parts] = field(default_factory=dict)  # filled with that before a row
-    checkpoint: Callable[[], None] = lambda: None  # runs between layers, and raises to cancel
+    carried: Sequence[CarriedState] = ()  # for each sequence, updated in place
+    snapshots: Mapping[int, CarriedState] = field(default_factory=dict)  # its copies, by row
+    between_layers: Callable[[], None] = lambda: None  # It raises to cancel the step.
 
-    def tiles(self, size: int) -> Iterator[tuple[slice, Sequence[Parts]]]:
+    def tiles(self, size: int) -> Iterator[tuple[slice, Sequence[CarriedState]]]:
         """Runs of at most `size` rows, cut at each snapshot, with the carried state to use."""
         for first, end in pairwise((*sorted({0, *self.snapshots}), len(self.ids))):
             for start in range(first, end, size):

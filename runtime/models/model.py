@@ -6,23 +6,19 @@ import numpy as np
 
 from woodstar.kv.layout import Plane
 from woodstar.pager.dense import Ring
-from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Placement
+from woodstar.runtime.backends.base import Array, Backend, Experts, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch, check_ids
 from woodstar.runtime.models.decoder import Decoder
-from woodstar.runtime.models.step import ExpertSource, Step, Tile
+from woodstar.runtime.models.step import Step, Tile
 
 
 class Model:
     """It holds no sequence's state: that is all in the batch."""
 
     def __init__(
-        self, decoder: Decoder, backend: Backend, pager: ExpertSource, ring: Ring | None
+        self, decoder: Decoder, backend: Backend, experts: Experts, ring: Ring | None
     ) -> None:
-        self._decoder = decoder
-        self._backend = backend
-        self._pager = pager
-        self._ring = ring
-        self._turn_to = ring.turn_to if ring else lambda layer: None
+        self._decoder, self._backend, self._experts, self._ring = decoder, backend, experts, ring
         self.layout = decoder.state_layout(backend.precision)
 
     def forward(self, batch: Batch) -> Floats:
@@ -30,20 +26,22 @@ class Model:
 
         If it raises, the batch's positions hold nothing of use; earlier positions are untouched.
         """
-        decoder, backend = self._decoder, self._backend
+        decoder, backend, ring = self._decoder, self._backend, self._ring or None  # if empty
         batch.check(self.layout, decoder.hidden)
         x = self._embed(batch.ids, batch.embeddings)
         if decoder.audio:
             decoder.audio.embed(backend, batch.frames, x)
-        step = Step(backend, self._pager, self.layout, batch, x)
+        step = Step(backend, self._experts, self.layout, batch, x)
         for layer, block in enumerate(decoder.blocks):
-            batch.checkpoint()
-            self._turn_to(layer)
+            batch.between_layers()
+            if ring is not None:
+                ring.turn_to(layer)
             if block is decoder.blocks[-1] and block.drops_unwanted and step.has_unwanted:
                 block.finish(step)
             else:
                 block(step)
-        self._turn_to(len(decoder.blocks))
+        if ring is not None:
+            ring.turn_to(len(decoder.blocks))
         if step.has_unwanted:
             step.keep_wanted()
         if not step.tiles:
@@ -61,7 +59,8 @@ class Model:
         check_ids(ids, decoder.vocabulary)
         placement = Placement(positions, np.zeros_like(ids), np.empty((1, 0), np.int32))
         tile = Tile(backend, self._embed(ids, {}), placement, slice(0, len(ids)))
-        self._turn_to(0)
+        if self._ring:
+            self._ring.turn_to(0)
         rows = decoder.blocks[0].attention.stored_rows(tile)
         return {plane: backend.numpy(values) for plane, values in rows.items()}
 

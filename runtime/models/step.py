@@ -5,26 +5,18 @@ over tiles, which bounds its activations however long the chunk is.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from woodstar.kv.layout import StateLayout
-from woodstar.runtime.backends.base import Array, Backend, Ints, KvView, Placement
-from woodstar.runtime.models.batch import Batch, Parts
+from woodstar.runtime.backends.base import Array, Backend, Experts, Ints, KvView, Placement
+from woodstar.runtime.models.batch import Batch, CarriedState
 from woodstar.runtime.models.layers.rope import Rope
 
 TILE = 256
-
-
-class ExpertSource(Protocol):
-    """The pager, or a backend's tier above it, whose experts only that backend reads."""
-
-    def fetch(self, layer: int, routes: Ints, rows: Ints | None) -> Iterator[Sequence[Any]]: ...
-    def wants_lookahead(self, layer: int) -> bool: ...
-    def lookahead(self, layer: int, predicted: Ints) -> None: ...
 
 
 @dataclass(slots=True)
@@ -36,7 +28,7 @@ class Tile:
     placement: Placement
     rows: slice
     cache: KvView = None
-    carried: Sequence[Parts] = ()  # indexed by `placement.sequences`
+    carried: Sequence[CarriedState] = ()  # indexed by `placement.sequences`
     selected: Array | None = None  # the positions that the latest indexer chose
     _turns: dict[tuple[Rope, int], Array] = field(default_factory=dict)
     _scratch: dict[Any, Array] = field(default_factory=dict)
@@ -48,7 +40,7 @@ class Tile:
             turns = self._turns[rope, block] = self.backend.array(rope.turns(positions))
         return turns
 
-    def runs(self) -> Iterator[tuple[slice, Parts]]:
+    def runs(self) -> Iterator[tuple[slice, CarriedState]]:
         """The rows of each sequence, with its carried state."""
         start = 0
         for sequence, members in groupby(self.placement.sequences.tolist()):
@@ -65,25 +57,18 @@ class Tile:
 
 class Step:
     def __init__(
-        self, backend: Backend, pager: ExpertSource, layout: StateLayout, batch: Batch, x: Array
+        self, backend: Backend, experts: Experts, layout: StateLayout, batch: Batch, x: Array
     ) -> None:
-        self.backend = backend
-        self.pager = pager
-        self.batch = batch
-        self.x = x
+        self.backend, self.experts, self.batch, self.x = backend, experts, batch, x
         self.rows: Ints | None = None  # which of the batch's rows `x` holds, if not all
         self._layout = layout
         self._scratch: dict[Any, Array] = {}
-        self.tiles = [
-            self._tile(batch.placement, rows, rows, carried) for rows, carried in batch.tiles(TILE)
-        ]
+        self.tiles = [self._tile(rows, rows, carried) for rows, carried in batch.tiles(TILE)]
 
-    def _tile(
-        self, placement: Placement, chosen: slice | Ints, rows: slice, carried: Sequence[Parts]
-    ) -> Tile:
-        placement = replace(
-            placement, positions=placement.positions[chosen], sequences=placement.sequences[chosen]
-        )
+    def _tile(self, chosen: slice | Ints, rows: slice, carried: Sequence[CarriedState]) -> Tile:
+        """The batch's `chosen` rows, which are `rows` of `x`."""
+        whole = self.batch.placement
+        placement = Placement(whole.positions[chosen], whole.sequences[chosen], whole.page_tables)
         cache = self.backend.cache(self._layout, self.batch.pages, placement)
         x = self.x[rows]
         return Tile(self.backend, x, placement, rows, cache, carried, _scratch=self._scratch)
@@ -100,7 +85,7 @@ class Step:
         for tile in tiles:
             start, stop = np.searchsorted(wanted, (tile.rows.start, tile.rows.stop)).tolist()
             if start < stop:
-                chosen = wanted[start:stop] - tile.rows.start
-                kept = self._tile(tile.placement, chosen, slice(start, stop), ())
-                kept.selected = None if tile.selected is None else tile.selected[chosen]
+                kept = self._tile(chosen := wanted[start:stop], slice(start, stop), ())
+                if tile.selected is not None:
+                    kept.selected = tile.selected[chosen - tile.rows.start]
                 self.tiles.append(kept)

@@ -11,6 +11,7 @@ from tests.support import tiny
 from woodstar.kv.layout import PAGE
 from woodstar.runtime.backends import open_backend
 from woodstar.runtime.backends.base import Placement
+from woodstar.runtime.backends.paged import PagedExperts
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import Batch, describe
 
@@ -39,7 +40,7 @@ class MappedExperts:
         addresses = tuple(buffer.ctypes.data for buffer in buffers)
         return SimpleNamespace(expert=expert, buffers=buffers, addresses=addresses)
 
-    def fetch(self, layer, routes, rows=None):
+    def fetch(self, layer, routes, rows=None, above=()):
         self.calls.append(("fetch", layer, routes.copy(), rows))
         waves = np.array_split(self._rng.permutation(np.unique(routes)), self._rng.integers(1, 4))
         return ([self._resident(layer, e) for e in wave.tolist()] for wave in waves if len(wave))
@@ -58,7 +59,7 @@ class Bare:
         self.architecture = describe(open_checkpoint(path))
         self.backend = open_backend(backend, precision, threads, self.architecture.formats)
         self.pager = MappedExperts(self.architecture.expert_extents)
-        self.model = self.architecture.load(self.backend, self.pager)
+        self.model = self.architecture.load(self.backend, PagedExperts(self.backend, self.pager))
         weakref.finalize(self.model, self.backend.close)
         layout, count = self.model.layout, sequences * -(-length // PAGE)
         self.pages = np.full((count, PAGE * layout.position_elements), np.nan, layout.dtype)

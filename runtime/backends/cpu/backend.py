@@ -1,7 +1,7 @@
 """The backend's operations on NumPy arrays. Each is one compiled call, or one for each wave."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -18,10 +18,10 @@ from woodstar.runtime.backends.base import (
     Norm,
     Placement,
     Precision,
-    ResidentExpert,
     Router,
     Routes,
     Stored,
+    Waves,
 )
 from woodstar.runtime.backends.cpu.cache import CpuKvView, Planes
 from woodstar.runtime.backends.cpu.kernels import (
@@ -37,7 +37,7 @@ from woodstar.runtime.backends.cpu.kernels.team import Team
 from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
 from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit
 from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
-from woodstar.runtime.backends.cpu.weights import CpuMatrix, ExpertLayer, Formats, gate_settings
+from woodstar.runtime.backends.cpu.weights import CpuMatrix, ExpertRecord, Formats, gate_settings
 
 _FLOAT = np.dtype(np.float32)
 _ABSENT, _NO_ROWS, _NO_HEADS = (np.empty((0,) * axes, _FLOAT) for axes in (1, 2, 3))
@@ -65,7 +65,7 @@ class CpuBackend:
         self.leader = self._team.leader
         self._extension = functools.cache(lambda name: load_extension(name).Operations(self))
         self._planes: dict[int, Planes] = {}  # by the id of the layout, which they keep
-        self._experts: dict[ExpertShape, ExpertLayer] = {}
+        self._experts: dict[ExpertShape, ExpertRecord] = {}
         self._routers: dict[int, tuple[int, NDArray[Any], Router]] = {}  # by id, so each is kept
 
     def close(self) -> None:
@@ -209,16 +209,9 @@ class CpuBackend:
         record = np.array([fields], routing.ROUTER)
         return self._routers.setdefault(id(router), (record.ctypes.data, record, router))
 
-    def experts(
-        self,
-        x: Floats,
-        routes: Routes,
-        shape: ExpertShape,
-        waves: Iterable[Sequence[ResidentExpert]],
-        *,
-        add_to: Floats,
-        scale: float = 1.0,
-    ) -> None:
+    def expert_sums(
+        self, x: Floats, routes: Routes, shape: ExpertShape, waves: Waves
+    ) -> NDArray[np.float64]:
         if (layer := self._experts.get(shape)) is None:
             layer = self._experts[shape] = self._formats.expert(shape)
         sums, picks = np.zeros(x.shape), 0
@@ -231,6 +224,11 @@ class CpuBackend:
             picks += experts.add_wave(
                 self.leader, x, routes.experts, routes.weights, layer.address, table, sums
             )
+        if routes.elsewhere:
+            picks += int(np.isin(routes.experts, list(routes.elsewhere)).sum())
         if picks != routes.experts.size:
             raise RuntimeError("the waves did not hold each routed expert once")
+        return sums
+
+    def add_sums(self, sums: NDArray[np.float64], scale: float, add_to: Floats) -> None:
         experts.finish(self.leader, sums, scale, add_to)

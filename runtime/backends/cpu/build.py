@@ -2,27 +2,23 @@
 
 import json
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 import numba
 from filelock import FileLock
 
-from woodstar.runtime.backends.base import Precision
+from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.backends.cpu import kernel_cache
 from woodstar.runtime.backends.cpu.kernel_cache import Kernels, Report
 from woodstar.runtime.backends.cpu.vector.isa import Avx2, supported
 from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit, compile_unit
 from woodstar.traces import system
 from woodstar.traces.atomic import atomic_write
-
-if TYPE_CHECKING:
-    from woodstar.runtime.backends.cpu.backend import CpuBackend
 
 # Each comes after those that it imports, so that a task compiles one. "backend" imports them all.
 _KERNELS = ("rowwise", "matmul", "pages", "experts", "attention", "indexer", "routing")
@@ -100,13 +96,13 @@ def open_cpu(
     formats: Collection[str],
     progress: Report = None,
     isa: str | None = None,
-) -> "CpuBackend":
+) -> Backend:
     kernels = Kernels(precision, sorted(formats), [], isa)
     if _missing(kernels):
         kernel_cache.compile_in_children(kernels, progress)
     target, units = _target(kernels), _units(kernels).items()
     libraries = {unit: Library((_folder() / name).read_bytes(), target) for name, unit in units}
-    backend: type[CpuBackend] = _import_kernels("backend").CpuBackend
+    backend: Callable[..., Backend] = _import_kernels("backend").CpuBackend
     arithmetic = f"cpu {target.isa} {precision}"
     extensions = partial(_load_extension, kernels=kernels, progress=progress)
     return backend(precision, threads, target, libraries, arithmetic, extensions)

@@ -29,7 +29,7 @@ class CpuMatrix:
         self.outputs = sum(record["outputs"] for record in records)
 
 
-class ExpertLayer:
+class ExpertRecord:
     """An `experts.LAYER` record, likewise."""
 
     def __init__(self, shape: ExpertShape, parts: CpuMatrix) -> None:
@@ -98,7 +98,7 @@ class Formats:
             raise ValueError("the bias does not match the matrix")
         return CpuMatrix(records, parts, bias)
 
-    def expert(self, shape: ExpertShape) -> ExpertLayer:
+    def expert(self, shape: ExpertShape) -> ExpertRecord:
         """The pager supplies the matrices' addresses."""
         sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
         pairs = zip(shape.formats, sizes, strict=True)
@@ -110,7 +110,7 @@ class Formats:
                 raise ValueError("a bias does not match its experts")
             for index, part in enumerate(parts):
                 part["bias"] = bias.ctypes.data + 4 * index * part["outputs"]
-        return ExpertLayer(shape, CpuMatrix([gate, up, down], shape))
+        return ExpertRecord(shape, CpuMatrix([gate, up, down], shape))
 
     def dequantise(self, leader: int, stored: Stored) -> Floats:
         _check_size(stored)

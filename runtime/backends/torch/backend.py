@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from woodstar.kv.layout import Plane, StateLayout
-from woodstar.runtime.backends import WORKING_FLOATS
 from woodstar.runtime.backends.base import (
     SWIGLU,
     ExpertShape,
@@ -31,14 +30,15 @@ from woodstar.runtime.backends.base import (
     Norm,
     Placement,
     Precision,
-    ResidentExpert,
     Router,
     Routes,
     Stored,
+    Waves,
 )
 from woodstar.runtime.backends.torch.device import on_host
 from woodstar.runtime.backends.torch.formats import Packed
 from woodstar.runtime.backends.torch.pages import Mirror, TorchKvView
+from woodstar.runtime.backends.torch.sizes import WORKING_FLOATS
 
 _ATTENDING_ROWS = 64  # at a time, so that little is computed above the causal diagonal
 _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -69,8 +69,10 @@ def _soften(x: Tensor, limit: float) -> Tensor:
 
 
 class TorchBackend:
-    def __init__(self, precision: Precision, device: str | None = None) -> None:
+    def __init__(self, precision: Precision, device: str | None = None, threads: int = 0) -> None:
         """With no `device` it computes on the CPU, from weights where they lie."""
+        if threads:
+            torch.set_num_threads(threads)
         self.precision, self.device = precision, device or "cpu"
         self.mirror: Mirror | None = None
         self.resources = ExitStack()
@@ -259,16 +261,7 @@ class TorchBackend:
             weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
         return Routes(experts.int().contiguous().cpu().numpy(), weights * router.scale)
 
-    def experts(
-        self,
-        x: Tensor,
-        routes: Routes,
-        shape: ExpertShape,
-        waves: Iterable[Sequence[ResidentExpert]],
-        *,
-        add_to: Tensor,
-        scale: float = 1.0,
-    ) -> None:
+    def expert_sums(self, x: Tensor, routes: Routes, shape: ExpertShape, waves: Waves) -> Tensor:
         shapes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
         # Sorted by expert and sent once, so that no expert makes the host wait for the device.
         chosen, top_k = routes.experts.ravel(), routes.experts.shape[1]
@@ -291,4 +284,7 @@ class TorchBackend:
                     both = torch.cat([both[:, 0::2], both[:, 1::2]], dim=1)
                 y = self.linear(self.swiglu(both, shape.gate), Matrix((down,), last_bias))
                 total.index_add_(0, rows, (y * routes.weights[rows, ranks, None]).to(total.dtype))
-        add_to += total.mul_(scale)
+        return total
+
+    def add_sums(self, sums: Tensor, scale: float, add_to: Tensor) -> None:
+        add_to += sums.mul_(scale)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from woodstar.runtime.backends import STAGING_BUFFERS, STAGING_BYTES
+from woodstar.runtime.backends.torch.sizes import STAGING_BUFFERS, STAGING_BYTES
 from woodstar.traces.errors import WoodstarError
 
 

@@ -1,14 +1,13 @@
-"""The hottest experts, on the device, in their checkpoint's format. It stands where the pager does.
+"""`Experts` on a device, which keeps the hottest in their checkpoint's format.
 
 The pager's own cache and policy decide what stays. An expert that is here costs the pager no read,
 and any other passes through RAM. A slot is refilled only after the compute that last read it.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,23 +16,22 @@ from woodstar.pager.cache import Entry, ExpertCache, Pool
 from woodstar.pager.pager import Pager
 from woodstar.pager.policies import find_policy
 from woodstar.pager.slots import Resident
-from woodstar.runtime.backends.base import Ints
+from woodstar.runtime.backends.base import ExpertShape, Ints, Pending, Routes, Waves
+from woodstar.runtime.backends.paged import PagedExperts
+from woodstar.runtime.backends.torch.backend import TorchBackend
 from woodstar.runtime.backends.torch.device import Uploader
 from woodstar.traces.system import round_up
 
 
-@dataclass(frozen=True, slots=True)
-class OnDevice:
+class OnDevice(NamedTuple):
     expert: int
     buffers: tuple[Tensor, ...]
 
 
-class ExpertTier:
-    """`hits` and `uploads` count experts, once for each step that used them."""
-
-    def __init__(self, pager: Pager, device: str, capacity: int, policy: str) -> None:
-        self.hits = self.uploads = 0
-        self._pager, geometry = pager, pager.geometry
+class ExpertTier(PagedExperts):
+    def __init__(self, backend: TorchBackend, pager: Pager, capacity: int, policy: str) -> None:
+        super().__init__(backend, pager)
+        device, geometry = backend.device, pager.geometry
         ranking = find_policy(policy)(geometry.layers, geometry.experts)
         self._cache = ExpertCache(geometry, ranking)
         self._latest: list[Entry] = []  # the last upload, which compute may still be reading
@@ -46,20 +44,15 @@ class ExpertTier:
         zeroed = self._uploader.mark()
         self._last_read: dict[Pool, list[Any]] = {p: [zeroed] * p.quota for p in self._slots}
 
-    def fetch(
-        self, layer: int, routes: Ints, rows: Ints | None = None
-    ) -> Iterator[Sequence[OnDevice]]:
-        """As `Pager.fetch`."""
-        entries = self._cache.entries[layer]
-        here = {e: entries[e] for e in routes.ravel().tolist() if entries[e].contents}
-        arriving = chain.from_iterable(self._pager.fetch(layer, routes, rows, above=here))
-        self._cache.observe(layer, routes)
-        self.hits += len(here)
-        uploaded = (self._upload(entries[resident.expert], resident) for resident in arriving)
-        return self._one_by_one(chain(here.values(), uploaded))
-
-    def wants_lookahead(self, layer: int) -> bool:
-        return self._pager.wants_lookahead(layer)
+    def start(self, shape: ExpertShape, x: Tensor, routes: Routes, rows: Ints | None) -> Pending:
+        entries, chosen = self._cache.entries[shape.layer], routes.experts
+        own = (entries[e] for e in chosen.ravel().tolist() if e not in routes.elsewhere)
+        here = {entry.expert: entry for entry in own if entry.contents}
+        arriving = self._pager.fetch(shape.layer, chosen, rows, {*here, *routes.elsewhere})
+        self._cache.observe(shape.layer, chosen)
+        uploaded = (self._upload(entries[each.expert], each) for wave in arriving for each in wave)
+        waves = self._one_by_one(chain(here.values(), uploaded))
+        return Pending(self._backend.expert_sums, x, routes, shape, waves)
 
     def lookahead(self, layer: int, predicted: Ints) -> None:
         here = [expert for expert, entry in self._cache.entries[layer].items() if entry.contents]
@@ -71,7 +64,7 @@ class ExpertTier:
         self._latest.clear()
         del self._uploader
 
-    def _one_by_one(self, entries: Iterator[Entry]) -> Iterator[Sequence[OnDevice]]:
+    def _one_by_one(self, entries: Iterator[Entry]) -> Waves:
         """So that each upload overlaps the compute of the expert before it."""
         for entry in entries:
             yield [entry.contents]
@@ -92,6 +85,5 @@ class ExpertTier:
         except BaseException:
             self._cache.discard(entry)
             raise
-        self.uploads += 1
         self._latest, entry.contents = [entry], OnDevice(entry.expert, targets)
         return entry

@@ -10,14 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from woodstar.kv.layout import Plane
-from woodstar.runtime.backends.base import Array, Backend, Gate, Router, Routes
+from woodstar.runtime.backends.base import Array, Backend, Gate, Router, Sums
 from woodstar.runtime.backends.extensions.residuals import Residuals
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.layers.base import Attention
 from woodstar.runtime.models.layers.delta import DeltaAttention
 from woodstar.runtime.models.layers.mla import LatentAttention
-from woodstar.runtime.models.layers.mlp import Dense, Mixture, Waves
+from woodstar.runtime.models.layers.mlp import Dense, Mixture
 from woodstar.runtime.models.step import Step, Tile
 from woodstar.runtime.models.weights import Weights
 
@@ -100,12 +100,9 @@ class PooledMixture(Mixture):
     def __call__(self, step: Step) -> None:
         self.mix(step, self.pool.read(step.x), self.pool.latest(step.x))
 
-    def add_routed(
-        self, backend: Backend, x: Array, routes: Routes, waves: Waves, add_to: Array
-    ) -> None:
-        narrow = backend.linear(x, self.narrow)
-        total = backend.array(np.zeros(narrow.shape, np.float32))
-        super().add_routed(backend, narrow, routes, waves, total)
+    def add_routed(self, backend: Backend, sums: Sums, add_to: Array) -> None:
+        total = backend.array(np.zeros(sums.shape, np.float32))
+        super().add_routed(backend, sums, total)
         backend.linear(total, self.widen, norm=self.routed_norm, add_to=add_to)
 
     def estimate_input(self, x: Array) -> Array:

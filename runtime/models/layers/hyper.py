@@ -88,7 +88,7 @@ class HyperMixture(Mixture):
         if self.table is None:
             x = backend.norm(self.connection.read(backend, x)[0], self.norm)
         experts = backend.route(x, self.router).experts if self.table is None else self.table[ids]
-        step.pager.lookahead(self.layer, experts)
+        step.experts.lookahead(self.layer, experts)
 
 
 class HyperDecoder(Decoder):

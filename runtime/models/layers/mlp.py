@@ -1,26 +1,13 @@
 """Feed-forward layers: a dense SwiGLU, and a mixture of routed and shared experts."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal
 
-from woodstar.runtime.backends.base import (
-    SWIGLU,
-    Array,
-    Backend,
-    Gate,
-    Ints,
-    Norm,
-    ResidentExpert,
-    Router,
-    Routes,
-)
+from woodstar.runtime.backends.base import SWIGLU, Array, Backend, Gate, Ints, Norm, Router, Sums
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import FeedForward
 from woodstar.runtime.models.step import Step
 from woodstar.runtime.models.weights import Weights
-
-Waves: TypeAlias = Iterable[Sequence[ResidentExpert]]
 
 
 class SwiGLU:
@@ -96,6 +83,7 @@ class Mixture(FeedForward):
     following: "Mixture | None" = None  # the next such layer, whose experts this one predicts
     last = False  # whether this layer runs for wanted rows only
     hashed = False  # whether a token's id alone decides its experts
+    narrow = None  # a matrix to the routed experts' width, if that is not the model's
 
     def __init__(
         self,
@@ -116,7 +104,7 @@ class Mixture(FeedForward):
         self.layer, self.router, self.residual_scale = weights.layer, router, residual_scale
         self.norm = weights.norm(norm, hidden, config.number("rms_norm_eps"))
         shape = weights.experts(experts, width or hidden, inner, paged_shared)
-        self.shape = replace(shape, gate=gate)
+        self.shape = replace(shape, gate=gate, layer=self.layer)
         self.shared = SwiGLU(config, weights, shared * inner, "_shexp", gate) if shared else None
         self.tile_floats = self.shared.tile_floats if self.shared else 0
         self.chunk_floats = 5 * hidden + 4 * experts + 16 * router.top_k
@@ -132,25 +120,24 @@ class Mixture(FeedForward):
         backend, scale = step.backend, self.residual_scale
         normed = backend.norm(x, self.norm)
         routes = backend.route(normed, self.router, given)
-        waves = step.pager.fetch(self.layer, routes.experts, step.rows)
-        if self.following and step.pager.wants_lookahead(self.following.layer):
+        own = normed if self.narrow is None else backend.linear(normed, self.narrow)
+        pending = step.experts.start(self.shape, own, routes, step.rows)
+        if self.following and step.experts.wants_lookahead(self.following.layer):
             self.following.predict(step)
         if self.shared:
             for tile in step.tiles:
                 self.shared(backend, normed[tile.rows], add_to[tile.rows], scale=scale)
-        self.add_routed(backend, normed, routes, waves, add_to)
+        self.add_routed(backend, pending.finish(), add_to)
 
-    def add_routed(
-        self, backend: Backend, x: Array, routes: Routes, waves: Waves, add_to: Array
-    ) -> None:
-        backend.experts(x, routes, self.shape, waves, add_to=add_to, scale=self.residual_scale)
+    def add_routed(self, backend: Backend, sums: Sums, add_to: Array) -> None:
+        backend.add_sums(sums, self.residual_scale, add_to)
 
     def predict(self, step: Step) -> None:
-        """Tell the pager what this layer's router makes of an earlier layer's state."""
+        """Say what this layer's router makes of an earlier layer's state."""
         x = step.x[step.batch.wanted] if self.last and step.has_unwanted else step.x
         if len(x):
             normed = step.backend.norm(self.estimate_input(x), self.norm)
-            step.pager.lookahead(self.layer, step.backend.route(normed, self.router).experts)
+            step.experts.lookahead(self.layer, step.backend.route(normed, self.router).experts)
 
     def estimate_input(self, x: Array) -> Array:
         return x

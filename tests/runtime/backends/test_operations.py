@@ -178,7 +178,7 @@ def run_experts(b, shape, rows=slice(None), order=range(4), wave_size=4):
     if shape.interleaved:
         first, last = (b.array(normal(rng, 4, n)) for n in (2 * shape.inner, shape.hidden))
         shape = replace(shape, gate_up_bias=first, down_bias=last)
-    b.experts(x, Routes(chosen, scores), shape, waves, add_to=out, scale=0.7)
+    b.add_sums(b.expert_sums(x, Routes(chosen, scores), shape, waves), 0.7, out)
     return out
 
 

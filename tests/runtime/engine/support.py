@@ -139,12 +139,12 @@ def at_layer(layer, action):
     def before(batch):
         reached = iter(range(1000))
 
-        def checkpoint():
+        def between_layers():
             if next(reached) == layer:
                 action(batch)
-            batch.checkpoint()
+            batch.between_layers()
 
-        return replace(batch, checkpoint=checkpoint)
+        return replace(batch, between_layers=between_layers)
 
     return before
 

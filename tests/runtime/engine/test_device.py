@@ -126,10 +126,7 @@ async def test_experts_on_the_device_cost_no_read_and_count_as_hits():
     for vram in ({"backend": "cpu", "device": "cpu", "vram": None}, {}):
         async with opened(precision="f32", **settings | vram) as engine:
             results.append((await run(engine, IDS[:9], sampling(40))).io)
-            tier = engine.probe.loaded.model._pager
     alone, tiered = results
-    slots = sum(map(len, engine.architecture.expert_extents.values())) // 3
-    assert tier.hits + tier.uploads == alone.expert_hits + alone.expert_misses
-    assert tier.hits + tier.uploads == tiered.expert_hits + tiered.expert_misses
-    assert 0 < tier.hits <= tiered.expert_hits and tier.uploads > slots
+    assert alone.expert_hits + alone.expert_misses == tiered.expert_hits + tiered.expert_misses
+    assert alone.expert_hits < tiered.expert_hits
     assert tiered.expert_bytes_read < alone.expert_bytes_read

@@ -1,9 +1,11 @@
+import errno
 import json
 import os
 import re
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from select import select
 
@@ -12,9 +14,10 @@ import psutil
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tests.runtime.engine.support import HOST_BYTES, opened, sampling, watch
+from tests.runtime.engine.support import HOST_BYTES, layout_of, opened, sampling, watch
 from tests.support import tiny
 from tests.support.bare import prompt
+from woodstar.kv.pool import PagePool
 from woodstar.runtime import Options, memory, plan_model
 from woodstar.runtime.options import DEFAULT_MODEL, MIB
 from woodstar.runtime.plan import COMPILING_BYTES, SLACK_BYTES
@@ -171,7 +174,7 @@ def test_a_context_that_the_model_or_the_budget_cannot_hold_is_refused():
 
 @pytest.mark.anyio
 async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkeypatch):
-    monkeypatch.setattr(memory, "MEASURE_INTERVAL_S", 0)
+    monkeypatch.setattr(memory, "perf_counter", count().__next__)  # a second passes at each look
     model, host = paged_model(), HOST_BYTES
     ram = plan_model(model, Options(threads=1)).smallest_budget + 80 * MIB
     async with opened(model, ram=ram, reuse=False) as engine:
@@ -198,3 +201,23 @@ async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkey
         assert min(await capacities([1])) == crowded - 10 * MIB
         host = HOST_BYTES
         assert min(await capacities([1])) == idle
+
+
+@pytest.mark.anyio
+async def test_no_step_runs_until_the_cache_has_made_room_for_it(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    model = paged_model()
+    ram = plan_model(model, Options(threads=1)).smallest_budget + 80 * MIB
+    async with opened(model, ram=ram, reuse=False) as engine:
+        pool = PagePool(layout_of(model), 1)
+        budget = memory.Memory(engine.plan, engine.architecture, engine.pager, pool, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(system.Region, "release", refuse)
+            for _ in range(2):
+                with pytest.raises(WoodstarError, match="Cannot shrink"):
+                    budget.prepare(2000)
+        roomy = engine.pager.capacity
+        budget.prepare(2000)
+        assert engine.pager.capacity < roomy - 8 * MIB

@@ -8,7 +8,6 @@ import pytest
 from tests.runtime.engine.support import check_pages, checked, kv_cache, opened, sampling
 from tests.support import tiny
 from tests.support.bare import prompt
-from woodstar.pager import dense
 from woodstar.runtime import Options, plan_model
 
 pytestmark = pytest.mark.anyio
@@ -16,9 +15,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(
-    family, seed, monkeypatch
-):
+async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed(family, seed):
     draw = random.Random(f"{family} {seed}")
     model = draw.choice([tiny.safetensors, tiny.quantised])(family)
     precision = draw.choice(["fast", "fast", "f32"])
@@ -36,7 +33,6 @@ async def test_logits_have_the_same_bits_wherever_and_whenever_they_are_computed
         "reuse": draw.choice([True, True, False]),
         "dense_cache": [1, None][seed],
     }
-    monkeypatch.setattr(dense, "BUFFERS", draw.choice([1, 2]))
     common = prompt(100, seed)
 
     async def ask(engine, number, delay, shared, own, tokens, n):

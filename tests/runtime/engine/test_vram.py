@@ -15,8 +15,8 @@ from tests.runtime.engine.test_memory import linux, run_outside, smallest_outsid
 from tests.support import tiny
 from tests.support.bare import Bare, prompt
 from tests.support.device import NAME, PretendDevice
-from woodstar.runtime import Options, backends, engine, plan_model
-from woodstar.runtime.backends.torch import device, opening
+from woodstar.runtime import Options, engine, plan_model
+from woodstar.runtime.backends.torch import device, sizes
 from woodstar.runtime.options import MIB
 from woodstar.traces.errors import WoodstarError
 
@@ -36,8 +36,8 @@ def pretend(monkeypatch):
 
     monkeypatch.setattr(engine, "load", load_on_it)
     monkeypatch.setattr(device, "free_bytes", lambda name: 8 << 30)
-    monkeypatch.setattr(opening, "limited_allocator", lambda *_: nullcontext())
-    monkeypatch.setitem(backends.WORKING_FLOATS, NAME, 2**16)
+    monkeypatch.setattr(device, "limited_allocator", lambda *_: nullcontext())
+    monkeypatch.setitem(sizes.WORKING_FLOATS, NAME, 2**16)
     return mode
 
 

@@ -76,7 +76,7 @@ def test_a_step_cancelled_between_layers_can_be_run_again():
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        bare.step([(0, 0, ids)], checkpoint=cancel_after_one_layer)
+        bare.step([(0, 0, ids)], between_layers=cancel_after_one_layer)
     assert len(bare.pager.calls) == 1
     assert_close(bare.logits(ids), reference_logits(tiny.safetensors(), ids))
 

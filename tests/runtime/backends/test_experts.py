@@ -1,0 +1,79 @@
+"""The seam between layers and the places that compute their routed experts."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.runtime.backends.helpers import cpu, normal, random_weights, relative_error, true_values
+from woodstar.pager.pager import Pager
+from woodstar.pager.slots import geometry_of
+from woodstar.pager.tensors import Extent
+from woodstar.runtime.backends.base import ExpertShape, Routes
+from woodstar.runtime.backends.paged import PagedExperts
+from woodstar.runtime.backends.torch.backend import TorchBackend
+from woodstar.runtime.backends.torch.tier import ExpertTier
+
+SHAPE, COUNT, TOP_K = ExpertShape(64, 32, ("Q8_0", "F16", "Q8_0"), layer=3), 12, 4
+
+
+@pytest.fixture
+def weights():
+    rng, sizes = np.random.default_rng(0), [(32, 64), (32, 64), (64, 32)]
+    parts = list(zip(SHAPE.formats, sizes, strict=True))
+    return [[random_weights(rng, kind, *size) for kind, size in parts] for _ in range(COUNT)]
+
+
+@pytest.fixture(params=["paged", "tier"])
+def place(request, weights, tmp_path):
+    """A backend, and what makes `Experts` with a pager of their own, which holds a third."""
+    backend = cpu(*SHAPE.formats) if request.param == "paged" else TorchBackend("f32", "cpu")
+    with (path := tmp_path / "experts").open("wb") as file:
+        own = [[Extent(path, file.tell(), file.write(p.data)) for p in each] for each in weights]
+    extents = {SHAPE.layer: own}
+    third = geometry_of(extents).full_capacity // 3
+
+    def make():
+        pager = pagers.enter_context(Pager(extents, third))
+        if request.param == "paged":
+            return PagedExperts(backend, pager), pager
+        return ExpertTier(backend, pager, third, "default"), pager
+
+    with ExitStack() as pagers:
+        yield backend, make
+
+
+def inputs(backend, rng, rows):
+    chosen = rng.random((rows, COUNT)).argsort()[:, :TOP_K].astype(np.int32)
+    x, scores = (backend.array(normal(rng, rows, n) / 8) for n in (SHAPE.hidden, TOP_K))
+    return x, Routes(chosen, scores)
+
+
+@pytest.mark.parametrize("shares", [2, 3])
+def test_the_sums_of_any_split_of_the_experts_add_up_to_the_bits_of_the_whole(place, shares):
+    (backend, make), rng = place, np.random.default_rng(shares)
+    (whole, _), others = make(), [make()[0] for _ in range(shares)]
+    for rows in 1, 1, 5, 300, 1:
+        (x, routes), owners = inputs(backend, rng, rows), rng.integers(shares, size=COUNT)
+        elsewhere = [set(np.flatnonzero(owners != n).tolist()) for n in range(shares)]
+        pending = [
+            experts.start(SHAPE, x, routes._replace(elsewhere=rest), None)
+            for experts, rest in zip(others, elsewhere, strict=True)
+        ]
+        sums = [backend.numpy(each.finish()) for each in reversed(pending)]
+        expected = backend.numpy(whole.start(SHAPE, x, routes, None).finish())
+        assert sum(sums).tobytes() == expected.tobytes()
+        assert rows < 300 or all(part.any() for part in sums)
+
+
+def test_a_share_reads_and_sums_its_own_experts_alone(place, weights):
+    backend, make = place
+    (experts, pager), (x, routes) = make(), inputs(backend, np.random.default_rng(0), 50)
+    pending = experts.start(SHAPE, x, routes._replace(elsewhere=range(1, COUNT)), None)
+    backend.add_sums(pending.finish(), 0.5, out := backend.array(np.zeros((50, 64), np.float32)))
+    gate, up, down = map(true_values, weights[0])
+    x, share = backend.numpy(x), (backend.numpy(routes.weights) * (routes.experts == 0)).sum(1)
+    g = x @ gate.T
+    expected = 0.5 * share[:, None] * ((g / (1 + np.exp(-g)) * (x @ up.T)) @ down.T)
+    assert relative_error(backend.numpy(out), expected) < 0.02  # activations are 8-bit
+    assert np.flatnonzero(pager.hooks.totals.by_expert["bytes_read"][SHAPE.layer]).tolist() == [0]
