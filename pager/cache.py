@@ -21,8 +21,8 @@ from woodstar.traces.events import NOBODY, Span
 
 MAX_POOLS = 4
 NEGLIGIBLE_WASTE = 0.01
-# How far reads may run ahead of compute at the cost of cached experts: the larger of these two,
-# but only a part of the pool, so that a prefill streams past the hot experts.
+# Reads may evict cached experts to run this far ahead of compute, by count or by bytes, whichever
+# is more. They get only a share of the pool, so that a prefill leaves the hot experts alone.
 WINDOW_EXPERTS, WINDOW_BYTES = 16, 64 << 20
 WINDOW_SHARE, WINDOW_SHARE_ONE_ROW = 1 / 6, 1 / 24
 EMPTY = -1
@@ -74,7 +74,7 @@ class Pool:
     keys: NDArray[np.int64]  # by slot; as long as the pool could ever get
     quota: int = 0
     free: list[int] = field(default_factory=list)
-    incoming: int = 0  # how many of its entries are
+    incoming: int = 0  # the number of its entries that are `incoming`
 
 
 @dataclass(slots=True, eq=False)
@@ -121,7 +121,7 @@ class ExpertCache:
         }
         self.pools = list(pools.values())
         self.entries = {n: _Entries(n, self.experts, pools[size]) for n, size in sizes.items()}
-        # Capacity buys slots in this order: every pool grows in step, and none ever shrinks.
+        # Slots are granted in one fixed order, so more capacity never makes any pool smaller.
         counts = np.array([len(pool.keys) for pool in self.pools], np.int64)
         fullness = np.concatenate([[], *(np.arange(count) / count for count in counts)])
         self._buyers = np.arange(len(counts)).repeat(counts)[fullness.argsort(kind="stable")]
@@ -141,7 +141,7 @@ class ExpertCache:
         In a pool that shrinks, every expert must be absent or ready.
         """
         quotas, moves = dict(zip(self.pools, self.quotas(capacity), strict=True)), []
-        for pool, quota in quotas.items():  # all before any move, since a policy may raise
+        for pool, quota in quotas.items():  # A policy may raise, so nothing has moved yet.
             self._evict(pool, pool.quota - len(pool.free) - quota)
         for pool, quota in quotas.items():
             pool.free = np.flatnonzero(pool.keys[:quota] == EMPTY)[::-1].tolist()

@@ -24,7 +24,7 @@ DenseExtents: TypeAlias = Mapping[int, Collection[Extent]]  # by layer
 
 BUFFERS = 2  # one is computed from while the other fills
 OVERSIZED = 1.25  # times the median layer
-_GOLDEN = 0.6180339887  # its multiples fall evenly in [0, 1), however many are taken
+_GOLDEN = 0.6180339887  # The fractional parts of its multiples are evenly spread.
 
 
 class Paging(NamedTuple):
@@ -36,7 +36,7 @@ class Paging(NamedTuple):
 
 
 def pagings(extents: DenseExtents) -> Iterator[Paging]:
-    """From no layer to all, each saving and reading more than the one before.
+    """The choices of layers to page, from none to all. Each saves more, and reads more.
 
     Paged layers are spread among resident ones, whose turns give the disk time. Oversized layers
     come last, since a buffer is as large as its largest.
@@ -118,7 +118,7 @@ class Ring:
     def _fill(self, buffer: _Buffer, layer: int) -> Load:
         if buffer.load and buffer.load.layer == layer:
             return buffer.load
-        if buffer.load:  # it is still being read only if a step stopped short
+        if buffer.load:  # If a step stopped short, the last layer may still be arriving.
             self._disk.cancel(buffer.load)
             self._disk.wait(buffer.load)
         steps, pieces = self._steps, list(self._pieces[layer].values())

@@ -27,7 +27,7 @@ UNSURE_PIECE_S, SMALLEST_PIECE, UNSURE_IN_FLIGHT = 0.0004, 128 << 10, 2
 
 @dataclass(slots=True, eq=False)
 class Load:
-    """An expert or a dense layer on its way into memory that is the disk's until `finished`."""
+    """The reads of one expert or dense layer. Threads may write its memory until `finished`."""
 
     layer: int
     expert: int
@@ -168,7 +168,7 @@ class Disk:
                 not_before = drive.busy_until
             try:
                 self._read(drive, load, piece, depth, not_before)
-            except Exception as error:  # whoever needs these bytes raises it
+            except Exception as error:  # It is raised by whoever waits for the load.
                 load.error = error
                 self.cancel(load)
             with self._lock:

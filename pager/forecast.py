@@ -28,7 +28,7 @@ class Forecast:
         self._tokens = self._rows = 0  # in the history, and in the current pass
         self._layer = layers
         self._worth: NDArray[Any] | None = None
-        waits = np.tile(np.roll(np.arange(1, layers + 1), 1), 2)  # seen from layer 0, twice over
+        waits = np.tile(np.roll(np.arange(1, layers + 1), 1), 2)  # until each layer runs again
         self._urgency = 1 / (waits[:, None] + EXTRA_WAIT * layers)
 
     def observe(self, layer: int, routes: NDArray[np.int32]) -> None:

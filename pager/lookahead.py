@@ -12,7 +12,7 @@ from woodstar.pager.policies import Ints
 
 WORTH_READING, SURE = 0.5, 0.95  # shares of predictions that come true
 SMOOTHING = 0.03
-WORTH_PREDICTING_S = 0.00075  # of reading a layer's misses; cached experts' work hides less
+WORTH_PREDICTING_S = 0.00075  # Work on a layer's cached experts hides any shorter wait for misses.
 MANY_ROWS = 16  # a step so large is worth predicting, whatever the last ones missed
 PROBE_STEPS = 16
 SEVERAL_ROWS = -1
@@ -23,7 +23,7 @@ class Lookahead:
 
     def __init__(self) -> None:
         self._precision: defaultdict[int, float] = defaultdict(lambda: 0.8, {SEVERAL_ROWS: 1.0})
-        self._overall = 0.8  # of each layer's most trusted prediction
+        self._overall = 0.8  # how often a layer's most trusted prediction comes true
         self._missed_bytes = float(1 << 30)
         self._depth = 2
         self._open: dict[int, int] = {}  # the kind of each prediction not yet scored, by expert

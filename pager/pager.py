@@ -58,7 +58,7 @@ class Pager:
         self._slots = Slots(expert_extents, self._cache.pools)
         self._steps = Steps(self.hooks)
         self.answers = RouteHistory(self._cache, self._steps)
-        self._cache.quotas(capacity)  # refuses too little before anything is opened
+        self._cache.quotas(capacity)  # This refuses too little before any file is opened.
         extents = chain(all_extents(expert_extents), *(dense or {}).values())
         self._readers = open_readers(reader, extents, mirrors)
         self.reader = self._readers[0].name

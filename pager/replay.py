@@ -82,7 +82,7 @@ def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "d
         while changes and changes[0][0] <= step:
             cache.resize(changes.popleft()[1])
         cache.observe(layer, routes)
-        if cache.fits and policy == BOUND:  # it must keep its place in the recording
+        if cache.fits and policy == BOUND:  # The cache did not tell it, and it counts every visit.
             ranking.observe(layer, routes)
         needed = [cache.entries[layer][e] for e in dict.fromkeys(routes.ravel().tolist())]
         hits = [entry.state for entry in needed].count("ready")

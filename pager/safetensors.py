@@ -33,7 +33,7 @@ def _tensors(source: Source, entries: dict[str, Any], data_start: int) -> Iterat
         try:
             like = checked[entry["dtype"], *entry["shape"]]
             (begin, end), length = entry["data_offsets"], like.extent.length
-            whole = {type(begin), type(end), *map(type, entry["shape"])} == {int}  # 2.0 == 2
+            whole = {type(begin), type(end), *map(type, entry["shape"])} == {int}  # not 2.0
             fits = whole and 0 <= begin == end - length
         except (KeyError, OverflowError, TypeError, ValueError):
             fits = False

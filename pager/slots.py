@@ -22,7 +22,7 @@ from woodstar.traces.system import PAGE, Region, round_up, total_memory
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
 
 CLAIM_BYTES = 4 << 20  # at a time, so that a first read never waits long
-UNCLAIMED_BYTES = 256 << 20  # for what the program allocates before a step measures it again
+UNCLAIMED_BYTES = 256 << 20  # This is left for what the program allocates while it loads.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ def geometry_of(extents: ExpertExtents) -> Geometry:
 class Slots:
     def __init__(self, extents: ExpertExtents, pools: Sequence[Pool]) -> None:
         self._extents = extents
-        self.limit = total_memory()  # no need to reserve addresses for more
+        self.limit = total_memory()  # A larger cache could not be filled.
         self._regions = {
             pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in pools
         }

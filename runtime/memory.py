@@ -25,7 +25,7 @@ class Memory:
         self.pager = pager
         self._plan, self._architecture, self._pool = plan, architecture, pool
         self._scratch = self._least_scratch = scratch_bytes(architecture, LEAST_CHUNK, plan.batch)
-        filling = pager.fits and pager.resident_bytes  # slots count before their reads have ended
+        filling = pager.fits and pager.resident_bytes  # Slots count before their reads have ended.
         measured, planned = self._measure() + untouched, plan.runtime_bytes + plan.dense_bytes
         self._fixed = self._least_fixed = planned if filling else measured
         self._balance()
@@ -82,7 +82,7 @@ class Memory:
         return self._plan.budget - self._fixed - self._pool.resident_bytes
 
     def _balance(self, coming_kv: int = 0) -> None:
-        plan, self._kv = self._plan, -1  # if the resize fails, the next `prepare` tries again
+        plan, self._kv = self._plan, -1  # If the resize fails, the next `prepare` tries again.
         capacity = self._shared() - self._scratch - coming_kv
         self.pager.resize(min(max(capacity, plan.least_expert_cache), plan.most_expert_cache))
         self._kv = self._pool.resident_bytes
@@ -90,5 +90,5 @@ class Memory:
     def _measure(self) -> int:
         """The resident size without experts and KV. It is low while they have unwritten memory."""
         self._measured_at = perf_counter()
-        known = self.pager.resident_bytes + self._pool.resident_bytes  # first, as it may be growing
+        known = self.pager.resident_bytes + self._pool.resident_bytes  # Read first: it may grow.
         return system.resident_bytes() - known

@@ -41,7 +41,7 @@ LEAST_CHUNK = 64
 MOST_CHUNK = {"paged": 8192, "resident": 1024}
 CHUNK_BESIDE_STREAMS = {"paged": 512, "resident": 128}
 SCRATCH_SHARE = 0.75  # of the shared part at most, so that the hottest experts outlive a prefill
-# Dense layers make way for a chunk of this many rows, at most by this share of a token's experts.
+# Dense layers are paged to fit a chunk this long, if that adds at most this share to expert reads.
 FAIR_CHUNK, FAIR_CHUNK_COST = 2048, 0.1
 STREAM_RATE, MOST_STREAM_RATE = 15e9, 60e9  # assumed bytes a second from RAM: a thread, and all
 
@@ -146,7 +146,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     smallest = system.round_up(max(least + growth, next_time + compiler), MIB)
     budget = default_budget() if options.ram is None else parse_size(options.ram)
     if device and device.name == "mps" and options.ram is None:
-        budget -= device.budget  # they are one memory
+        budget -= device.budget  # A Mac's GPU takes its memory from RAM.
     if budget < max(least, resident + compiler):
         given = "the free memory allows" if options.ram is None else "not"
         raise WoodstarError(
@@ -158,8 +158,8 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     fair_shared = least_shared + _room_for_chunks(architecture, options, token_bytes)
     most_dense = _largest(by_dense_bytes, _capped(architecture.resident_bytes, options.dense_cache))
     dense = _largest(by_dense_bytes, min(most_dense, budget - runtime - fair_shared))
-    # Experts get what is too little for one more layer. It is left out of what follows, so that a
-    # larger budget never gives a shorter context.
+    # What is too little to keep one more dense layer goes to experts, but not to the context.
+    # Otherwise a larger budget, which keeps that layer, would give a shorter context.
     shared = max(min(budget - runtime - dense, fair_shared), budget - runtime - most_dense)
     roomy = shared - least_shared >= 8 * scratch_bytes(architecture, LEAST_CHUNK, MOST_BATCH)
     batch = MOST_BATCH if roomy else LEAST_BATCH
