@@ -145,9 +145,8 @@ def _from_store(folder: Path, name: str) -> Source:
 def verify(source: Source) -> list[str]:
     """Read it all. Returns a line for each fault."""
     good = sum(map(len, source.batches))
-    faults = [f"the rows are damaged after {good} of {source.rows} positions"] * (
-        good < source.rows
-    )
+    cut = f"the rows are damaged after {good} of {source.rows} positions"
+    faults = [cut] if good < source.rows else []
     damaged = (length for length, each in source.snapshots.items() if not each.intact())
     return faults + [f"the snapshot at {length} is damaged" for length in damaged]
 

@@ -90,12 +90,6 @@ class Conversation:
             conversation.notices.append(f"{path} will not be saved: {cause(file.unwritable)}")
         return conversation
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         self._file.close()
 
@@ -113,19 +107,12 @@ class Conversation:
         """Whether its rows are, bit for bit, those that this process would compute."""
         return not self.rows or self._rows_arithmetic == self._arithmetic
 
-    def lookup(self, keys: Sequence[int] | None = None) -> int:
-        """The length that `load` would reach if nothing is damaged."""
-        saved = self._saved
-        length = common_prefix(saved.keys[: self.rows], self.keys if keys is None else keys[:-1])
+    def load(self, state: State, keys: Sequence[int], request: int = NO_REQUEST) -> Transfer:
+        """Extend the state as far as the file goes, up to the last but one of a prompt's keys."""
+        began, saved, start = perf_counter(), self._saved, len(state)
+        length = common_prefix(saved.keys[: self.rows], keys[:-1])
         if self._layout.carried:
-            return max((end for end in saved.snapshots if end <= length), default=0)
-        return length
-
-    def load(
-        self, state: State, keys: Sequence[int] | None = None, request: int = NO_REQUEST
-    ) -> Transfer:
-        """Extend the state as far as the file goes, or to the last but one of a prompt's keys."""
-        began, saved, start, length = perf_counter(), self._saved, len(state), self.lookup(keys)
+            length = max((end for end in saved.snapshots if end <= length), default=0)
         if length <= start or common_prefix(state.keys, saved.keys) < start:
             return Transfer()
         records, exact = self._file.records(saved), self.exact

@@ -35,10 +35,6 @@ def open_plain(path: Path, flags: int = os.O_RDONLY) -> FileIO:
     return FileIO(descriptor, "r+" if flags & os.O_RDWR else "r")
 
 
-def create(path: Path) -> FileIO:
-    return open_plain(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-
-
 def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 

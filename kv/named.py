@@ -37,7 +37,7 @@ class NamedFile:
     """Opening for writing takes the lock, and creates an empty file that `close` removes again."""
 
     def __init__(self, path: Path, *, write: bool, rebuild: bool = False) -> None:
-        self.path = path
+        self.path, self._meta = path, files.beside(path, companion.SUFFIX)
         self.created = False
         self.unwritable: OSError | None = None
         self.found = Survey()
@@ -69,7 +69,7 @@ class NamedFile:
         if self.created:
             self.created = False
             self.path.unlink()
-            files.beside(self.path, companion.SUFFIX).unlink(missing_ok=True)
+            self._meta.unlink(missing_ok=True)
             self._remove_snapshots(keep=())
 
     def compress(self) -> None:
@@ -131,7 +131,8 @@ class NamedFile:
             return
         try:
             try:
-                self._outer, self.created = files.create(self.path), True
+                self._outer = files.open_plain(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                self.created = True
             except FileExistsError:
                 self._outer = files.open_plain(self.path, os.O_RDWR)
         except OSError as error:
@@ -151,7 +152,7 @@ class NamedFile:
     def _read(self, rebuild: bool) -> None:
         if self._outer is None:
             return
-        meta, sealed = files.beside(self.path, companion.SUFFIX), None
+        meta, sealed = self._meta, None
         if packed.is_packed(self._outer):
             self.compress()
             assert self._plain
@@ -180,7 +181,7 @@ class NamedFile:
     def _write_companion(self, new: Companion) -> int:
         sealed = b"" if self.compressed else files.seal(new)
         if sealed:
-            with files.replacing(files.beside(self.path, companion.SUFFIX), sync=True) as file:
+            with files.replacing(self._meta, sync=True) as file:
                 file.write(sealed)
         self.found.companion, self.found.adopted = new, False
         return len(sealed)

@@ -54,17 +54,13 @@ class Shelf:
 
     def entries(self) -> Iterator[Entry]:
         for space in self.spaces():
-            yield from self._entries(space)
-
-    @staticmethod
-    def _entries(space: Path) -> Iterator[Entry]:
-        with suppress(FileNotFoundError), os.scandir(space) as listing:
-            for item in listing:
-                if name := NAME.fullmatch(item.name):
-                    with suppress(FileNotFoundError):
-                        status = item.stat(follow_symlinks=False)
-                        size = round_up(status.st_size, _BLOCK)
-                        yield Entry(status.st_mtime_ns, -int(name[1]), item.path, size)
+            with suppress(FileNotFoundError), os.scandir(space) as listing:
+                for item in listing:
+                    if name := NAME.fullmatch(item.name):
+                        with suppress(FileNotFoundError):
+                            status = item.stat(follow_symlinks=False)
+                            size = round_up(status.st_size, _BLOCK)
+                            yield Entry(status.st_mtime_ns, -int(name[1]), item.path, size)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

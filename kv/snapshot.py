@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from woodstar.kv.files import open_plain, replacing, size_of, write_at
+from woodstar.kv.files import open_plain, replacing, size_of
 from woodstar.traces.system import read_into
 
 SUFFIX = ".snapshot"
@@ -33,8 +33,7 @@ class Snapshot:
 
     def write(self, values: NDArray[np.float32], *, sync: bool) -> None:
         with replacing(self.path, sync=sync) as file:
-            write_at(file, _MAGIC + xxh3_64(values.data, self.seed).digest(), 0)
-            write_at(file, values, _START)
+            file.writelines([_MAGIC, xxh3_64(values.data, self.seed).digest(), values.data])
 
     def intact(self) -> bool:
         try:

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -138,7 +139,7 @@ def turns_at(*starts):
 
 
 def open_conversation(path, layout, identity=IDENTITY, **options):
-    return Conversation.open(path, layout, identity, **{"context": 4096, **options})
+    return closing(Conversation.open(path, layout, identity, **{"context": 4096, **options}))
 
 
 def write_conversation(path, layout, keys, ends):
@@ -152,7 +153,7 @@ def write_conversation(path, layout, keys, ends):
 
 def loaded(conversation, layout):
     state = empty(layout)
-    conversation.load(state)
+    conversation.load(state, [*conversation.keys, 0])
     assert_valid(state)
     assert state.keys == conversation.keys[: len(state)]
     return state

@@ -45,7 +45,7 @@ def load(path, model):
     state = empty(model.layout)
     options = {"recompute": model.first_rows, "trust_rows": True}
     with open_conversation(path, model.layout, **options) as conversation:
-        conversation.load(state)
+        conversation.load(state, [*conversation.keys, 0])
     return state
 
 

@@ -68,7 +68,7 @@ def test_a_prompt_loads_only_what_it_shares_and_keeps_a_token_to_feed(path, layo
             done = conversation.load(state, prompt)
             assert len(state) == 7 + done.positions == (snapshot if layout.carried else shared)
             assert_valid(feed(state, prompt[len(state) :]))
-        assert conversation.load(computed(layout, [0])).positions == 0
+        assert conversation.load(computed(layout, [0]), [*conversation.keys, 0]).positions == 0
 
 
 def test_an_mla_file_is_colikv1_byte_for_byte_after_turns_and_edits(path):
@@ -280,7 +280,7 @@ def test_other_files_are_refused_by_name(path, data, reason, rebuild):
 def test_a_second_process_is_refused_until_the_first_closes(path):
     with open_conversation(path, GQA):
         in_children(lambda: assert_refused(path, GQA, "another process has it open"))
-    in_children(lambda: open_conversation(path, GQA).close())
+    in_children(lambda: write_conversation(path, GQA, [], []))
     assert contents(path.parent) == {}
 
 
@@ -331,4 +331,5 @@ def test_only_the_latest_snapshots_stay_on_disk(path):
     write_conversation(path, RECURRENT, KEYS, [10, 20, 30, 40, 50, 60])
     assert len(list(path.parent.glob("*.snapshot"))) == 4
     with open_conversation(path, RECURRENT) as conversation:
-        assert [conversation.lookup(KEYS[:end]) for end in (30, 31, 80)] == [0, 30, 60]
+        loads = (conversation.load(empty(RECURRENT), KEYS[:end]) for end in (30, 31, 80))
+        assert [done.positions for done in loads] == [0, 30, 60]

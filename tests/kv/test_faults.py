@@ -153,7 +153,7 @@ def test_damaged_rows_are_reported_and_mended_by_the_next_save(path, layout):
     flip(path, path.stat().st_size // 2)
     with open_conversation(path, layout) as conversation:
         state = empty(layout)
-        assert "it is damaged" in conversation.load(state).problem
+        assert "it is damaged" in conversation.load(state, [*conversation.keys, 0]).problem
         conversation.save(feed(state, KEYS[len(state) :]), conversation.turns)
     with open_conversation(path, layout) as conversation:
         assert len(loaded(conversation, layout)) == 80
@@ -322,7 +322,7 @@ def test_a_failed_rebuild_of_a_foreign_file_keeps_its_ids(path, monkeypatch):
 def test_a_read_only_folder_is_still_read_and_saves_are_reported(tmp_path):
     write_conversation(tmp_path / "old", GQA, KEYS, [30])
     Store(tmp_path / "store", GQA, IDENTITY, 10**6).save(computed(GQA, KEYS[:30]))
-    open_conversation(tmp_path / "old", GQA).close()  # so that the child imports nothing
+    write_conversation(tmp_path / "old", GQA, [], [])  # so that the child imports nothing
     before, everything = contents(tmp_path), [tmp_path, *tmp_path.rglob("*")]
 
     def as_an_ordinary_user():

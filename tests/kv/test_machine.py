@@ -14,7 +14,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.kv.support import IDENTITY, assert_valid, feed, loaded, open_conversation
+from tests.kv.support import IDENTITY, assert_valid, feed, loaded
+from woodstar.kv.conversation import Conversation
 from woodstar.kv.keys import content_key, tainted_key
 from woodstar.kv.layout import PAGE
 from woodstar.kv.pool import PagePool
@@ -73,7 +74,9 @@ class Machine(RuleBasedStateMachine):
         self.states, self.in_memory, self.evicted = [], [], False
         if self.conversation:
             self.conversation.close()
-        self.conversation = open_conversation(self.folder / "named", self.layout, context=10**6)
+        self.conversation = Conversation.open(
+            self.folder / "named", self.layout, IDENTITY, context=10**6
+        )
         assert self.conversation.keys == self.named
         length = len(loaded(self.conversation, self.layout))
         assert length == shared(self.named, self.named) or self.layout.carried

@@ -87,7 +87,7 @@ def use(path, layout, load):
 
 def load_unverifiable(conversation, layout):
     state = empty(layout)
-    conversation.load(state)
+    conversation.load(state, [*conversation.keys, 0])
     assert all(key % 2**32 < layout.vocabulary for key in state.keys)
 
 

@@ -78,7 +78,10 @@ def test_a_conversation_of_a_released_engine_resumes_with_no_prefill(engines):
     folder, layout, origin = engines
     with open_conversation(folder / "chat.coli_kv", layout, origin) as conversation:
         assert conversation.turns[0].message == {"role": "user", "content": "hello"}
-        assert conversation.load(empty(layout)).positions == len(conversation.keys) - 1
+        assert (
+            conversation.load(empty(layout), [*conversation.keys, 0]).positions
+            == len(conversation.keys) - 1
+        )
         assert conversation.exact == (ARITHMETIC_VERSION == 1)
 
 
@@ -89,7 +92,7 @@ def test_the_store_of_a_released_engine_lists_verifies_exports_and_is_reused(eng
     with catalog.find(listed.id, folder / "store") as source:
         assert catalog.export(source, folder / "export", compress=False) == 23
     with open_conversation(folder / "export", layout, origin) as conversation:
-        assert conversation.load(empty(layout)).positions == 23
+        assert conversation.load(empty(layout), [*conversation.keys, 0]).positions == 23
     store = Store(folder / "store", layout, origin, 10**6)
     assert store.restore(empty(layout), range(10, 30)).positions == 19 * (ARITHMETIC_VERSION == 1)
 
