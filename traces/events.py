@@ -191,20 +191,10 @@ class Hashed(Event):
     physical: int
 
 
-RECORDED: tuple[type[Event], ...] = (
-    RequestStart,
-    RequestEnd,
-    Step,
-    Route,
-    Read,
-    EmbeddingRead,
-    Prefetch,
-    Evict,
-    Stall,
-    Resize,
-    Rehearsal,
-    KvReuse,
-    KvLoad,
-    KvSave,
-    Hashed,
+# The kinds that a trace holds: all but the base classes, and Hit, which Route already lists.
+RECORDED: tuple[type[Event], ...] = tuple(
+    kind
+    for kind in list(globals().values())
+    if isinstance(kind, type) and issubclass(kind, Event)
+    if kind not in (Event, InStep, InLayer, Hit)
 )
