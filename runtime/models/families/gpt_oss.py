@@ -84,7 +84,7 @@ def build(config: Config, weights: Weights) -> Decoder:
                 "use the published MXFP4 files or a GGUF"
             )
         layer.tensor("ffn_gate_inp.bias", experts)
-        router = read_router(config, layer, experts, "softmax", normalise=True)
+        router = read_router(config, layer, experts, "softmax", normalise=True, scaled=False)
         mixture = Mixture(
             config,
             layer,

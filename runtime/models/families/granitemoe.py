@@ -40,7 +40,7 @@ def build(config: Config, weights: Weights) -> Decoder:
         attention = GroupedAttention(
             config, layer, rope, interleaved=config.gguf, scale=scale, residual_scale=residual
         )
-        router = read_router(config, layer, experts, "softmax", normalise=True)
+        router = read_router(config, layer, experts, "softmax", normalise=True, scaled=False)
         return Block(
             attention,
             Mixture(config, layer, router, experts=experts, inner=inner, residual_scale=residual),

@@ -124,7 +124,7 @@ def build(config: Config, weights: Weights) -> Decoder:
     inner = config.count("moe_intermediate_size")
 
     def block(layer: Weights) -> Block:
-        router = read_router(config, layer, experts, "softmax", normalise=True)
+        router = read_router(config, layer, experts, "softmax", normalise=True, scaled=False)
         mixture = Mixture(
             config, layer, router, experts=experts, inner=inner, norm="post_attention_norm"
         )

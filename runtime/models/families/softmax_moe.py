@@ -40,7 +40,7 @@ def _decoder(
     def block(layer: Weights) -> Block:
         if "ffn_gate.weight" in layer:
             return Block(GroupedAttention(config, layer, rope, **attention), Dense(config, layer))
-        router = read_router(config, layer, experts, "softmax", normalise=normalise)
+        router = read_router(config, layer, experts, "softmax", normalise=normalise, scaled=False)
         mixture = Mixture(config, layer, router, experts=experts, inner=config.count(inner))
         return Block(GroupedAttention(config, layer, rope, **attention), mixture)
 

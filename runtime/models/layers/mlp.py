@@ -51,6 +51,7 @@ def read_router(
     *,
     normalise: bool,
     biased: bool = False,
+    scaled: bool = True,  # whether the family has a `routed_scaling_factor`
     group_score_terms: int = 0,
 ) -> Router:
     """With `group_score_terms`, the choice is limited to the config's best groups of experts."""
@@ -69,7 +70,7 @@ def read_router(
         top_k,
         scoring,
         normalise,
-        config.number("routed_scaling_factor", 1.0),
+        config.number("routed_scaling_factor", 1.0) if scaled else 1.0,
         weights.vector("exp_probs_b.bias", experts) if biased else None,
         groups,
         top_groups,
