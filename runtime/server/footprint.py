@@ -10,7 +10,7 @@ MOST_PROMPTS_AT_ONCE = 32
 # Allowances, each above what was measured.
 PROMPT_TOKEN_BYTES, ANSWER_TOKEN_BYTES = 56, 192
 SAMPLE_BYTES, CHOICE_BYTES = 12 << 10, 4 << 10  # in the engine, and in the writer
-SCORE_BYTES, ALTERNATIVE_BYTES = 200, 130  # as the engine returns them, before they are packed
+SCORE_BYTES, ALTERNATIVE_BYTES = 220, 150  # as the engine returns them, before they are packed
 
 
 def footprint(job: Job, body_bytes: int, capacity: int) -> tuple[int, int]:

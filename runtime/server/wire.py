@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import anyio
+from anyio.lowlevel import checkpoint
 from starlette.types import Send
 
 from woodstar.runtime.server.refusals import Json, dumps
@@ -55,6 +56,7 @@ class Wire:
                         if (size := size + len(text)) > CHUNK_CHARACTERS:
                             await self._write("".join(chunk), last=False)
                             chunk, size = [], 0
+                            await checkpoint()  # Sending yields only to a slow client.
             except Exception:
                 self.torn = True
                 raise

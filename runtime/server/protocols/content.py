@@ -59,7 +59,10 @@ def _text(part: Any, strict: bool) -> str:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
-        case {"type": "refusal", "refusal": str(text)}:
+        case {"type": "refusal", "refusal": str(text)} | {
+            "type": "compaction",
+            "content": str(text),
+        }:
             return text
         case (
             {"type": "document", "source": {"type": "text", "data": inner}}

@@ -60,6 +60,10 @@ def read_items(items: list[Json], toolbox: Toolbox) -> list[Json]:
                 parts = item.get("content") or item.get("summary")
                 if thought := "".join(map(_reasoning, parts if isinstance(parts, list) else ())):
                     turn()["reasoning_content"] = turn().get("reasoning_content", "") + thought
+            case {"type": "agent_message", "author": str(author), "content": content}:
+                messages.append({"role": "user", "content": f"From {author}:\n{text_of(content)}"})
+            case {"type": "current_time_reminder", "current_time": str(time)}:
+                messages.append({"role": "system", "content": f"The time is {time}."})
             case {"role": "assistant"}:
                 turn()["content"] += text_of(item.get("content"))
             case {"role": role, "content": content}:

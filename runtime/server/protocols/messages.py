@@ -106,7 +106,10 @@ def _result(block: Json, toolbox: Toolbox) -> list[Any]:
 
 def _dereferenced(block: Any, toolbox: Toolbox) -> Any:
     match block:
-        case {"type": "tool_reference", "tool_name": str(name)}:
+        case {"type": "tool_reference", "tool_name": str(name)} | {
+            "type": "tool_addition",
+            "tool": {"type": "tool_reference", "name": str(name)},
+        }:
             return toolbox.describe([name])
     return block
 

@@ -20,7 +20,7 @@ _NAMES = {
         *("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
         *("reasoning_budget", "reasoning_budget_tokens"),
     ),
-    "json_schema": ("json_schema", "guided_json"),
+    "json_schema": ("json_schema", "guided_json", "format"),
     "chat_template_kwargs": ("chat_template_kwargs", "chat_template_args"),
 }
 # Objects that hold more parameters.
@@ -31,6 +31,9 @@ _UNSET: dict[str, tuple[Sequence[Any], Any]] = {
     "seed": ((-1, 2**32 - 1), None),
     "top_k": ((-1,), 0),
     "thinking_budget": ((-1,), None),
+    "json_schema": (("json",), {"type": "object"}),
+    "response_format": (({},), None),
+    "tool_choice": (("",), None),
     "reasoning_effort": (("", "auto", "default"), None),
 }
 

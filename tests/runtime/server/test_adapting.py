@@ -52,6 +52,7 @@ def ask(**given):
         ({"think": "high"}, {"reasoning_effort": "high"}),
         ({"reasoning": {"effort": "low", "max_tokens": None}}, {"reasoning_effort": "low"}),
         ({"reasoning": {"enabled": True, "max_tokens": 7}}, {"think": True, "thinking_budget": 7}),
+        ({"format": "json"}, {"response_format": {"type": "json_object"}}),
         ({"guided_json": CITY}, {"response_format": {"schema": CITY}}),
         ({"tools": [FUNCTION], "tool_choice": "any"}, {"tools": TOOLS, "tool_choice": "required"}),
         ({"tools": [], "tool_choice": "auto", "verbosity": "low"}, {}),
@@ -195,6 +196,12 @@ def test_a_hosted_tools_past_calls_do_not_end_a_conversation(server):
     plain = prompt_text(server, CHAT, {"messages": [*HELLO, items[1], *HELLO]})
     assert prompt_text(server, MESSAGES, {"messages": [*HELLO, said, *HELLO]}) == plain
     assert prompt_text(server, RESPONSES, {"input": [*HELLO, *items, *HELLO]}) == plain
+
+
+def test_another_agents_message_is_a_users(server):
+    content = [{"type": "input_text", "text": "Look"}]
+    body = {"input": [{"type": "agent_message", "author": "/root", "content": content}]}
+    assert prompt_text(server, RESPONSES, body).startswith("<|user|>From /root:\nLook<|end|>")
 
 
 def anthropic_result(*content):
