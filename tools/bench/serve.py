@@ -87,7 +87,7 @@ def decode_rates(
     options = serving.with_room_to_serve(subject.model, subject.options, Settings())
 
     async def over_http() -> list[float]:
-        async with _our_server(subject) as port:
+        async with our_server(subject) as port:
             answers = [await run_sync(ask, port, messages, tokens) for _ in range(1 + ANSWERS)]
         return [answer.total_s - answer.first_token_s for answer in answers]
 
@@ -115,7 +115,7 @@ def conversations(
         began, answers = perf_counter(), []
         messages = [{"role": "system", "content": work.system}] if work.system else []
         theirs = _peer_server(peer, side, subject.plan.context)
-        async with _our_server(subject) if side == OURS else theirs as port:
+        async with our_server(subject) if side == OURS else theirs as port:
             start_s = perf_counter() - began
             for turn in work.turns:
                 messages.append({"role": "user", "content": turn})
@@ -173,7 +173,7 @@ async def _peer_server(peer: Peer, flags: str, context: int) -> AsyncIterator[in
 
 
 @asynccontextmanager
-async def _our_server(subject: Subject) -> AsyncIterator[int]:
+async def our_server(subject: Subject) -> AsyncIterator[int]:
     with Child[int](_serve, subject.model, subject.options) as child:
         yield await run_sync(next, iter(child), abandon_on_cancel=True)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from woodstar.tools.inputs import read_records, read_text
+from woodstar.tools.inputs import read_records, read_start
 from woodstar.traces.errors import WoodstarError
 
 BUILT_IN = Path(__file__).with_name("workload.jsonl")
@@ -36,8 +36,8 @@ def read_workload(path: Path | None) -> Workload:
 
 def prose(path: Path | None, tokens: int) -> str:
     """Enough of a text file, or of the built-in workload, for this many tokens."""
-    text = read_text(path).strip() if path else "\n\n".join(read_workload(None).turns)
-    return text[: tokens * LONGEST_TOKEN]
+    most = tokens * LONGEST_TOKEN
+    return read_start(path, most).strip() if path else "\n\n".join(read_workload(None).turns)[:most]
 
 
 def _text(place: str, content: object) -> str:

@@ -1,6 +1,7 @@
-"""`woodstar bench`: conversation, fork, speed, serve and device."""
+"""`woodstar bench`: conversation, fork, speed, serve, score and device."""
 
 import json
+import shutil
 from dataclasses import asdict, replace
 from datetime import datetime
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from woodstar.tools.cli.console import notify, show
 from woodstar.tools.cli.options import Json, Model, count, model_options, shared, whole_numbers
 from woodstar.tools.cli.running import unwind_on_sigterm
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.outputs import check_output_folder
 
 DEFAULT_TURNS = 10
 TEMPLATE_TOKENS = 16  # about what a chat template puts around one turn
@@ -76,8 +78,7 @@ def conversation(
     if (workload or turns) if preset else text:
         raise WoodstarError("--text goes with --preset; --workload and --turns go without it")
     out = out or Path(f"bench-{datetime.now():%Y%m%d-%H%M%S}")
-    if out.exists() and any(out.iterdir()):
-        raise WoodstarError(f"{out} is not empty: choose another folder for --out")
+    check_output_folder(out)
 
     if preset:
         subject = survey(model, options, prose(text, prompt_tokens))
@@ -252,6 +253,38 @@ def serve(
         summary = f"llama.cpp {peer.version()}\n{bench.conversation_summary(talks)}"
     document = {**subject.settings, **results}
     show(json.dumps(document, default=str) if as_json else f"{subject.title}\n\n{summary}")
+
+
+@app.command()
+@shared(options=model_options)
+def score(
+    options: Options,
+    model: Model = DEFAULT_MODEL,
+    lm_eval: Annotated[
+        str, Option(metavar="PROGRAM", help="lm-evaluation-harness, with its `api` extra.")
+    ] = "lm_eval",
+    shots: Annotated[
+        int, Option(metavar="N", min=0, max=5, help="Examples before each question.")
+    ] = 5,
+    batch_size: Annotated[int, count("Prompts in each request.")] = 1,
+    repeat: Repeat = 1,
+    as_json: Json = False,
+) -> None:
+    """Time lm-evaluation-harness on a multiple-choice task, with reuse on and off."""
+    from woodstar.tools.bench import score as bench
+    from woodstar.tools.bench.subject import survey
+
+    if (harness := shutil.which(lm_eval)) is None:
+        raise WoodstarError(f"{lm_eval} was not found: install lm-eval[api], or give --lm-eval")
+    options = replace(options, context=options.context or SERVED_CONTEXT)
+    subject = survey(model, options, bench.QUESTIONS.read_text(encoding="utf-8"))
+    runs = bench.compare(subject, Path(harness), shots, batch_size, repeat)
+    if as_json:
+        sides = {side: list(map(asdict, own)) for side, own in runs.items()}
+        work = {"shots": shots, "batch_size": batch_size, "reuse": sides}
+        show(json.dumps({**subject.settings, **work}, default=str))
+    else:
+        show(f"{subject.title}\n\n{bench.summary(runs)}")
 
 
 @app.command()
