@@ -13,10 +13,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.pager.accounting import Steps
 from woodstar.pager.disk import Disk, Load
+from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.slots import lay_out, span_of
-from woodstar.pager.steps import Steps
-from woodstar.pager.tensors import Extent
 from woodstar.traces.events import DENSE
 from woodstar.traces.system import PAGE, Region
 

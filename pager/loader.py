@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import islice
 
+from woodstar.pager.accounting import Steps
 from woodstar.pager.admission import Admission
 from woodstar.pager.cache import Entry, ExpertCache
 from woodstar.pager.disk import Disk, Load
-from woodstar.pager.lookahead import Lookahead
 from woodstar.pager.policies import Ints
+from woodstar.pager.prefetch import Lookahead
 from woodstar.pager.slots import Resident, Slots
-from woodstar.pager.steps import Steps
 from woodstar.traces.events import NOBODY, Cause, Prefetch
 
 

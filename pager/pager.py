@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.pager.accounting import Steps
 from woodstar.pager.admission import contents_of
 from woodstar.pager.cache import EMPTY, Entry, ExpertCache
 from woodstar.pager.dense import DenseExtents, Ring
@@ -17,7 +18,6 @@ from woodstar.pager.policies import Ints, find_policy
 from woodstar.pager.readers import open_readers
 from woodstar.pager.route_history import RouteHistory
 from woodstar.pager.slots import ExpertExtents, Resident, Slots, all_extents, geometry_of
-from woodstar.pager.steps import Steps
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Evict, Resize, Route, Span
 from woodstar.traces.hooks import Hooks
@@ -57,7 +57,7 @@ class Pager:
         self._cache = ExpertCache(geometry, ranking, self._evicted)
         self._slots = Slots(expert_extents, self._cache.pools)
         self._steps = Steps(self.hooks)
-        self.answers = RouteHistory(self._cache, self._steps)
+        self.route_history = RouteHistory(self._cache, self._steps)
         self._cache.quotas(capacity)  # This refuses too little before any file is opened.
         extents = chain(all_extents(expert_extents), *(dense or {}).values())
         self._readers = open_readers(reader, extents, mirrors)
@@ -137,7 +137,7 @@ class Pager:
                 self.hooks.emit(route)
             else:
                 cache.observe(layer, routes)
-                self.answers.report(route)
+                self.route_history.report(route)
                 loader.lookahead.note_misses(0)
                 loader.judge_guesses(layer, experts)
                 loader.hold(needed)
@@ -147,7 +147,7 @@ class Pager:
         cache.observe(layer, routes)
         missed = {entry.expert for entry in needed if entry.state != "ready"}
         for span, route in steps.routes(layer, top_k, chosen, rows, missed):
-            self.answers.report(route)
+            self.route_history.report(route)
             for expert in route.misses:
                 entries[expert].owner = span
         loader.lookahead.note_misses(len(missed) * self.geometry.sizes[layer])

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from woodstar.pager.tensors import Extent
+from woodstar.pager.formats.tensors import Extent
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from woodstar.pager.accounting import Steps
 from woodstar.pager.cache import ExpertCache
-from woodstar.pager.steps import Steps
 from woodstar.traces.events import Rehearsal, Route
 
 REMEMBERED_TOKENS = 32

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager.cache import Entry, Geometry, Pool
+from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.readers import Piece, Reader
-from woodstar.pager.tensors import Extent
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.system import PAGE, Region, round_up, total_memory
 

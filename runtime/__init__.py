@@ -10,7 +10,7 @@ _MODULES = {
     "events": ("Choice", "Event", "Finished", "Prefilled", "Result", "Score", "Started", "Token"),
     "generation": ("Generation",),
     "options": ("Options",),
-    "plan": ("Plan", "plan_model"),
+    "memory.plan": ("Plan", "plan_model"),
     "prefix": ("Prefix",),
     "requests": ("ContextFull",),
     "sampling": ("Constraint", "Sampling"),
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from woodstar.runtime.events import Started as Started
     from woodstar.runtime.events import Token as Token
     from woodstar.runtime.generation import Generation as Generation
+    from woodstar.runtime.memory.plan import Plan as Plan
+    from woodstar.runtime.memory.plan import plan_model as plan_model
     from woodstar.runtime.options import Options as Options
-    from woodstar.runtime.plan import Plan as Plan
-    from woodstar.runtime.plan import plan_model as plan_model
     from woodstar.runtime.prefix import Prefix as Prefix
     from woodstar.runtime.requests import ContextFull as ContextFull
     from woodstar.runtime.sampling import Constraint as Constraint

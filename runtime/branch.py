@@ -84,7 +84,7 @@ class Branch:
             trust_rows=loaded.options.trust_rows,
             hooks=loaded.pager.hooks,
         )
-        on_compute_thread(partial(loaded.pager.answers.rehearse, file.routes))
+        on_compute_thread(partial(loaded.pager.route_history.rehearse, file.routes))
         return file
 
     def _write(self, ids: list[int], turns: list[Turn], state: State, request: int) -> Transfer:
@@ -92,7 +92,7 @@ class Branch:
             return Transfer()
         # Routes would tell of an answer that was taken back, so they go with it.
         earlier = file.routes if turns[: len(file.turns)] == file.turns else []
-        file.routes = self._loaded.pager.answers.routes(request, earlier)
+        file.routes = self._loaded.pager.route_history.routes(request, earlier)
         saved = file.save(state, turns, ids, edit=True, request=request)
         self.unsaved = saved.problem is not None
         return saved

@@ -17,15 +17,15 @@ from woodstar.runtime.backends.paged import PagedExperts
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
 from woodstar.runtime.identity import ModelIdentity
-from woodstar.runtime.memory import Memory
+from woodstar.runtime.memory.budget import Memory
+from woodstar.runtime.memory.plan import LEAST_CHUNK, Plan, later_bytes, make_plan
+from woodstar.runtime.memory.vram import open_device
 from woodstar.runtime.options import Options, format_size, parse_size
-from woodstar.runtime.plan import LEAST_CHUNK, Plan, later_bytes, make_plan
 from woodstar.runtime.requests import Requests
 from woodstar.runtime.runner import Runner
 from woodstar.runtime.scheduling.reuse import Post, Reuse
 from woodstar.runtime.scheduling.scheduler import Limits, Scheduler
 from woodstar.runtime.text import ChatFormat, Tokenizer, check_text
-from woodstar.runtime.vram import open_device
 from woodstar.traces import system
 from woodstar.traces.file import TraceWriter
 from woodstar.traces.hooks import Hooks

@@ -21,7 +21,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.tensors import stored_bytes
+from woodstar.pager.formats.tensors import stored_bytes
 from woodstar.runtime.events import Progress
 from woodstar.runtime.options import MIB, format_size
 from woodstar.traces.atomic import publish

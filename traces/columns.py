@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from woodstar.traces.events import Event
 
 Table: TypeAlias = dict[str, NDArray[Any]]
-Batch: TypeAlias = dict[type[Event], Table]
+Tables: TypeAlias = dict[type[Event], Table]
 ColumnType: TypeAlias = Literal["int", "float", "bool", "text", "list"]
 
 DTYPES = {"int": "<i8", "float": "<f8", "bool": "?", "text": "O", "list": "<i4"}
@@ -27,7 +27,7 @@ def schema(kind: type[Event]) -> dict[str, ColumnType]:
     return {field.name: _TYPES.get(field.type, "text") for field in fields(kind)}
 
 
-def to_columns(events: Iterable[Event]) -> Batch:
+def to_columns(events: Iterable[Event]) -> Tables:
     by_kind = defaultdict(list)
     for event in events:
         by_kind[type(event)].append(event)

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 import zstandard
 
-from woodstar.traces.columns import DTYPES, Batch, Table, schema
+from woodstar.traces.columns import DTYPES, Table, Tables, schema
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import NO_REQUEST, RECORDED, WITHHELD, Event, Route
 from woodstar.traces.hooks import Hooks
@@ -79,7 +79,7 @@ class TraceWriter:
         if self._failure:
             raise WoodstarError(f"The trace {self._path} is cut short: {self._failure.strerror}")
 
-    def _write_batch(self, batch: Batch) -> None:
+    def _write_batch(self, batch: Tables) -> None:
         tables: dict[str, dict[str, Any]] = {}
         parts = []
         for kind, table in (batch if self._ids else without_ids(batch, self._id_routed)).items():
@@ -138,7 +138,7 @@ class Trace:
     complete: bool = False  # False after a kill or damage: the batches before it are good
     dropped: int = 0  # events that the writer was too slow for
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Tables]:
         if not is_trace(self.path):
             raise WoodstarError(f"{self.path} is not a Woodstar trace")
         with self.path.open("rb") as file:
@@ -165,13 +165,13 @@ class Trace:
         self.date, self.origin = str(header["date"]), float(header["origin"])
         self.settings = dict(header["settings"])
 
-    def _decode(self, frame: bytes) -> Batch:
+    def _decode(self, frame: bytes) -> Tables:
         position = frame.index(b"\n", 0, MAX_JSON_BYTES) + 1
         header = _parse(frame[:position])
         if "settings" in header:
             self.settings = dict(header["settings"])
         self.complete, self.dropped = "end" in header, int(header.get("dropped", 0))
-        batch: Batch = {}
+        batch: Tables = {}
         for kind, columns in header.get("tables", {}).items():
             table: Table = {}
             for name, column in columns.items():

@@ -13,7 +13,7 @@ from threading import Lock, Thread, current_thread
 from time import perf_counter
 from typing import Any, Self, TypeVar
 
-from woodstar.traces.columns import Batch, to_columns
+from woodstar.traces.columns import Tables, to_columns
 from woodstar.traces.events import Event, Hit, Route
 from woodstar.traces.totals import Totals
 
@@ -55,14 +55,14 @@ class Hooks:
     def subscribe(self, callback: Callable[[E], object], *kinds: type[E]) -> "Subscription":
         """Call `callback` with each later event of these kinds, or of all kinds, in order."""
 
-        def deliver(subscription: Subscription, events: list[Event], _: Batch) -> None:
+        def deliver(subscription: Subscription, events: list[Event], _: Tables) -> None:
             for event in _with_hits(events) if Hit in kinds else events:
                 if not kinds or isinstance(event, kinds):
                     subscription.guard(callback, event)
 
         return self._attach(deliver)
 
-    def subscribe_batches(self, callback: Callable[[Batch], object]) -> "Subscription":
+    def subscribe_batches(self, callback: Callable[[Tables], object]) -> "Subscription":
         """Like `subscribe`, with events as columns: far cheaper for a subscriber to everything."""
         return self._attach(lambda subscription, _, batch: subscription.guard(callback, batch))
 
@@ -94,7 +94,7 @@ class Hooks:
             self._subscriptions = [s for s in self._subscriptions if s is not subscription]
 
 
-Deliver = Callable[["Subscription", list[Event], Batch], None]
+Deliver = Callable[["Subscription", list[Event], Tables], None]
 
 
 class Subscription:
@@ -105,7 +105,7 @@ class Subscription:
         self.errors = 0
         self._hooks = hooks
         self._deliver = deliver
-        self._backlog: deque[tuple[list[Event], Batch]] = deque()
+        self._backlog: deque[tuple[list[Event], Tables]] = deque()
         self._wake = Flag()
         self._closed = False
         self._thread = Thread(target=self._run, name="woodstar-subscriber", daemon=True)
@@ -125,7 +125,7 @@ class Subscription:
         if current_thread() is not self._thread:
             self._thread.join(CLOSE_TIMEOUT_S)
 
-    def offer(self, events: list[Event], batch: Batch) -> None:
+    def offer(self, events: list[Event], batch: Tables) -> None:
         if len(self._backlog) < BACKLOG_BATCHES:
             self._backlog.append((events, batch))
             self._wake.set()

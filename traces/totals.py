@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.traces.columns import Batch, Table
+from woodstar.traces.columns import Table, Tables
 from woodstar.traces.events import (
     DENSE,
     EmbeddingRead,
@@ -132,7 +132,7 @@ class Totals:
     def by_layer(self, name: str) -> NDArray[np.int64]:
         return np.asarray(self.by_expert[name].sum(axis=1) + self._withheld[name])
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Tables) -> None:
         for kind, table in batch.items():
             if amounts := _amounts(kind, table):
                 self._add_counts(table["request"] * len(PHASES) + _phases(kind, table), amounts)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from woodstar.traces.columns import Batch, Table
+from woodstar.traces.columns import Table, Tables
 from woodstar.traces.events import DENSE, WITHHELD
 
 # The columns that tell one expert from another, and what stands in their place.
@@ -15,7 +15,7 @@ BLANKS: dict[str, int | str] = {
 }
 
 
-def without_ids(batch: Batch, id_routed: Sequence[int]) -> Batch:
+def without_ids(batch: Tables, id_routed: Sequence[int]) -> Tables:
     """The layers in `id_routed` look experts up by token id, so they keep counts but no names."""
     return {kind: table | _replacements(table, id_routed) for kind, table in batch.items()}
 

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.tensors import SCALES
+from woodstar.pager.formats.tensors import SCALES
 from woodstar.runtime.backends.base import Floats, Stored
 
 

@@ -17,9 +17,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from woodstar.pager import gguf, safetensors
-from woodstar.pager.headers import Source
-from woodstar.pager.tensors import Tensor
+from woodstar.pager.formats import gguf, safetensors
+from woodstar.pager.formats.headers import Source
+from woodstar.pager.formats.tensors import Tensor
 from woodstar.runtime.checkpoint.derived import remember
 from woodstar.runtime.checkpoint.files import LocalFile, read_json
 from woodstar.runtime.checkpoint.hashing import SAMPLE_BYTES, FullHash, sample_stride

@@ -13,7 +13,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from woodstar.pager.headers import Source, refuse_lfs_pointer
+from woodstar.pager.formats.headers import Source, refuse_lfs_pointer
 from woodstar.traces.errors import WoodstarError
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-from woodstar.pager.tensors import Tensor
+from woodstar.pager.formats.tensors import Tensor
 from woodstar.runtime.checkpoint import derived
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError

@@ -28,7 +28,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     httpx,
 )
 
-from woodstar.pager.headers import Source
+from woodstar.pager.formats.headers import Source
 from woodstar.runtime.checkpoint import naming
 from woodstar.runtime.checkpoint.checkpoint import Checkpoint, from_disk, from_sources
 from woodstar.runtime.checkpoint.download import Shard, download, fetch, partial_of

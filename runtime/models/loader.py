@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from woodstar.pager.dense import Ring
-from woodstar.pager.tensors import Tensor
+from woodstar.pager.formats.tensors import Tensor
 from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Matrix, Stored
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.models.weights import CACHE_LINE, HUGE, INTEGERS, Bytes, Weights, as_stored

@@ -7,7 +7,7 @@ from `tensors.SCALES`. No byte moves. A family never learns how its file was qua
 from collections.abc import Mapping
 from functools import lru_cache
 
-from woodstar.pager.tensors import BLOCKS, SCALES, Tensor, scales_shape
+from woodstar.pager.formats.tensors import BLOCKS, SCALES, Tensor, scales_shape
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.models.config import Config
 from woodstar.traces.errors import WoodstarError

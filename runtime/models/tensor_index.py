@@ -11,7 +11,7 @@ from itertools import takewhile
 from operator import add
 from typing import Self, TypeAlias
 
-from woodstar.pager.tensors import BLOCKS, Extent, Tensor
+from woodstar.pager.formats.tensors import BLOCKS, Extent, Tensor
 from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import ExpertShape
 from woodstar.runtime.models.config import Config

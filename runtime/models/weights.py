@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.tensors import BLOCKS, SCALES, Tensor
+from woodstar.pager.formats.tensors import BLOCKS, SCALES, Tensor
 from woodstar.runtime.backends.base import Array, Floats, Ints, Matrix, Norm, Precision, Stored
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.tensor_index import Names, TensorIndex

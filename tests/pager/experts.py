@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from woodstar.pager.cache import EMPTY
+from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.slots import geometry_of
-from woodstar.pager.tensors import Extent
 from woodstar.traces import system
 from woodstar.traces.events import Span
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.pager.experts import Experts, finish_reads, listen, row
 from woodstar.pager.dense import pagings
+from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.pager import Pager
-from woodstar.pager.tensors import Extent
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import DENSE, Read, Span, Stall, Step
 from woodstar.traces.system import PAGE

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import save
 
 from tests.support.containers import random_tensors, source_of, write_gguf
-from woodstar.pager.gguf import READ_AHEAD, TENSOR_TYPES, read_header
-from woodstar.pager.headers import Source
-from woodstar.pager.safetensors import read_tensors
-from woodstar.pager.tensors import BLOCKS, stored_bytes
+from woodstar.pager.formats.gguf import READ_AHEAD, TENSOR_TYPES, read_header
+from woodstar.pager.formats.headers import Source
+from woodstar.pager.formats.safetensors import read_tensors
+from woodstar.pager.formats.tensors import BLOCKS, stored_bytes
 from woodstar.traces.errors import WoodstarError
 
 METADATA = {

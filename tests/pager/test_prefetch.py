@@ -8,8 +8,8 @@ import pytest
 
 from tests.pager.experts import Experts, listen, row
 from woodstar.pager.disk import UNSURE_IN_FLIGHT, Disk
-from woodstar.pager.lookahead import Lookahead
 from woodstar.pager.pager import Pager
+from woodstar.pager.prefetch import Lookahead
 from woodstar.pager.probe import disk_rate
 from woodstar.pager.readers import Reader
 from woodstar.traces.errors import WoodstarError
@@ -104,7 +104,7 @@ def test_a_prefill_reads_the_next_layer_while_it_computes_this_one(model):
 
 
 def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_path, monkeypatch):
-    monkeypatch.setattr("woodstar.pager.lookahead.SMOOTHING", 0.15)  # so that it learns sooner
+    monkeypatch.setattr("woodstar.pager.prefetch.SMOOTHING", 0.15)  # so that it learns sooner
     monkeypatch.setattr(Disk, "rate", 1e6)
     model = Experts.write(tmp_path / "experts.bin", [30_000] * 4, experts=16)
     random = np.random.default_rng(0)

@@ -7,8 +7,8 @@ import pytest
 from tests.pager.experts import Experts
 from tests.support.places import OUTSIDE_DATA, examples
 from woodstar.pager.cache import Geometry
-from woodstar.pager.forecast import Forecast
 from woodstar.pager.pager import Pager
+from woodstar.pager.policies.default import Forecast
 from woodstar.pager.replay import replay
 from woodstar.pager.routings import Routing, Visit, read_routing
 from woodstar.traces.errors import WoodstarError
@@ -56,7 +56,9 @@ def test_replay_finds_the_misses_of_a_live_run(tmp_path, policy, documented_poli
             if step % 10 == 5:
                 pager.resize(model.share(random.choice([0, 0.1, 0.4, 0.7, 1])))
             if step % 20 == 7:
-                pager.answers.rehearse([[layer, 15, 14, 13, 12] for layer in model.extents] * 8)
+                pager.route_history.rehearse(
+                    [[layer, 15, 14, 13, 12] for layer in model.extents] * 8
+                )
             rows = int(random.choice([1, 1, 1, 2, 30]))
             spans = [Span(0, "decode", 1), Span(1, "prefill", rows - 1)][:rows]
             model.step(pager, model.routes(random, rows, 4), spans=spans)
@@ -72,12 +74,12 @@ def test_a_new_process_that_rehearses_keeps_the_experts_of_answers_through_a_pre
 
     def turn(saved):
         with Pager(model.extents, model.share(0.5), prefetch=False) as pager:
-            pager.answers.rehearse(saved)
+            pager.route_history.rehearse(saved)
             for routes in prompt, *[answer] * 20:
                 model.step(pager, routes)
-            assert pager.answers.routes(request=1) == []
+            assert pager.route_history.routes(request=1) == []
             misses = pager.hooks.totals.request(0, "decode").expert_misses
-            return misses, pager.answers.routes(0, saved)
+            return misses, pager.route_history.routes(0, saved)
 
     foreign = [[], [1], [9, 0], [1, 16], [1, -1], [1, 2**70]]
     first, saved = turn(foreign)

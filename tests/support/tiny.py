@@ -24,7 +24,7 @@ import numpy as np
 
 from tests.support import families, tiny_gguf, tiny_tokenizer
 from tests.support.quantised import STYLES
-from woodstar.pager.tensors import stored_bytes
+from woodstar.pager.formats.tensors import stored_bytes
 
 SPECS = {
     family: spec

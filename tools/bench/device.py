@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
+from woodstar.runtime.memory.vram import DRIVER_BYTES
 from woodstar.runtime.options import format_size
-from woodstar.runtime.vram import DRIVER_BYTES
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.subject import Subject

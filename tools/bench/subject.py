@@ -6,8 +6,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from woodstar.runtime.memory.plan import Plan
 from woodstar.runtime.options import Options, format_size
-from woodstar.runtime.plan import Plan
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
 from woodstar.tools.cli.console import counted

@@ -13,7 +13,7 @@ from woodstar.traces.errors import WoodstarError
 
 if TYPE_CHECKING:
     from woodstar.runtime.checkpoint import Checkpoint
-    from woodstar.runtime.plan import Plan
+    from woodstar.runtime.memory.plan import Plan
 
 TYPICAL_DISKS = {"a SATA SSD": 0.5e9, "an NVMe SSD": 3e9}
 WORTH_CONVERTING = 1.2  # the least gain in decode speed
@@ -24,8 +24,8 @@ def plan(options: Options, model: Model = DEFAULT_MODEL, as_json: Json = False) 
     """Show how a model would fit, without loading or downloading its weights."""
     from woodstar.pager.probe import disk_rate
     from woodstar.runtime.checkpoint import open_checkpoint
+    from woodstar.runtime.memory.plan import make_plan
     from woodstar.runtime.models import describe
-    from woodstar.runtime.plan import make_plan
     from woodstar.runtime.text import text_support
 
     checkpoint = open_checkpoint(model, weights=False)
@@ -64,7 +64,7 @@ def _if_converted(
     checkpoint: "Checkpoint", plan: "Plan", options: Options, rate: float
 ) -> "Plan | None":
     """The plan for what `convert` writes by default, if the disk is the limit and that helps."""
-    from woodstar.runtime.plan import make_plan
+    from woodstar.runtime.memory.plan import make_plan
     from woodstar.tools.convert.conversion import Conversion
 
     if not plan.token_read_bytes:

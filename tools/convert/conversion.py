@@ -12,13 +12,13 @@ from pathlib import Path
 
 import gguf
 
-from woodstar.pager.tensors import Extent, Tensor
+from woodstar.pager.formats.tensors import Extent, Tensor
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
 from woodstar.runtime.events import Progress
+from woodstar.runtime.memory.plan import PROCESS_BYTES, SLACK_BYTES, TOKENIZER_BYTES, default_budget
 from woodstar.runtime.models.architecture import Architecture, recognise
 from woodstar.runtime.models.scaled import join_scales
 from woodstar.runtime.options import MIB, Options, format_size, parse_size
-from woodstar.runtime.plan import PROCESS_BYTES, SLACK_BYTES, TOKENIZER_BYTES, default_budget
 from woodstar.tools.convert.settings import check_read_back, gguf_settings
 from woodstar.tools.convert.tensors import Recipe, Survey, recipes
 from woodstar.tools.convert.text import text_settings

@@ -10,7 +10,7 @@ from math import prod
 import gguf
 import numpy as np
 
-from woodstar.pager.tensors import BLOCKS, Tensor, stored_bytes
+from woodstar.pager.formats.tensors import BLOCKS, Tensor, stored_bytes
 from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import Floats, Stored
 from woodstar.runtime.backends.scaled import dequantise_scaled, widen

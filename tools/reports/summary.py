@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.traces.columns import Batch, Table
+from woodstar.traces.columns import Table, Tables
 from woodstar.traces.events import NO_REQUEST, Read, RequestStart
 from woodstar.traces.file import Trace
 from woodstar.traces.totals import PHASES, REQUESTS_KEPT, Counts, Totals
@@ -115,7 +115,7 @@ class Summary:
             "dense_bytes_by_layer": dict(sorted(totals.dense_by_layer.items())),
         }
 
-    def _add(self, batch: Batch) -> None:
+    def _add(self, batch: Tables) -> None:
         self.totals.add(batch)
         self.events += sum(len(table["time"]) for table in batch.values())
         if starts := batch.get(RequestStart):

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.tensors import BLOCKS, stored_bytes
+from woodstar.pager.formats.tensors import BLOCKS, stored_bytes
 from woodstar.tools.writing import Bytes
 
 POOL_WEIGHTS = 1 << 22

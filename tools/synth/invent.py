@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from woodstar.pager.tensors import BLOCKS, Extent, Tensor
+from woodstar.pager.formats.tensors import BLOCKS, Extent, Tensor
 from woodstar.runtime.events import Progress
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.families import from_gguf, from_json

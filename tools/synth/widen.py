@@ -14,7 +14,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from woodstar.pager.tensors import Tensor, stored_bytes
+from woodstar.pager.formats.tensors import Tensor, stored_bytes
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.events import Progress
 from woodstar.runtime.models import describe

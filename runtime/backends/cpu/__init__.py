@@ -1,1 +1,1 @@
-"""The CPU backend: Numba kernels (`kernels`) around inner loops in LLVM IR (`vector`)."""
+"""The CPU backend: Numba kernels (`kernels`) around inner loops in LLVM IR (`codegen`)."""

@@ -23,7 +23,8 @@ from woodstar.runtime.backends.base import (
     Stored,
     Waves,
 )
-from woodstar.runtime.backends.cpu.cache import CpuKvView, Planes
+from woodstar.runtime.backends.cpu.codegen.library import Library, Target, Unit
+from woodstar.runtime.backends.cpu.codegen.rows import ROUTINES
 from woodstar.runtime.backends.cpu.kernels import (
     attention,
     experts,
@@ -33,10 +34,9 @@ from woodstar.runtime.backends.cpu.kernels import (
     routing,
     rowwise,
 )
-from woodstar.runtime.backends.cpu.kernels.team import Team
+from woodstar.runtime.backends.cpu.kernels.thread_pool import ThreadPool
+from woodstar.runtime.backends.cpu.kv_view import CpuKvView, Planes
 from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
-from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit
-from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
 from woodstar.runtime.backends.cpu.weights import CpuMatrix, ExpertRecord, Formats, gate_settings
 
 _FLOAT = np.dtype(np.float32)
@@ -61,15 +61,15 @@ class CpuBackend:
             "float16": (libraries[Unit("F16")]["multiply"], rows["mix_halves"]),
             "float32": (libraries[Unit("F32")]["multiply"], rows["mix_floats"]),
         }
-        self._team = Team(threads, {name: rows[name] for name in ROUTINES})
-        self.leader = self._team.leader
+        self._pool = ThreadPool(threads, {name: rows[name] for name in ROUTINES})
+        self.leader = self._pool.leader
         self._extension = functools.cache(lambda name: load_extension(name).Operations(self))
         self._planes: dict[int, Planes] = {}  # by the id of the layout, which they keep
         self._experts: dict[ExpertShape, ExpertRecord] = {}
         self._routers: dict[int, tuple[int, NDArray[Any], Router]] = {}  # by id, so each is kept
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
     def extension(self, name: str) -> Any:
         return self._extension(name)
@@ -88,7 +88,7 @@ class CpuBackend:
 
     def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> CpuMatrix:
         matrix = self._formats.matrix(parts, bias, exact)
-        self._team.matrices.append(matrix)
+        self._pool.matrices.append(matrix)
         return matrix
 
     def norm(self, x: Floats, norm: Norm, out: Floats | None = None) -> Floats:

@@ -14,9 +14,9 @@ from filelock import FileLock
 
 from woodstar.runtime.backends.base import Backend, Precision
 from woodstar.runtime.backends.cpu import kernel_cache
+from woodstar.runtime.backends.cpu.codegen.isa import Avx2, supported
+from woodstar.runtime.backends.cpu.codegen.library import Library, Target, Unit, compile_unit
 from woodstar.runtime.backends.cpu.kernel_cache import Kernels, Report
-from woodstar.runtime.backends.cpu.vector.isa import Avx2, supported
-from woodstar.runtime.backends.cpu.vector.library import Library, Target, Unit, compile_unit
 from woodstar.traces import system
 from woodstar.traces.atomic import atomic_write
 

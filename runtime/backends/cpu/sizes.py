@@ -17,7 +17,7 @@ SHARED_BYTES = 2**24
 JOBS_BYTES = 2**17
 UPCOMING_BYTES = 2**17
 
-TEAM_SCRATCH = {"jobs": JOBS_BYTES, "upcoming": UPCOMING_BYTES, "shared": SHARED_BYTES}
+POOL_SCRATCH = {"jobs": JOBS_BYTES, "upcoming": UPCOMING_BYTES, "shared": SHARED_BYTES}
 THREAD_SCRATCH = {
     "unpacked": 4 * SPAN * STRIP,
     "sums": 4 * MAX_TOKENS * STRIP,
@@ -32,4 +32,4 @@ THREAD_SCRATCH = {
 
 def scratch_bytes(threads: int) -> int:
     last_huge_page = 2**21
-    return sum(TEAM_SCRATCH.values()) + threads * sum(THREAD_SCRATCH.values()) + last_huge_page
+    return sum(POOL_SCRATCH.values()) + threads * sum(THREAD_SCRATCH.values()) + last_huge_page

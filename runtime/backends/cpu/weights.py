@@ -7,11 +7,11 @@ from math import prod
 
 import numpy as np
 
-from woodstar.pager.tensors import BLOCKS, SCALES, stored_bytes
+from woodstar.pager.formats.tensors import BLOCKS, SCALES, stored_bytes
 from woodstar.runtime.backends.base import ExpertShape, Floats, Gate, Stored
+from woodstar.runtime.backends.cpu.codegen.library import FORMATS, Library, Target, Unit
 from woodstar.runtime.backends.cpu.kernels import experts, matmul
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_WIDTH, PADDED_BYTES, STRIP
-from woodstar.runtime.backends.cpu.vector.library import FORMATS, Library, Target, Unit
 from woodstar.runtime.backends.scaled import dequantise_scaled, scale_shape, widen
 from woodstar.traces.errors import WoodstarError
 

@@ -10,7 +10,7 @@ import torch
 from gguf import quants
 from torch import Tensor
 
-from woodstar.pager.tensors import BLOCKS, SCALES
+from woodstar.pager.formats.tensors import BLOCKS, SCALES
 from woodstar.runtime.backends.scaled import CODES
 from woodstar.runtime.backends.torch.bits import Table, fields, floats, scaled
 from woodstar.runtime.backends.torch.grids import GRIDS

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from woodstar.kv.layout import PAGE
-from woodstar.pager.tensors import BLOCKS, SCALES
+from woodstar.pager.formats.tensors import BLOCKS, SCALES
 from woodstar.runtime.backends.base import Placement, Stored
 from woodstar.runtime.backends.cpu.build import open_cpu, runnable_instruction_sets
 

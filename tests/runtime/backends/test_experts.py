@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.runtime.backends.helpers import cpu, normal, random_weights, relative_error, true_values
+from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.pager import Pager
 from woodstar.pager.slots import geometry_of
-from woodstar.pager.tensors import Extent
 from woodstar.runtime.backends.base import ExpertShape, Routes
 from woodstar.runtime.backends.paged import PagedExperts
 from woodstar.runtime.backends.torch.backend import TorchBackend

@@ -12,10 +12,10 @@ from tests.runtime.backends.helpers import (
     relative_error,
     true_values,
 )
-from woodstar.pager.tensors import BLOCKS
+from woodstar.pager.formats.tensors import BLOCKS
 from woodstar.runtime.backends import FORMATS
-from woodstar.runtime.backends.cpu.vector import library
-from woodstar.runtime.backends.cpu.vector.library import Target, Unit, optimised
+from woodstar.runtime.backends.cpu.codegen import library
+from woodstar.runtime.backends.cpu.codegen.library import Target, Unit, optimised
 
 # Between them these take every path of the arithmetic. The rest take long to compile for each set.
 VARIED = {"Q4_K", "Q8_0", "Q5_1", "MXFP4", "BF16", "IQ2_XS"}

@@ -2,7 +2,7 @@ import pytest
 
 from tests.runtime.engine.support import HOST_BYTES
 from tests.support.command import woodstar  # noqa: F401
-from woodstar.runtime import plan
+from woodstar.runtime.memory import plan
 from woodstar.traces import system
 
 

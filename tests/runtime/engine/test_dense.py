@@ -9,9 +9,9 @@ from tests.support.bare import ints, prompt
 from tests.support.command import finish, start
 from woodstar.runtime import Options
 from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.memory.plan import make_plan
 from woodstar.runtime.models import describe
 from woodstar.runtime.options import MIB
-from woodstar.runtime.plan import make_plan
 
 pytestmark = pytest.mark.anyio
 

@@ -15,7 +15,8 @@ from tests.runtime.engine.support import checked, opened, run, sampling
 from tests.support import tiny
 from tests.support.bare import Bare, prompt
 from woodstar.pager.slots import geometry_of
-from woodstar.runtime import Chat, plan
+from woodstar.runtime import Chat
+from woodstar.runtime.memory import plan
 
 pytestmark = pytest.mark.anyio
 

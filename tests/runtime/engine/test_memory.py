@@ -18,9 +18,10 @@ from tests.runtime.engine.support import HOST_BYTES, layout_of, opened, sampling
 from tests.support import tiny
 from tests.support.bare import prompt
 from woodstar.kv.pool import PagePool
-from woodstar.runtime import Options, memory, plan_model
+from woodstar.runtime import Options, plan_model
+from woodstar.runtime.memory import budget
+from woodstar.runtime.memory.plan import COMPILING_BYTES, SLACK_BYTES
 from woodstar.runtime.options import DEFAULT_MODEL, MIB
-from woodstar.runtime.plan import COMPILING_BYTES, SLACK_BYTES
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
@@ -174,7 +175,7 @@ def test_a_context_that_the_model_or_the_budget_cannot_hold_is_refused():
 
 @pytest.mark.anyio
 async def test_experts_have_what_state_scratch_and_the_host_are_not_using(monkeypatch):
-    monkeypatch.setattr(memory, "perf_counter", count().__next__)  # a second passes at each look
+    monkeypatch.setattr(budget, "perf_counter", count().__next__)  # a second passes at each look
     model, host = paged_model(), HOST_BYTES
     ram = plan_model(model, Options(threads=1)).smallest_budget + 80 * MIB
     async with opened(model, ram=ram, reuse=False) as engine:
@@ -212,12 +213,12 @@ async def test_no_step_runs_until_the_cache_has_made_room_for_it(monkeypatch):
     ram = plan_model(model, Options(threads=1)).smallest_budget + 80 * MIB
     async with opened(model, ram=ram, reuse=False) as engine:
         pool = PagePool(layout_of(model), 1)
-        budget = memory.Memory(engine.plan, engine.architecture, engine.pager, pool, 0)
+        memory = budget.Memory(engine.plan, engine.architecture, engine.pager, pool, 0)
         with monkeypatch.context() as patch:
             patch.setattr(system.Region, "release", refuse)
             for _ in range(2):
                 with pytest.raises(WoodstarError, match="Cannot shrink"):
-                    budget.prepare(2000)
+                    memory.prepare(2000)
         roomy = engine.pager.capacity
-        budget.prepare(2000)
+        memory.prepare(2000)
         assert engine.pager.capacity < roomy - 8 * MIB

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import peer, tiny
-from woodstar.pager.tensors import BLOCKS, SCALES
+from woodstar.pager.formats.tensors import BLOCKS, SCALES
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import Tokenizer
 from woodstar.tools.cli.synth import Format

@@ -24,7 +24,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     inner,
     kernel,
 )
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
 from woodstar.runtime.backends.extensions.compression import RUNNING
 

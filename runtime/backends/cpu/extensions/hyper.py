@@ -20,7 +20,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     padded,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
 from woodstar.runtime.backends.extensions.hyper import MAX_STREAMS, Gating
 

@@ -9,6 +9,8 @@ from llvmlite import ir
 
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.backends.cpu.backend import CpuBackend
+from woodstar.runtime.backends.cpu.codegen.emitter import F32, I64, Value, Variable
+from woodstar.runtime.backends.cpu.codegen.isa import Portable
 from woodstar.runtime.backends.cpu.kernels.emitted import emitted, exp, sigmoid, softplus
 from woodstar.runtime.backends.cpu.kernels.jit import (
     Heads,
@@ -26,9 +28,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     padded,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
-from woodstar.runtime.backends.cpu.vector.emitter import F32, I64, Value, Variable
-from woodstar.runtime.backends.cpu.vector.isa import Portable
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.extensions.recurrent import (
     LENGTH_EPS,
     MAX_KEY_WIDTH,

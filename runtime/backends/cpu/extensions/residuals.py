@@ -16,7 +16,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     kernel,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
 from woodstar.runtime.backends.extensions.residuals import Residuals
 

@@ -13,8 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from woodstar.runtime.backends.cpu.vector.emitter import Value
-from woodstar.runtime.backends.cpu.vector.isa import Portable
+from woodstar.runtime.backends.cpu.codegen.emitter import Value
+from woodstar.runtime.backends.cpu.codegen.isa import Portable
 
 
 def emitted(emit: Callable[..., Value | None]) -> Callable[..., Any]:

@@ -31,7 +31,7 @@ from woodstar.runtime.backends.cpu.kernels.matmul import (
     run_jobs,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_BYTES
 
 _GRID = 2.0**30

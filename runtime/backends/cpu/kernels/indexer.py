@@ -25,7 +25,7 @@ from woodstar.runtime.backends.cpu.kernels.pages import (
     score_pages,
     visible_rows,
 )
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, MAX_QUERIES, SEGMENT, SHARED_BYTES
 
 

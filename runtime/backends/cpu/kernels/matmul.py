@@ -21,8 +21,8 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
-from woodstar.runtime.backends.cpu.kernels.upcoming import note_use
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.weight_prefetch import note_use
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
 
 # Weights of one format and shape, and the inner loops that read them.

@@ -22,7 +22,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     words,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, SEGMENT, SPAN
 
 # One step's rows and their pages. `multiply` reads the pages' format; `mix` sums their rows.

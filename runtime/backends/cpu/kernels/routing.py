@@ -14,7 +14,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
 )
 from woodstar.runtime.backends.cpu.kernels.matmul import project
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 
 ROUTER = np.dtype(
     [

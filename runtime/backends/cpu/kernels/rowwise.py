@@ -17,7 +17,7 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     optional,
     padded,
 )
-from woodstar.runtime.backends.cpu.kernels.team import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
 
 

@@ -9,8 +9,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, Field, Quantised, Words
-from woodstar.runtime.backends.cpu.vector.emitter import I8, I16, I32, Value
+from woodstar.runtime.backends.cpu.codegen.blocks import EACH_BYTE, Field, Quantised, Words
+from woodstar.runtime.backends.cpu.codegen.emitter import I8, I16, I32, Value
 
 EACH_HALF = 0x00010001
 

@@ -3,7 +3,7 @@
 Decoding is bound by memory, which would idle while Python picks the next operation. Matrices are
 used in the same order at every token, so a thread with nothing to do pulls in the ones that came
 next last time. It reads them, since a burst of prefetches is mostly dropped; so a matrix that has
-been used must live as long as the team does.
+been used must live as long as the pool does.
 """
 
 from woodstar.runtime.backends.cpu.kernels.jit import (

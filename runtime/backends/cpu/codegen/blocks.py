@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from woodstar.pager.tensors import BLOCKS, stored_bytes
-from woodstar.runtime.backends.cpu.vector.emitter import F32, I16, Value
-from woodstar.runtime.backends.cpu.vector.isa import Portable
+from woodstar.pager.formats.tensors import BLOCKS, stored_bytes
+from woodstar.runtime.backends.cpu.codegen.emitter import F32, I16, Value
+from woodstar.runtime.backends.cpu.codegen.isa import Portable
 
 EACH_BYTE = 0x01010101
 

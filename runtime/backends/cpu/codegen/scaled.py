@@ -2,15 +2,15 @@
 
 from llvmlite import ir
 
-from woodstar.runtime.backends.cpu.vector.blocks import (
+from woodstar.runtime.backends.cpu.codegen.blocks import (
     EACH_BYTE,
     Field,
     Floating,
     Quantised,
     power_of_two,
 )
-from woodstar.runtime.backends.cpu.vector.emitter import F32, I8, I16, I32, Value
-from woodstar.runtime.backends.cpu.vector.formats import looked_up
+from woodstar.runtime.backends.cpu.codegen.emitter import F32, I8, I16, I32, Value
+from woodstar.runtime.backends.cpu.codegen.formats import looked_up
 
 _SUBNORMALS = (0x0000, 0x3B00, 0x3B80, 0x3BC0, 0x3C00, 0x3C20, 0x3C40, 0x3C60)  # n / 512
 _BY_PAIR = (0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)

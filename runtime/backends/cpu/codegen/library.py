@@ -8,12 +8,12 @@ from inspect import signature
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from woodstar.pager.tensors import BLOCKS, SCALES
-from woodstar.runtime.backends.cpu.vector import formats, grids, rows, scaled, strips
-from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, choose_arithmetic
-from woodstar.runtime.backends.cpu.vector.blocks import BlockFormat, Quantised
-from woodstar.runtime.backends.cpu.vector.emitter import I64
-from woodstar.runtime.backends.cpu.vector.isa import INSTRUCTION_SETS
+from woodstar.pager.formats.tensors import BLOCKS, SCALES
+from woodstar.runtime.backends.cpu.codegen import formats, grids, rows, scaled, strips
+from woodstar.runtime.backends.cpu.codegen.arithmetic import Arithmetic, choose_arithmetic
+from woodstar.runtime.backends.cpu.codegen.blocks import BlockFormat, Quantised
+from woodstar.runtime.backends.cpu.codegen.emitter import I64
+from woodstar.runtime.backends.cpu.codegen.isa import INSTRUCTION_SETS
 
 FORMATS = {
     name: block

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 
+from woodstar.runtime.backends.cpu.codegen.blocks import EACH_BYTE, BlockFormat, Floating, Quantised
+from woodstar.runtime.backends.cpu.codegen.emitter import F32, I8, I16, I32, Value
+from woodstar.runtime.backends.cpu.codegen.isa import Portable
 from woodstar.runtime.backends.cpu.sizes import SPAN
-from woodstar.runtime.backends.cpu.vector.blocks import EACH_BYTE, BlockFormat, Floating, Quantised
-from woodstar.runtime.backends.cpu.vector.emitter import F32, I8, I16, I32, Value
-from woodstar.runtime.backends.cpu.vector.isa import Portable
 
 Panel = Iterator[Value]  # the operands of one vector of outputs
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from math import e, log2
 
 from woodstar.kv.layout import PAGE
-from woodstar.runtime.backends.cpu.vector.emitter import F32, I64, Value, Variable
-from woodstar.runtime.backends.cpu.vector.isa import HALF_MAX, Portable
+from woodstar.runtime.backends.cpu.codegen.emitter import F32, I64, Value, Variable
+from woodstar.runtime.backends.cpu.codegen.isa import HALF_MAX, Portable
 
 
 def sum_squares(v: Portable, x: Value, count: Value, out: Value) -> None:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from woodstar.pager.headers import Source, refuse_lfs_pointer
-from woodstar.pager.tensors import Extent, Tensor
+from woodstar.pager.formats.headers import Source, refuse_lfs_pointer
+from woodstar.pager.formats.tensors import Extent, Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

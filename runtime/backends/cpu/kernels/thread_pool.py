@@ -17,6 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from woodstar.runtime.backends.cpu.codegen.rows import ROUTINES
 from woodstar.runtime.backends.cpu.kernels.jit import (
     Record,
     atomic_add,
@@ -29,14 +30,13 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
     words,
 )
-from woodstar.runtime.backends.cpu.kernels.upcoming import fetch_a_piece, latest_use
-from woodstar.runtime.backends.cpu.sizes import TEAM_SCRATCH, THREAD_SCRATCH
-from woodstar.runtime.backends.cpu.vector.rows import ROUTINES
+from woodstar.runtime.backends.cpu.kernels.weight_prefetch import fetch_a_piece, latest_use
+from woodstar.runtime.backends.cpu.sizes import POOL_SCRATCH, THREAD_SCRATCH
 
-# What a thread needs: its own scratch, and the team's, and the addresses of the inner loops.
+# What a thread needs: its own scratch, and the pool's, and the addresses of the inner loops.
 THREAD = int64_fields(
     *("address", "index", "threads", "control", "wake_in", "wake_out"),
-    *TEAM_SCRATCH,
+    *POOL_SCRATCH,
     *THREAD_SCRATCH,
     *ROUTINES,
 )
@@ -154,13 +154,13 @@ def parallel(body: Callable[..., None]) -> Callable[..., None]:
     return cast(Callable[..., None], intrinsic(declare))
 
 
-class Team:
+class ThreadPool:
     """The threads and their scratch. Whoever calls a kernel with `leader` is thread 0."""
 
     def __init__(self, threads: int, routines: Mapping[str, int]) -> None:
         control_bytes = -(-(_RUNS + threads * _RUN_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
         own_bytes = sum(THREAD_SCRATCH.values())
-        size = control_bytes + sum(TEAM_SCRATCH.values()) + threads * own_bytes
+        size = control_bytes + sum(POOL_SCRATCH.values()) + threads * own_bytes
         memory = np.zeros(size + mmap.PAGESIZE, np.uint8)
         self._memory = memory[-memory.ctypes.data % mmap.PAGESIZE :]
         self._records = records = np.zeros(threads, THREAD)
@@ -171,7 +171,7 @@ class Team:
         records["wake_in"], records["wake_out"] = self._wake_in, self._wake_out
         for name, routine in routines.items():
             records[name] = routine
-        for name, size in {"control": control_bytes, **TEAM_SCRATCH}.items():
+        for name, size in {"control": control_bytes, **POOL_SCRATCH}.items():
             records[name], start = start, start + size
         for name, size in THREAD_SCRATCH.items():
             records[name], start = start + indices * own_bytes, start + size

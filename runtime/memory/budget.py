@@ -10,8 +10,14 @@ from time import perf_counter
 from woodstar.kv.pool import PagePool
 from woodstar.kv.state import State
 from woodstar.pager.pager import Pager
+from woodstar.runtime.memory.plan import (
+    LEAST_CHUNK,
+    SCRATCH_SHARE,
+    SLACK_BYTES,
+    Plan,
+    scratch_bytes,
+)
 from woodstar.runtime.models import Architecture
-from woodstar.runtime.plan import LEAST_CHUNK, SCRATCH_SHARE, SLACK_BYTES, Plan, scratch_bytes
 from woodstar.traces import system
 
 MEASURE_INTERVAL_S = 0.5

@@ -8,8 +8,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from woodstar.pager.headers import MAX_AXES, Source, refuse_lfs_pointer
-from woodstar.pager.tensors import Tensor
+from woodstar.pager.formats.headers import MAX_AXES, Source, refuse_lfs_pointer
+from woodstar.pager.formats.tensors import Tensor
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_STRING_BYTES = 32 << 20

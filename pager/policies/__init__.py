@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.forecast import Forecast
+from woodstar.pager.policies.default import Forecast
 from woodstar.traces.errors import WoodstarError
 
 Keys: TypeAlias = NDArray[np.int64]  # layer * experts + expert

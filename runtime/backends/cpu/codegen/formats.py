@@ -1,7 +1,7 @@
 """The float formats and GGUF's linear and table-coded ones. Offsets are in bytes."""
 
-from woodstar.runtime.backends.cpu.vector import emitter
-from woodstar.runtime.backends.cpu.vector.blocks import (
+from woodstar.runtime.backends.cpu.codegen import emitter
+from woodstar.runtime.backends.cpu.codegen.blocks import (
     EACH_BYTE,
     BlockFormat,
     Field,
@@ -9,7 +9,7 @@ from woodstar.runtime.backends.cpu.vector.blocks import (
     Quantised,
     power_of_two,
 )
-from woodstar.runtime.backends.cpu.vector.emitter import Value
+from woodstar.runtime.backends.cpu.codegen.emitter import Value
 
 
 class F32(BlockFormat):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import count
 
-from woodstar.pager.tensors import SCALES, stored_bytes
+from woodstar.pager.formats.tensors import SCALES, stored_bytes
+from woodstar.runtime.backends.cpu.codegen.arithmetic import Arithmetic, Float32, Panel
+from woodstar.runtime.backends.cpu.codegen.blocks import BlockFormat, Quantised
+from woodstar.runtime.backends.cpu.codegen.emitter import I64, Value, Variable
+from woodstar.runtime.backends.cpu.codegen.isa import Portable
 from woodstar.runtime.backends.cpu.sizes import SPAN, STRIP
-from woodstar.runtime.backends.cpu.vector.arithmetic import Arithmetic, Float32, Panel
-from woodstar.runtime.backends.cpu.vector.blocks import BlockFormat, Quantised
-from woodstar.runtime.backends.cpu.vector.emitter import I64, Value, Variable
-from woodstar.runtime.backends.cpu.vector.isa import Portable
 
 LINE = 64
 

@@ -19,9 +19,9 @@ from woodstar.pager.readers import READERS
 from woodstar.pager.slots import geometry_of
 from woodstar.runtime import backends
 from woodstar.runtime.checkpoint import open_checkpoint
+from woodstar.runtime.memory.vram import DevicePlan, plan_device
 from woodstar.runtime.models import Architecture, describe
 from woodstar.runtime.options import DEFAULT_MODEL, MIB, Options, format_size, parse_size
-from woodstar.runtime.vram import DevicePlan, plan_device
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from llvmlite import ir
 
-from woodstar.runtime.backends.cpu.vector.emitter import (
+from woodstar.runtime.backends.cpu.codegen.emitter import (
     F16,
     F32,
     I8,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from woodstar.pager.tensors import BLOCKS, Extent, Tensor, stored_bytes
+from woodstar.pager.formats.tensors import BLOCKS, Extent, Tensor, stored_bytes
 from woodstar.traces.errors import WoodstarError
 
 MAX_AXES = 8

@@ -1,0 +1,1 @@
+"""Where tensors lie in GGUF and safetensors files, from their headers."""
