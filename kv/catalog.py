@@ -6,16 +6,18 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from woodstar.kv import companion, files, runs, snapshot
-from woodstar.kv.companion import Companion
-from woodstar.kv.header import Header
+from woodstar.kv.conversation import companion
+from woodstar.kv.conversation.companion import Companion
+from woodstar.kv.conversation.file import KEPT_SNAPSHOTS, NamedFile
+from woodstar.kv.format import files, snapshot
+from woodstar.kv.format.header import Header
+from woodstar.kv.format.records import Records
+from woodstar.kv.format.snapshot import Snapshot
 from woodstar.kv.keys import key_of
-from woodstar.kv.named import KEPT_SNAPSHOTS, NamedFile
-from woodstar.kv.records import Batch
-from woodstar.kv.runs import Names, Run, digest_of, position_of, snapshot_in
-from woodstar.kv.shelf import MANIFEST, Shelf
-from woodstar.kv.snapshot import Snapshot
-from woodstar.kv.store import Manifest
+from woodstar.kv.store import segments
+from woodstar.kv.store.quota import MANIFEST, Quota
+from woodstar.kv.store.segments import Names, Segment, digest_of, position_of, snapshot_in
+from woodstar.kv.store.store import Manifest
 from woodstar.traces.atomic import TEMPORARY
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.outputs import check_output
@@ -40,7 +42,7 @@ class Source:
 
     companion: Companion  # without checksums
     rows: int  # how many it claims
-    batches: Iterable[Batch]  # verified, and so perhaps fewer
+    batches: Iterable[Records]  # verified, and so perhaps fewer
     snapshots: Mapping[int, Snapshot]
     checksummed: bool = True
 
@@ -48,42 +50,42 @@ class Source:
 def list_store(folder: Path) -> list[Listed]:
     """Most recently used first."""
     listed = []
-    for space in Shelf(folder).spaces():
+    for space in Quota(folder).spaces():
         manifest, ends, continued = _manifest(space), {}, set()
-        for path in _named(space, runs.SUFFIX):
-            with suppress(OSError, WoodstarError), Run.open(path) as run:
-                end = run.start + len(run.fingerprints)
-                continued.add((run.parent, run.start))
+        for path in _named(space, segments.SUFFIX):
+            with suppress(OSError, WoodstarError), Segment.open(path) as segment:
+                end = segment.start + len(segment.fingerprints)
+                continued.add((segment.parent, segment.start))
                 ends[digest_of(path), end] = Listed(
                     digest_of(path)[:_ID_CHARACTERS],
                     manifest.identity.model if manifest else "",
                     end,
-                    end * run.records.header.record.itemsize,
-                    os.fstat(run.records.file.fileno()).st_mtime,
+                    end * segment.records.header.record.itemsize,
+                    os.fstat(segment.records.file.fileno()).st_mtime,
                 )
         listed += [each for end, each in ends.items() if end not in continued]
     return sorted(listed, key=lambda each: each.used, reverse=True)
 
 
 def store_bytes(folder: Path) -> int:
-    return sum(entry.bytes for entry in Shelf(folder).entries())
+    return sum(entry.bytes for entry in Quota(folder).entries())
 
 
 def damaged_in_store(folder: Path) -> tuple[int, list[Path]]:
     """Read every file. Returns how many there are, and those that fail their checksums."""
-    paths = [Path(entry.path) for entry in Shelf(folder).entries()]
+    paths = [Path(entry.path) for entry in Quota(folder).entries()]
     paths = [path for path in paths if path.suffix != TEMPORARY]
     return len(paths), [path for path in paths if not _intact(path) and path.exists()]
 
 
 def prune(folder: Path, limit: int, before: float = 0) -> tuple[int, int]:
     """Remove what was last used before a time, then go down to `limit`. Returns both sizes."""
-    shelf, size = Shelf(folder), store_bytes(folder)
+    quota, size = Quota(folder), store_bytes(folder)
     if not size:
         return 0, 0
     try:
-        with shelf.locked():
-            return size, shelf.shrink(limit, limit, before_ns=int(before * 1e9))
+        with quota.locked():
+            return size, quota.shrink(limit, limit, before_ns=int(before * 1e9))
     except OSError as error:
         raise WoodstarError(f"cannot prune {folder}: {files.cause(error)}") from None
 
@@ -118,7 +120,7 @@ def _from_file(file: NamedFile) -> Source:
 
 def _from_store(folder: Path, name: str) -> Source:
     """The sequence whose id starts with `name`."""
-    named = [path for space in Shelf(folder).spaces() for path in _runs_in(space).values()]
+    named = [path for space in Quota(folder).spaces() for path in _segments_in(space).values()]
     named = [path for path in named if digest_of(path).startswith(name)]
     if len(named) != 1:
         how_many = "more than one conversation" if named else "no file, and no conversation"
@@ -175,21 +177,21 @@ def _manifest(space: Path) -> Manifest | None:
 
 
 def _named(space: Path, suffix: str) -> Iterator[Path]:
-    return (path for path in space.glob(f"*{suffix}") if runs.NAME.fullmatch(path.name))
+    return (path for path in space.glob(f"*{suffix}") if segments.NAME.fullmatch(path.name))
 
 
-def _runs_in(space: Path) -> dict[str, Path]:
-    return {digest_of(path): path for path in _named(space, runs.SUFFIX)}
+def _segments_in(space: Path) -> dict[str, Path]:
+    return {digest_of(path): path for path in _named(space, segments.SUFFIX)}
 
 
 def _keys_up_to(last: Path) -> list[int]:
-    by_digest, parts = _runs_in(last.parent), list[list[int]]()
-    path, stop = last, position_of(last) + runs.LONGEST
+    by_digest, parts = _segments_in(last.parent), list[list[int]]()
+    path, stop = last, position_of(last) + segments.LONGEST
     while stop:
-        with Run.open(by_digest.pop(digest_of(path))) as run:
-            prints = enumerate(run.fingerprints[: stop - run.start].tolist())
-            parts.append([key_of(run.records.token(index), each) for index, each in prints])
-            path, stop = by_digest[run.parent] if run.start else path, run.start
+        with Segment.open(by_digest.pop(digest_of(path))) as segment:
+            prints = enumerate(segment.fingerprints[: stop - segment.start].tolist())
+            parts.append([key_of(segment.records.token(index), each) for index, each in prints])
+            path, stop = by_digest[segment.parent] if segment.start else path, segment.start
     return [key for part in reversed(parts) for key in part]
 
 
@@ -197,7 +199,7 @@ def _intact(path: Path) -> bool:
     if path.suffix == snapshot.SUFFIX:
         return snapshot_in(path).intact()
     try:
-        with Run.open(path) as run:
-            return 0 < run.records.count_verified(0, run.checksums) == run.count
+        with Segment.open(path) as segment:
+            return 0 < segment.records.count_verified(0, segment.checksums) == segment.count
     except (OSError, WoodstarError):
         return False

@@ -17,21 +17,21 @@ from woodstar.kv.layout import PAGE, pages_for
 from woodstar.kv.pool import PagePool
 from woodstar.kv.state import State
 
-Block = tuple[int, ...]
+Keys = tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    keys: Block
+    keys: Keys
     page: int
     siblings: list["_Node"]
     children: list["_Node"] = field(default_factory=list)
-    snapshots: dict[Block, "_Snapshot"] = field(default_factory=dict)
+    snapshots: dict[Keys, "_Snapshot"] = field(default_factory=dict)
 
-    def locate(self, keys: Block) -> int:
+    def locate(self, keys: Keys) -> int:
         return bisect_left(self.children, keys, key=attrgetter("keys"))
 
-    def closest_child(self, keys: Block) -> tuple["_Node", int]:
+    def closest_child(self, keys: Keys) -> tuple["_Node", int]:
         """The child that shares most with `keys`, and how much; itself and 0 if it has none."""
         index = self.locate(keys)
         if index < len(self.children) and self.children[index].keys == keys and min(keys) >= 0:
@@ -45,7 +45,7 @@ class _Node:
 class _Snapshot:
     """Carried state after `keys` more positions than its owner's path."""
 
-    keys: Block
+    keys: Keys
     slot: int
     owner: _Node
 
@@ -53,7 +53,7 @@ class _Snapshot:
 @dataclass(frozen=True, slots=True)
 class Divergence:
     position: int  # the first at which a prompt differs from the closest cached sequence
-    cached: Block  # the next few keys of that sequence
+    cached: Keys  # the next few keys of that sequence
 
 
 class PrefixCache:
@@ -169,7 +169,7 @@ class PrefixCache:
                 return path[: pages_for(end)], end, found
         return [], 0, None
 
-    def _file(self, parent: _Node, keys: Block, page: int) -> _Node:
+    def _file(self, parent: _Node, keys: Keys, page: int) -> _Node:
         """The child of `parent` that covers `keys`, made or lengthened if there is none."""
         child, shared = parent.closest_child(keys)
         if shared == len(keys):

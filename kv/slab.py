@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.traces.system import HUGE_PAGE as HUGE
-from woodstar.traces.system import PAGE, Region
+from woodstar.traces.system import OS_PAGE, Region
 
 
 class Slab:
@@ -28,7 +28,7 @@ class Slab:
         blocks = []
         for _ in range(count):
             block = heapq.heappop(self._freed) if self._freed else self.used
-            self.resident_bytes += len(self._own_units(block)) * PAGE
+            self.resident_bytes += len(self._own_units(block)) * OS_PAGE
             self.holders[block] = 1
             self.used += 1
             blocks.append(block)
@@ -45,8 +45,8 @@ class Slab:
             return
         huge, own = self._units(block, HUGE), self._own_units(block)
         self._region.use_small_pages(huge.start * HUGE, min(huge.stop * HUGE, self._size))
-        self._region.release(own.start * PAGE, own.stop * PAGE)
-        self.resident_bytes -= len(own) * PAGE
+        self._region.release(own.start * OS_PAGE, own.stop * OS_PAGE)
+        self.resident_bytes -= len(own) * OS_PAGE
         self.used -= 1
         heapq.heappush(self._freed, block)
 
@@ -65,6 +65,6 @@ class Slab:
 
     def _own_units(self, block: int) -> range:
         """The OS pages under a free block that no held neighbour reaches into."""
-        units = self._units(block, PAGE)
-        first, last = (bool(self._holders_in(units[end], PAGE).any()) for end in (0, -1))
+        units = self._units(block, OS_PAGE)
+        first, last = (bool(self._holders_in(units[end], OS_PAGE).any()) for end in (0, -1))
         return range(units.start + first, units.stop - last)

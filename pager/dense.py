@@ -18,7 +18,7 @@ from woodstar.pager.disk import Disk, Load
 from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.slots import lay_out, span_of
 from woodstar.traces.events import DENSE
-from woodstar.traces.system import PAGE, Region
+from woodstar.traces.system import OS_PAGE, Region
 
 DenseExtents: TypeAlias = Mapping[int, Collection[Extent]]  # by layer
 
@@ -91,7 +91,9 @@ class Ring:
     def place(self, layer: int, extent: Extent) -> NDArray[np.uint8]:
         """Where these bytes lie during the layer's turn."""
         piece = self._pieces[layer][extent]
-        return piece.region.array[piece.start + extent.offset % PAGE : piece.start + piece.length]
+        return piece.region.array[
+            piece.start + extent.offset % OS_PAGE : piece.start + piece.length
+        ]
 
     def turn_to(self, layer: int) -> None:
         """Wait until this layer is in memory, and read ahead into the buffers that it leaves free.

@@ -8,7 +8,7 @@ from time import perf_counter
 from woodstar.pager.disk import IO_THREADS, LARGEST_PIECE
 from woodstar.pager.readers import Piece, open_readers
 from woodstar.pager.slots import ExpertExtents, all_extents
-from woodstar.traces.system import PAGE, Region, round_up
+from woodstar.traces.system import OS_PAGE, Region, round_up
 
 
 def disk_rate(extents: ExpertExtents, seconds: float = 0.2) -> float:
@@ -16,14 +16,14 @@ def disk_rate(extents: ExpertExtents, seconds: float = 0.2) -> float:
     parts = all_extents(extents)
     size = min(LARGEST_PIECE, round_up(max(part.length for part in parts)))
     memory = Region(IO_THREADS * size, huge=True)
-    memory.array[::PAGE] = 0  # fresh memory is slow, and that is not the disk's doing
+    memory.array[::OS_PAGE] = 0  # fresh memory is slow, and that is not the disk's doing
     (reader,) = open_readers("direct", parts, ())
 
     def read_for_a_while(thread: int) -> int:
         total = 0
         while not total or perf_counter() < began + seconds:
             part = random.choice(parts)
-            offset, length = part.offset // PAGE * PAGE, min(size, part.length)
+            offset, length = part.offset // OS_PAGE * OS_PAGE, min(size, part.length)
             total += reader.read(Piece(part.path, offset, length, memory, thread * size))
         return total
 

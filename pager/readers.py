@@ -123,7 +123,7 @@ class DirectReader(Reader):
         memory = piece.region.array[piece.start : piece.start + system.round_up(piece.length)].data
         done = 0
         while done < piece.length:
-            resume = done // system.PAGE * system.PAGE  # direct reads start on a boundary
+            resume = done // system.OS_PAGE * system.OS_PAGE  # direct reads start on a boundary
             reached = resume + os.preadv(descriptor, [memory[resume:]], piece.offset + resume)
             if reached <= done:
                 raise OSError(errno.EIO, "the read came back short")
@@ -194,4 +194,6 @@ def _copy_of(path: Path, mirror: Path) -> Path:
 def _samples(path: Path) -> tuple[int, list[bytes]]:
     file = WeightsFile(path, direct=False, hold=False)
     offsets = [file.size * index // MIRROR_SAMPLES for index in range(MIRROR_SAMPLES)]
-    return file.size, file.use(lambda opened: [os.pread(opened, system.PAGE, at) for at in offsets])
+    return file.size, file.use(
+        lambda opened: [os.pread(opened, system.OS_PAGE, at) for at in offsets]
+    )

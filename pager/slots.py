@@ -17,7 +17,7 @@ from woodstar.pager.cache import Entry, Geometry, Pool
 from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.readers import Piece, Reader
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.system import PAGE, Region, round_up, total_memory
+from woodstar.traces.system import OS_PAGE, Region, round_up, total_memory
 
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
 
@@ -42,7 +42,7 @@ class Resident:
 
 
 def _widened(extent: Extent) -> int:
-    return extent.offset % PAGE + extent.length
+    return extent.offset % OS_PAGE + extent.length
 
 
 def span_of(extents: Iterable[Extent]) -> int:
@@ -53,7 +53,7 @@ def span_of(extents: Iterable[Extent]) -> int:
 def lay_out(extents: Iterable[Extent], region: Region, start: int) -> list[Piece]:
     pieces = []
     for extent in extents:
-        offset, length = extent.offset // PAGE * PAGE, _widened(extent)
+        offset, length = extent.offset // OS_PAGE * OS_PAGE, _widened(extent)
         pieces.append(Piece(extent.path, offset, length, region, start))
         start += round_up(length)
     return pieces
@@ -111,7 +111,7 @@ class Slots:
         for pool, size in sizes.items():
             while self._claimer and (start := self._claimed[pool]) < size:
                 stop = min(start + CLAIM_BYTES, size)
-                self._regions[pool].array[start:stop:PAGE] = 0
+                self._regions[pool].array[start:stop:OS_PAGE] = 0
                 self._claimed[pool] = stop
 
     def _stop_claiming(self) -> bool:

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from anyio.to_thread import run_sync
 
-from woodstar.kv.companion import Turn
-from woodstar.kv.conversation import Conversation
-from woodstar.kv.resume import Transfer
+from woodstar.kv.conversation.companion import Turn
+from woodstar.kv.conversation.conversation import Conversation
 from woodstar.kv.state import State
+from woodstar.kv.transfer import Transfer
 from woodstar.runtime.client import Client, Mailbox
 from woodstar.runtime.events import Choice
 from woodstar.runtime.generation import Generation
@@ -93,6 +93,6 @@ class Branch:
         # Routes would tell of an answer that was taken back, so they go with it.
         earlier = file.routes if turns[: len(file.turns)] == file.turns else []
         file.routes = self._loaded.pager.route_history.routes(request, earlier)
-        saved = file.save(state, turns, ids, edit=True, request=request)
+        saved = file.save(state, turns, ids, request=request)
         self.unsaved = saved.problem is not None
         return saved

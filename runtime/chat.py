@@ -13,8 +13,8 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 
-from woodstar.kv.companion import Turn
-from woodstar.kv.conversation import Conversation
+from woodstar.kv.conversation.companion import Turn
+from woodstar.kv.conversation.conversation import Conversation
 from woodstar.kv.keys import token_of
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.audio.parts import audio_parts, with_audio

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from woodstar.kv.companion import Turn
+from woodstar.kv.conversation.companion import Turn
 from woodstar.kv.keys import common_prefix, token_of
 from woodstar.runtime.chat_transcript import RAW, STAND_IN, Exchange, Transcript
 from woodstar.runtime.replies import FORMATS, ReplyFormat, ReplyParser, Text, Thought

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
 
-from woodstar.kv.companion import UNRECORDED, Turn
+from woodstar.kv.conversation.companion import UNRECORDED, Turn
 
 RAW = "raw"  # the key that marks a user's message as sent with no template
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from time import perf_counter
 
 from woodstar.kv.pool import PagePool
-from woodstar.kv.shelf import default_folder
-from woodstar.kv.store import Store
+from woodstar.kv.store.quota import default_folder
+from woodstar.kv.store.store import Store
 from woodstar.pager.pager import Pager
 from woodstar.runtime import backends, models
 from woodstar.runtime.backends.base import Backend, Experts

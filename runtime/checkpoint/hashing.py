@@ -172,7 +172,7 @@ def _grouped(pieces: Iterable[_Piece]) -> Iterator[tuple[int, list[_Piece]]]:
             yield start, group
             group = []
         if not group:
-            start = piece.offset - piece.offset % system.PAGE
+            start = piece.offset - piece.offset % system.OS_PAGE
         group.append(piece)
     if group:
         yield start, group

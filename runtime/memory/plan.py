@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
+from woodstar.kv.format.records import buffer_bytes
 from woodstar.kv.layout import PAGE, StateLayout, pages_for
-from woodstar.kv.records import buffer_bytes
 from woodstar.pager.dense import pagings
 from woodstar.pager.readers import READERS
 from woodstar.pager.slots import geometry_of

@@ -17,7 +17,7 @@ from woodstar.pager.formats.tensors import BLOCKS, SCALES, Tensor
 from woodstar.runtime.backends.base import Array, Floats, Ints, Matrix, Norm, Precision, Stored
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.tensor_index import Names, TensorIndex
-from woodstar.traces.system import PAGE
+from woodstar.traces.system import OS_PAGE
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -158,7 +158,7 @@ class Weights(TensorIndex):
         return Stored(tensor.format, tensor.shape, self._kept_bytes(tensor), scales)
 
     def _pageable(self, tensor: Tensor) -> bool:
-        return self.layer >= 0 and tensor.extent.length >= PAGE and not self._resident
+        return self.layer >= 0 and tensor.extent.length >= OS_PAGE and not self._resident
 
     # `Loader` gives each of the following its real value.
 

@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
-from woodstar.kv.conversation import Conversation
+from woodstar.kv.conversation.conversation import Conversation
 from woodstar.kv.prefix import Divergence
-from woodstar.kv.resume import Transfer
 from woodstar.kv.state import State
+from woodstar.kv.transfer import Transfer
 from woodstar.runtime.events import Choice, Finished, FinishReason, Prefilled, Score, Token
 from woodstar.runtime.scheduling.step import Floats
 

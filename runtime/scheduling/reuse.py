@@ -17,9 +17,9 @@ from typing import TypeAlias
 from woodstar.kv.keys import common_prefix
 from woodstar.kv.pool import PagePool
 from woodstar.kv.prefix import PrefixCache
-from woodstar.kv.resume import Transfer
 from woodstar.kv.state import State
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
+from woodstar.kv.transfer import Transfer
 from woodstar.runtime.scheduling.messages import Request
 from woodstar.runtime.scheduling.sequence import SequenceGroup
 

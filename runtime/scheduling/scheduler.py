@@ -21,8 +21,8 @@ from typing import Literal, Protocol
 
 from woodstar.kv.keys import common_prefix, token_of
 from woodstar.kv.layout import PAGE
-from woodstar.kv.resume import Transfer
 from woodstar.kv.state import State
+from woodstar.kv.transfer import Transfer
 from woodstar.runtime.events import Finished, FinishReason, Prefilled
 from woodstar.runtime.scheduling.messages import (
     Admitted,

@@ -23,7 +23,7 @@ from woodstar.runtime.server.refusals import Json, Refusal, dumps
 from woodstar.runtime.server.service import Service
 from woodstar.traces.errors import WoodstarError
 
-PAGE = {
+LIVE_PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
@@ -51,7 +51,7 @@ def build_app(service: Service) -> ASGIApp:
     async def refused(request: Request, error: Exception) -> Response:
         return service.explain(error).response(request.scope)
 
-    guarded: ASGIApp = Guard(app, service.settings, public={"/health", *PAGE})
+    guarded: ASGIApp = Guard(app, service.settings, public={"/health", *LIVE_PAGE})
     if origins := service.settings.allowed_origins:
         guarded = CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"])
     return RequestLog(guarded, service.monitor.registry)
@@ -134,11 +134,11 @@ def _add_reports(app: FastAPI, service: Service) -> None:
         return _json(service.monitor.status())
 
     async def page(request: Request) -> Response:
-        file, kind = PAGE[request.scope["path"]]
+        file, kind = LIVE_PAGE[request.scope["path"]]
         content = (files("woodstar.runtime.server") / "page" / file).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=kind)
 
-    for path in PAGE:
+    for path in LIVE_PAGE:
         app.add_route(path, page)
 
 

@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from woodstar.kv.companion import Turn
-from woodstar.kv.conversation import Conversation
+from woodstar.kv.conversation.companion import Turn
+from woodstar.kv.conversation.conversation import Conversation
 from woodstar.kv.identity import UNKNOWN, Identity, Match
 from woodstar.kv.layout import PAGE, Carried, Plane, StateLayout
 from woodstar.kv.pool import PagePool

@@ -26,8 +26,9 @@ from tests.kv.support import (
     turns_at,
     write_conversation,
 )
-from woodstar.kv import catalog, files
-from woodstar.kv.companion import Turn
+from woodstar.kv import catalog
+from woodstar.kv.conversation.companion import Turn
+from woodstar.kv.format import files
 from woodstar.kv.keys import content_key, tainted_key
 from woodstar.traces.errors import WoodstarError
 
@@ -76,7 +77,7 @@ def test_an_mla_file_is_colikv1_byte_for_byte_after_turns_and_edits(path):
     assert path.read_bytes() == colikv1(KEYS)
     edited = [*KEYS[:40], *ids(9, 1)]
     with open_conversation(path, MLA) as conversation:
-        assert conversation.save(computed(MLA, edited), turns_at(0, 30), edit=True).positions == 9
+        assert conversation.save(computed(MLA, edited), turns_at(0, 30)).positions == 9
     assert path.read_bytes() == colikv1(edited)
 
 
@@ -90,26 +91,18 @@ def test_an_edit_syncs_the_lower_count_then_the_data_then_the_new_count(path, mo
 
     monkeypatch.setattr(os, "fsync", fsync)
     with open_conversation(path, MLA) as conversation:
-        conversation.save(computed(MLA, edited), [], edit=True)
+        conversation.save(computed(MLA, edited), [])
     assert synced == [colikv1(KEYS, 40), colikv1(edited, 40), colikv1(edited)]
 
 
 def test_undo_is_saved_at_once(path, layout):
     write_conversation(path, layout, KEYS, [30, 64, 80])
     with open_conversation(path, layout) as conversation:
-        done = conversation.save(empty(layout), conversation.turns[:-1], KEYS[:64], edit=True)
+        done = conversation.save(empty(layout), conversation.turns[:-1], KEYS[:64])
         assert done.problem is None
     with open_conversation(path, layout) as conversation:
         assert conversation.turns == turns_at(0, 30)
         assert loaded(conversation, layout).keys == conversation.keys == KEYS[:64]
-
-
-def test_an_unrelated_prompt_never_wipes_a_conversation(path):
-    write_conversation(path, GQA, KEYS, [80])
-    before = contents(path.parent)
-    with open_conversation(path, GQA) as conversation:
-        assert "another conversation" in conversation.save(computed(GQA, ids(90, 1)), []).problem
-    assert contents(path.parent) == before
 
 
 def test_keys_without_rows_are_kept_and_rows_stop_at_taint(path):

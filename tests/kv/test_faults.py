@@ -39,7 +39,7 @@ from tests.kv.support import (
 )
 from woodstar.kv import catalog
 from woodstar.kv.keys import common_prefix
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 from woodstar.traces.errors import WoodstarError
 
 KEYS = ids(80)
@@ -63,7 +63,7 @@ def keep_saving(folder, layout, seed, pipe):
             state.truncate(common_prefix(state.keys, keys))
             feed(state, keys[len(state) :])
             os.write(pipe, b"(")
-            assert conversation.save(state, turns_at(0, len(keys)), edit=True).problem is None
+            assert conversation.save(state, turns_at(0, len(keys))).problem is None
             assert store.save(state).problem is None
             os.write(pipe, b")")
 
@@ -258,7 +258,7 @@ def test_a_disk_that_fills_at_any_write_is_reported_and_loses_nothing(tmp_path, 
         store.save(computed(layout, KEYS[:30]))
         with open_conversation(path, layout) as conversation, pytest.MonkeyPatch.context() as patch:
             failed = failing_call(patch, ["pwrite", "fsync"], number, errno.ENOSPC)
-            problems = [conversation.save(computed(layout, new), [], edit=True).problem]
+            problems = [conversation.save(computed(layout, new), []).problem]
             assert bool(problems[0]) == bool(failed)
             problems.append(store.save(computed(layout, new)).problem)
         if not failed:

@@ -15,12 +15,12 @@ from hypothesis.stateful import (
 )
 
 from tests.kv.support import IDENTITY, assert_valid, feed, loaded
-from woodstar.kv.conversation import Conversation
+from woodstar.kv.conversation.conversation import Conversation
 from woodstar.kv.keys import content_key, tainted_key
 from woodstar.kv.layout import PAGE
 from woodstar.kv.pool import PagePool
 from woodstar.kv.prefix import PrefixCache
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 
 key = st.sampled_from(
     [1, 1, 2, 2, 3, 3, content_key(1, b"a"), content_key(1, b"b"), tainted_key(1)]
@@ -146,7 +146,7 @@ class Machine(RuleBasedStateMachine):
     @rule(number=index)
     def commit_to_the_named_file(self, number):
         state = self.pick(number)
-        assert self.conversation.save(state, [], edit=True).problem is None
+        assert self.conversation.save(state, []).problem is None
         self.named = state.keys[:]
 
     @has_states

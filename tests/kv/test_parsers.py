@@ -29,9 +29,10 @@ from tests.kv.support import (
     restored,
     write_conversation,
 )
-from woodstar.kv import catalog, files
-from woodstar.kv.header import Header
-from woodstar.kv.store import Store
+from woodstar.kv import catalog
+from woodstar.kv.format import files
+from woodstar.kv.format.header import Header
+from woodstar.kv.store.store import Store
 from woodstar.traces.errors import WoodstarError
 
 KEYS = ids(6)

@@ -25,7 +25,7 @@ from tests.kv.support import (
 )
 from woodstar.kv import catalog
 from woodstar.kv.keys import content_key
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.identity import ARITHMETIC_VERSION, ModelIdentity
 from woodstar.runtime.models import describe

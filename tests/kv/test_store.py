@@ -22,12 +22,12 @@ from tests.kv.support import (
     in_children,
     restored,
 )
-from woodstar.kv import files
+from woodstar.kv.format import files
+from woodstar.kv.format.records import buffer_bytes
 from woodstar.kv.keys import content_key, tainted_key
 from woodstar.kv.layout import Plane, StateLayout
-from woodstar.kv.records import buffer_bytes
 from woodstar.kv.state import State
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 from woodstar.traces.events import KvLoad, KvSave
 from woodstar.traces.hooks import Hooks
 

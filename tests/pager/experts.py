@@ -33,10 +33,12 @@ def resident_in(*regions):
     pages = 0
     with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
         for region in regions:
-            pagemap.seek(region.address // system.PAGE * 8)
-            entries = np.frombuffer(pagemap.read(len(region.array) // system.PAGE * 8), np.uint64)
+            pagemap.seek(region.address // system.OS_PAGE * 8)
+            entries = np.frombuffer(
+                pagemap.read(len(region.array) // system.OS_PAGE * 8), np.uint64
+            )
             pages += np.count_nonzero(entries >> np.uint64(63))
-    return pages * system.PAGE
+    return pages * system.OS_PAGE
 
 
 @dataclass

@@ -13,7 +13,7 @@ from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.pager import Pager
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import DENSE, Read, Span, Stall, Step
-from woodstar.traces.system import PAGE
+from woodstar.traces.system import OS_PAGE
 
 pytestmark = pytest.mark.timeout(120)
 LAYERS = 7
@@ -89,7 +89,7 @@ def test_each_step_reads_each_layer_once_and_the_next_steps_first_are_read_ahead
     assert not [event for event in dense if type(event) is Stall and event.layer < 2]
     for layer, extents in model.extents.items():
         read = totals.dense_by_layer[layer] - before[layer]
-        assert 0 <= read - sum(extent.length for extent in extents) < 2 * PAGE * len(extents)
+        assert 0 <= read - sum(extent.length for extent in extents) < 2 * OS_PAGE * len(extents)
     counts = totals.request(2, "decode")
     assert counts.dense_bytes_read == sum(e.length for e in dense if type(e) is Read)
     assert totals.overall().dense_bytes_read == sum(totals.dense_by_layer.values())
@@ -118,7 +118,7 @@ def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, 
 
     def failing(descriptor, buffers, offset):
         if os.path.samestat(os.fstat(descriptor), model.file.path.stat()) and (
-            offset == bad // PAGE * PAGE
+            offset == bad // OS_PAGE * OS_PAGE
         ):
             raise OSError(errno.EIO, "Input/output error")
         return preadv(descriptor, buffers, offset)
@@ -145,14 +145,14 @@ def test_a_file_that_is_written_in_place_fails_the_step(model, reader):
 
 def test_each_paging_saves_what_its_ring_does_and_spreads_its_layers(model):
     sizes = [30] * 3 + np.random.default_rng(0).integers(10, 12, 58).tolist()
-    extents = {n: [Extent(model.file.path, 0, size * PAGE)] for n, size in enumerate(sizes)}
-    os.truncate(model.file.path, 30 * PAGE)
+    extents = {n: [Extent(model.file.path, 0, size * OS_PAGE)] for n, size in enumerate(sizes)}
+    os.truncate(model.file.path, 30 * OS_PAGE)
     choices = list(pagings(extents))
     assert choices[0] == ((), 0, 0) and len(choices[-1].layers) == len(sizes)
     for fewer, more in pairwise(choices):
         assert fewer.saved_bytes < more.saved_bytes and fewer.read_bytes < more.read_bytes
         dense = {layer: extents[layer] for layer in more.layers}
         with Pager({}, 0, dense=dense, io_threads=1) as pager:
-            assert pager.ring.size == sum(sizes[n] for n in dense) * PAGE - more.saved_bytes
+            assert pager.ring.size == sum(sizes[n] for n in dense) * OS_PAGE - more.saved_bytes
         assert max(np.diff(more.layers)) <= 3 * len(sizes) / len(dense)
         assert min(dense) >= 3 or len(dense) > 58

@@ -23,7 +23,7 @@ from tests.kv.support import (
     turns_at,
 )
 from tests.support.containers import write_gguf, write_safetensors
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 from woodstar.runtime import identity
 from woodstar.runtime.checkpoint import derived, hashing, open_checkpoint
 from woodstar.runtime.identity import ModelIdentity

@@ -20,9 +20,9 @@ def test_a_region_takes_memory_only_where_touched_and_gives_it_back():
     assert resident_in(region) == 5 * MIB
     assert system.peak_resident_bytes() > 5 * MIB
     region.release(1, 5 * MIB)
-    assert resident_in(region) == system.PAGE
-    assert region.array[: system.PAGE].all()
-    assert not region.array[system.PAGE : MIB].any()
+    assert resident_in(region) == system.OS_PAGE
+    assert region.array[: system.OS_PAGE].all()
+    assert not region.array[system.OS_PAGE : MIB].any()
 
 
 @pytest.mark.parametrize("reader", ["direct", "mmap"])

@@ -78,6 +78,6 @@ def _hold_all_but(emit: Callable[[None], None], room: int) -> None:
     held = []
     while (spare := system.available_memory() - room) > SQUEEZE_TOLERANCE:
         held.append(system.Region(min(spare, 1024 * MIB), huge=True))
-        held[-1].array[:: system.PAGE] = 1
+        held[-1].array[:: system.OS_PAGE] = 1
     emit(None)
     sys.stdin.read()

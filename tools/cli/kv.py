@@ -134,7 +134,7 @@ def prune(
 
 
 def _store(cache_dir: Path | None) -> Path:
-    from woodstar.kv.shelf import default_folder
+    from woodstar.kv.store.quota import default_folder
 
     if cache_dir is None:
         return default_folder()

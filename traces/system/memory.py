@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 LINUX = sys.platform == "linux"
-PAGE = mmap.PAGESIZE  # also a valid alignment for direct reads
+OS_PAGE = mmap.PAGESIZE  # also a valid alignment for direct reads
 HUGE_PAGE = 2 << 20
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000 if LINUX else 0
@@ -24,7 +24,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def round_up(size: int, unit: int = PAGE) -> int:
+def round_up(size: int, unit: int = OS_PAGE) -> int:
     return -(-size // unit) * unit
 
 
@@ -65,7 +65,7 @@ class Region:
 
     def release(self, start: int, stop: int) -> None:
         """Give the whole pages in this range back to the OS. They read as zeros afterwards."""
-        start, stop = round_up(start), stop // PAGE * PAGE
+        start, stop = round_up(start), stop // OS_PAGE * OS_PAGE
         if start < stop:
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, _ANONYMOUS | _MAP_FIXED
             _checked(_libc.mmap(self.address + start, stop - start, access, flags, -1, 0))
@@ -85,7 +85,7 @@ class Region:
             result = _libc.madvise(self.address + start, length, _MADV_POPULATE_READ)
             if result == 0 or ctypes.get_errno() != errno.EINVAL:  # EINVAL: before Linux 5.14
                 return _checked(result)
-        self.array[start : start + length : PAGE].max()
+        self.array[start : start + length : OS_PAGE].max()
         return None
 
     def _advise(self, start: int, stop: int, advice: int) -> None:

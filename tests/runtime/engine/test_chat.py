@@ -10,8 +10,8 @@ from tests.runtime.engine.support import checked, opened, rows, run, sampling, w
 from tests.support import tiny, tiny_tokenizer
 from tests.support.bare import prompt
 from tests.support.places import OUTSIDE_DATA
-from woodstar.kv.companion import Companion
-from woodstar.kv.files import unseal
+from woodstar.kv.conversation.companion import Companion
+from woodstar.kv.format.files import unseal
 from woodstar.runtime import Chat, ContextFull, Token
 from woodstar.traces.errors import WoodstarError
 

@@ -11,7 +11,7 @@ from tests.runtime.engine.support import opened, sampling
 from tests.support import tiny, tiny_tokenizer
 from tests.support.families import inkling
 from tests.support.sounds import sound
-from woodstar.kv.companion import UNRECORDED, Turn
+from woodstar.kv.conversation.companion import UNRECORDED, Turn
 from woodstar.runtime import Chat
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.chat_rendering import Renderer

@@ -13,7 +13,7 @@ import numpy as np
 from tests.kv.support import GQA, IDENTITY, VOCABULARY
 from woodstar.kv.layout import PAGE
 from woodstar.kv.pool import PagePool
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 from woodstar.runtime.events import Choice, Finished, Token
 from woodstar.runtime.scheduling.messages import Admitted, Ended, Request
 from woodstar.runtime.scheduling.reuse import Reuse

@@ -21,9 +21,9 @@ from tests.kv.support import (
     turns_at,
     write_conversation,
 )
-from woodstar.kv.companion import Turn
+from woodstar.kv.conversation.companion import Turn
 from woodstar.kv.keys import content_key
-from woodstar.kv.store import Store
+from woodstar.kv.store.store import Store
 from woodstar.tools.cli import main
 
 KEYS = ids(300)

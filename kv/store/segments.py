@@ -1,8 +1,8 @@
-"""The store's files. A run holds adjacent positions, and is named after all keys up to its first.
+"""The store's files. A segment holds adjacent positions, and is named by all keys up to its first.
 
 So the files are a prefix tree with no index: whoever has matched n keys of a prompt can name the
-one run that could hold the next. A branch is a new run that starts where it differs, even in the
-middle of another, and no position is ever written twice.
+one segment that could hold the next. A branch is a new segment that starts where it differs, even
+in the middle of another, and no position is ever written twice.
 """
 
 import os
@@ -17,15 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from woodstar.kv import files, snapshot
-from woodstar.kv.header import HEADER_BYTES, RUN, Header
+from woodstar.kv.format import files, snapshot
+from woodstar.kv.format.header import HEADER_BYTES, SEGMENT, Header
+from woodstar.kv.format.records import RecordFile, Records
+from woodstar.kv.format.snapshot import Snapshot
 from woodstar.kv.keys import fingerprints
-from woodstar.kv.records import Batch, RecordFile
-from woodstar.kv.snapshot import Snapshot
 from woodstar.traces.errors import WoodstarError
 
 SUFFIX = ".run"
-LONGEST = 256  # no run crosses a multiple of this, so eviction takes little at a time
+LONGEST = 256  # no segment crosses a multiple of this, so eviction takes little at a time
 DIGEST_BYTES = 16
 NAME = re.compile(r"(\d+)-([0-9a-f]{32})\.(run|snapshot)(\.tmp)?")
 
@@ -34,7 +34,7 @@ _ENTRY = np.dtype([("fingerprint", "<u8"), ("checksum", "<u8")])
 
 
 def position_of(path: Path) -> int:
-    """Where a run starts, or the length that a snapshot is of."""
+    """Where a segment starts, or the length that a snapshot is of."""
     return int(path.name.partition("-")[0])
 
 
@@ -59,23 +59,23 @@ class Names:
     def __len__(self) -> int:
         return len(self.fingerprints)
 
-    def run(self, start: int) -> Path:
+    def segment(self, start: int) -> Path:
         return self.folder / f"{start}-{self._digest(start + 1)}{SUFFIX}"
 
     def snapshot(self, length: int) -> Snapshot:
         return snapshot_in(self.folder / f"{length}-{self._digest(length)}{snapshot.SUFFIX}")
 
-    def walk(self, start: int = 0) -> Iterator[tuple["Run", int]]:
-        """Each run that goes on with the sequence, open, and how many of its positions do."""
+    def walk(self, start: int = 0) -> Iterator[tuple["Segment", int]]:
+        """Each segment that goes on with the sequence, open, and how many of its positions do."""
         while start < len(self):
             try:
-                with Run.open(self.run(start)) as run:
-                    wanted = self.fingerprints[start : start + len(run.fingerprints)]
-                    agree = wanted == run.fingerprints[: len(wanted)]
+                with Segment.open(self.segment(start)) as segment:
+                    wanted = self.fingerprints[start : start + len(segment.fingerprints)]
+                    agree = wanted == segment.fingerprints[: len(wanted)]
                     matched = len(agree) if agree.all() else int(agree.argmin())
                     if not matched:
                         return
-                    yield run, matched
+                    yield segment, matched
             except (OSError, WoodstarError):
                 return
             start += matched
@@ -84,21 +84,21 @@ class Names:
         self,
         start: int,
         stop: int,
-        on_run: Callable[[Path], object] = lambda _: None,
+        on_segment: Callable[[Path], object] = lambda _: None,
         on_damage: Callable[[Path], object] = lambda _: None,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Records]:
         """Verified records of those positions, up to the first that is missing or damaged."""
-        for run, matched in self.walk():
-            on_run(run.path)
-            first = max(start - run.start, 0)
-            expected = run.checksums[first : min(matched, stop - run.start)]
+        for segment, matched in self.walk():
+            on_segment(segment.path)
+            first = max(start - segment.start, 0)
+            expected = segment.checksums[first : min(matched, stop - segment.start)]
             good = 0
-            for batch in run.records.verified(first, expected):
+            for batch in segment.records.verified(first, expected):
                 good += len(batch)
                 yield batch
             if good < len(expected):
-                on_damage(run.path)
-            if good < len(expected) or run.start + matched >= stop:
+                on_damage(segment.path)
+            if good < len(expected) or segment.start + matched >= stop:
                 return
 
     def _digest(self, length: int) -> str:
@@ -110,21 +110,23 @@ class Names:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Segment:
     path: Path
     records: RecordFile
-    parent: str  # the digest of the run that held the position before, when this one was written
+    parent: (
+        str  # the digest of the segment that held the position before, when this one was written
+    )
     count: int  # the records that its header claims
     fingerprints: NDArray[np.uint64]  # of the records that are really there
     checksums: list[int]
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path) -> Iterator["Run"]:
+    def open(cls, path: Path) -> Iterator["Segment"]:
         with files.open_plain(path) as file:
             start = os.pread(file.fileno(), _TABLE + LONGEST * _ENTRY.itemsize, 0)
             header, count = Header.parse(start), Header.count(start)
-            if header.magic != RUN or len(start) < _TABLE + count * _ENTRY.itemsize:
+            if header.magic != SEGMENT or len(start) < _TABLE + count * _ENTRY.itemsize:
                 raise WoodstarError("its header is damaged")
             records = RecordFile(file, header, _TABLE + count * _ENTRY.itemsize)
             table = np.frombuffer(start, _ENTRY, min(count, records.whole_records()), _TABLE)
@@ -139,9 +141,9 @@ class Run:
 
     @staticmethod
     def write(
-        path: Path, header: Header, parent: str, prints: NDArray[np.uint64], rows: Iterable[Batch]
+        path: Path, header: Header, parent: str, prints: NDArray[np.uint64], rows: Iterable[Records]
     ) -> None:
-        """Not synced: a run that a power cut tears fails its checksums, and is written again."""
+        """Not synced: one that a power cut tears fails its checksums, and is written again."""
         start = header.pack(len(prints)) + bytes.fromhex(parent).ljust(DIGEST_BYTES, b"\0")
         table = np.empty(len(prints), _ENTRY)
         with files.replacing(path, sync=False) as file:
@@ -156,5 +158,5 @@ class Run:
 
 
 def _binding(path: Path, start: bytes, prints: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Ties a record's checksum to its key, to all keys before its run, and to the run's header."""
+    """Ties a record's checksum to its key, to its segment's header and to all keys before it."""
     return prints ^ np.uint64(xxh3_64_intdigest(path.name.encode() + start))

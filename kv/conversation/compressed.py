@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 import zstandard
 
-from woodstar.kv.files import read_sealed, size_of
-from woodstar.kv.header import HEADER_BYTES, Header
+from woodstar.kv.format.files import read_sealed, size_of
+from woodstar.kv.format.header import HEADER_BYTES, Header
 from woodstar.traces.errors import WoodstarError
 
 _SKIPPABLE = struct.Struct("<4sI")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from woodstar.kv.header import Header
+from woodstar.kv.format.header import Header
 from woodstar.kv.identity import UNKNOWN, Identity
 
 SUFFIX = ".meta"

@@ -11,12 +11,12 @@ from itertools import islice
 
 import numpy as np
 
-from woodstar.kv.companion import SUFFIX, UNRECORDED, Companion, Turn
-from woodstar.kv.files import unseal
-from woodstar.kv.header import COLIBRI, HEADER_BYTES, RUN, Header, UnknownFormat
+from woodstar.kv.conversation.companion import SUFFIX, UNRECORDED, Companion, Turn
+from woodstar.kv.format.files import unseal
+from woodstar.kv.format.header import COLIBRI, HEADER_BYTES, SEGMENT, Header, UnknownFormat
+from woodstar.kv.format.records import RecordFile, checksums
 from woodstar.kv.identity import UNKNOWN
 from woodstar.kv.keys import common_prefix, token_of
-from woodstar.kv.records import RecordFile, checksums
 from woodstar.traces.errors import WoodstarError
 
 _MOST_ADOPTED = 1 << 22  # positions, four times the longest context of any model
@@ -44,7 +44,7 @@ def survey(file: FileIO, sealed: bytes | None, rebuild: bool) -> Survey:
         if not start:
             return Survey()
         header = Header.parse(start)
-        if header.magic == RUN:
+        if header.magic == SEGMENT:
             raise WoodstarError("it is a part of the automatic store; use `woodstar kv export`")
         return _adopt(RecordFile(file, header), Companion(header), count)
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from woodstar.kv import files
-from woodstar.kv.runs import NAME
+from woodstar.kv.format import files
+from woodstar.kv.store.segments import NAME
 from woodstar.traces.atomic import TEMPORARY
 from woodstar.traces.system import round_up
 
@@ -41,7 +41,7 @@ class Entry:
     bytes: int
 
 
-class Shelf:
+class Quota:
     """It touches only files whose names the store gives, so the folder may hold others."""
 
     def __init__(self, folder: Path) -> None:

@@ -20,12 +20,13 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from woodstar.kv import companion, files, packed, snapshot
-from woodstar.kv.companion import Companion
-from woodstar.kv.header import HEADER_BYTES
-from woodstar.kv.records import Batch, RecordFile
-from woodstar.kv.snapshot import Snapshot
-from woodstar.kv.survey import Survey, survey
+from woodstar.kv.conversation import companion, compressed
+from woodstar.kv.conversation.companion import Companion
+from woodstar.kv.conversation.recovery import Survey, survey
+from woodstar.kv.format import files, snapshot
+from woodstar.kv.format.header import HEADER_BYTES
+from woodstar.kv.format.records import RecordFile, Records
+from woodstar.kv.format.snapshot import Snapshot
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
@@ -74,7 +75,7 @@ class NamedFile:
 
     def compress(self) -> None:
         """Have a file that was just created written as zstd."""
-        self._plain, self.compressed = packed.working_file(self.path.parent), True
+        self._plain, self.compressed = compressed.working_file(self.path.parent), True
 
     def records(self, saved: Companion) -> RecordFile:
         if self._plain is None:
@@ -85,7 +86,7 @@ class NamedFile:
         return Snapshot(files.beside(self.path, f".{checksum:016x}{snapshot.SUFFIX}"), checksum)
 
     def commit(
-        self, new: Companion, batches: Iterable[Batch], carried: Mapping[int, NDArray[np.float32]]
+        self, new: Companion, batches: Iterable[Records], carried: Mapping[int, NDArray[np.float32]]
     ) -> int:
         """Keep the rows that `new` has checksums for, and add `batches` and `carried` to them.
 
@@ -153,10 +154,10 @@ class NamedFile:
         if self._outer is None:
             return
         meta, sealed = self._meta, None
-        if packed.is_packed(self._outer):
+        if compressed.is_packed(self._outer):
             self.compress()
             assert self._plain
-            sealed = packed.unpack(self._outer, self._plain, self.path.parent)
+            sealed = compressed.unpack(self._outer, self._plain, self.path.parent)
             self.saved_ns = os.fstat(self._outer.fileno()).st_mtime_ns
         else:
             self._plain = self._outer
@@ -207,7 +208,7 @@ class NamedFile:
             with files.replacing(self.path, sync=True) as file:
                 system.lock(file)
                 locked = on_failure.enter_context(FileIO(os.dup(file.fileno())))
-                packed.pack(plain, files.seal(new), file)
+                compressed.pack(plain, files.seal(new), file)
             on_failure.pop_all()
         assert self._outer
         self._outer.close()

@@ -13,7 +13,7 @@ from woodstar.traces.errors import WoodstarError
 
 COLIBRI = "COLIKV1"  # a named conversation of an MLA model
 NATIVE = "WOODKV1"  # a named conversation of any other model
-RUN = "WOODRN1"  # a part of the automatic store
+SEGMENT = "WOODRN1"  # a part of the automatic store
 HEADER_BYTES = 40
 _FIELDS = struct.Struct("<8s6iii")
 _LARGEST_RECORD = 64 << 20  # 25 times that of a 70B model with full float32 keys and values
@@ -34,7 +34,7 @@ class Header:
     def __post_init__(self) -> None:
         widths = (0,) if self.magic == COLIBRI else (2, 4)
         if (
-            self.magic not in (COLIBRI, NATIVE, RUN)
+            self.magic not in (COLIBRI, NATIVE, SEGMENT)
             or self.value_bytes not in widths
             or not all(0 <= number < 1 << 31 for number in self.geometry)
             or not 0 < 4 * self.elements <= _LARGEST_RECORD
@@ -75,7 +75,7 @@ class Header:
         name = data[:8].removesuffix(b"\0").decode("latin-1")
         if name in ("COLIKV2", "COLIKV3"):
             raise WoodstarError(f"it is {name}, a lossy form of Colibri's; only {COLIBRI} is read")
-        if name not in (COLIBRI, NATIVE, RUN):
+        if name not in (COLIBRI, NATIVE, SEGMENT):
             raise UnknownFormat("it is not a saved conversation, or is from a later release")
         if len(data) < HEADER_BYTES:
             raise UnknownFormat("it ends inside its header")

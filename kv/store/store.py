@@ -19,17 +19,17 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.kv import files
-from woodstar.kv.header import RUN, Header
+from woodstar.kv.format import files
+from woodstar.kv.format.header import SEGMENT, Header
+from woodstar.kv.format.records import gather
+from woodstar.kv.format.snapshot import Snapshot
 from woodstar.kv.identity import UNKNOWN, Identity, Match, Origin
 from woodstar.kv.keys import common_prefix, untainted
 from woodstar.kv.layout import StateLayout
-from woodstar.kv.records import gather
-from woodstar.kv.resume import Transfer, account, resume
-from woodstar.kv.runs import DIGEST_BYTES, LONGEST, Names, Run, digest_of
-from woodstar.kv.shelf import MANIFEST, Shelf
-from woodstar.kv.snapshot import Snapshot
 from woodstar.kv.state import State
+from woodstar.kv.store.quota import MANIFEST, Quota
+from woodstar.kv.store.segments import DIGEST_BYTES, LONGEST, Names, Segment, digest_of
+from woodstar.kv.transfer import Transfer, account, resume
 from woodstar.traces.events import NO_REQUEST, KvLoad, KvSave
 from woodstar.traces.hooks import Hooks
 
@@ -68,14 +68,14 @@ class Store:
         hooks: Hooks | None = None,
     ) -> None:
         self.folder, self._layout, self._capacity = Path(folder), layout, capacity
-        self._hooks, self._shelf = hooks, Shelf(self.folder)
-        self._header = Header.native(layout, RUN)
+        self._hooks, self._quota = hooks, Quota(self.folder)
+        self._header = Header.native(layout, SEGMENT)
         self._origin, self._identity = origin, origin.current()
         self._manifest = files.seal(Manifest(self._identity, layout))
         named = repr((self._identity.weights, self._identity.arithmetic, self._header.pack(0)))
         own = self.folder / blake2b(named.encode(), digest_size=DIGEST_BYTES).hexdigest()
         # These weights may have gone by other names. All such spaces are read, and one is written.
-        spaces = [space for space in self._shelf.spaces() if space == own or self._is_ours(space)]
+        spaces = [space for space in self._quota.spaces() if space == own or self._is_ours(space)]
         self._spaces = sorted(spaces, key=lambda space: space != own) or [own]
         self._space = self._spaces[0]
 
@@ -152,27 +152,27 @@ class Store:
     def _save_rows(self, state: State, names: Names, visit: _Pass) -> None:
         start = _follow(names, 0, visit)
         while start < len(names):
-            with self._shelf.locked():
+            with self._quota.locked():
                 start = _follow(names, start, visit)  # another writer may have been quicker
                 if start < len(names):
-                    start += self._write_run(state, names, start, visit)
+                    start += self._write_segment(state, names, start, visit)
 
-    def _write_run(self, state: State, names: Names, start: int, visit: _Pass) -> int:
+    def _write_segment(self, state: State, names: Names, start: int, visit: _Pass) -> int:
         # Short beside the capacity, so that a small store keeps the start of a long sequence.
         longest = max(self._capacity // 8 // self._header.record.itemsize, 1)
         stop = min(len(names), start + longest, start - start % LONGEST + LONGEST)
-        path, size = names.run(start), Run.file_bytes(self._header, stop - start)
+        path, size = names.segment(start), Segment.file_bytes(self._header, stop - start)
         self._make_room(size, visit)
         parent = digest_of(visit.paths[-1]) if visit.paths else ""
         rows = gather(state, start, stop, self._header)
-        Run.write(path, self._header, parent, names.fingerprints[start:stop], rows)
+        Segment.write(path, self._header, parent, names.fingerprints[start:stop], rows)
         visit.through(path)
         visit.positions += stop - start
         visit.bytes += size
         return stop - start
 
     def _save_snapshot(self, snapshot: Snapshot, values: NDArray[np.float32], visit: _Pass) -> None:
-        with self._shelf.locked():
+        with self._quota.locked():
             if not snapshot.path.exists():
                 self._make_room(Snapshot.file_bytes(values), visit)
                 snapshot.write(values, sync=False)
@@ -182,7 +182,7 @@ class Store:
     def _make_room(self, size: int, visit: _Pass) -> None:
         if self._space.is_symlink():
             raise OSError(errno.ELOOP, f"{self._space.name} is a link")
-        self._shelf.admit(size, self._capacity, visit.paths)
+        self._quota.admit(size, self._capacity, visit.paths)
         self._space.mkdir(0o700, exist_ok=True)
         with suppress(OSError), files.open_plain(self._space / MANIFEST) as file:
             if file.read(len(self._manifest)) == self._manifest:
@@ -192,8 +192,8 @@ class Store:
 
 
 def _follow(names: Names, start: int, visit: _Pass) -> int:
-    for run, matched in names.walk(start):
-        visit.through(run.path)
+    for segment, matched in names.walk(start):
+        visit.through(segment.path)
         start += matched
     return start
 

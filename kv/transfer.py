@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from woodstar.kv.files import cause
+from woodstar.kv.format.files import cause
+from woodstar.kv.format.records import Records, scatter
+from woodstar.kv.format.snapshot import Snapshot
 from woodstar.kv.pool import PoolFull
-from woodstar.kv.records import Batch, scatter
-from woodstar.kv.snapshot import Snapshot
 from woodstar.kv.state import State
 from woodstar.traces.events import KvLoad, KvSave
 from woodstar.traces.hooks import Hooks
@@ -37,7 +37,7 @@ def account(
 def resume(
     state: State,
     keys: Sequence[int],
-    batches: Iterable[Batch],
+    batches: Iterable[Records],
     snapshot_at: Callable[[int], Snapshot | None],
     source: str,
 ) -> Transfer:

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from woodstar.kv.files import size_of, write_at
-from woodstar.kv.header import HEADER_BYTES, Header
+from woodstar.kv.format.files import size_of, write_at
+from woodstar.kv.format.header import HEADER_BYTES, Header
 from woodstar.kv.keys import token_of
 from woodstar.kv.layout import PAGE, StateLayout
 from woodstar.kv.state import State
 from woodstar.traces.system import read_into
 
-Batch: TypeAlias = NDArray[Any]  # of `Header.record`; valid until the next one is asked for
+Records: TypeAlias = NDArray[Any]  # of `Header.record`; valid until the next one is asked for
 
 _LARGEST_BATCH = 4 << 20
 
@@ -48,7 +48,7 @@ class RecordFile:
         data = os.pread(self.file.fileno(), 4, self.offset(index))
         return int.from_bytes(data, "little", signed=True)
 
-    def read(self, start: int, stop: int) -> Iterator[Batch]:
+    def read(self, start: int, stop: int) -> Iterator[Records]:
         """Ends early where the file does."""
         buffer = _buffer(self.header, stop - start)
         for index in range(start, stop, len(buffer)):
@@ -58,7 +58,7 @@ class RecordFile:
             if count < len(batch):
                 return
 
-    def verified(self, start: int, expected: list[int]) -> Iterator[Batch]:
+    def verified(self, start: int, expected: list[int]) -> Iterator[Records]:
         """The records from `start` on, for as long as they have the expected checksums."""
         done = 0
         for batch in self.read(start, start + len(expected)):
@@ -72,7 +72,7 @@ class RecordFile:
     def count_verified(self, start: int, expected: list[int]) -> int:
         return sum(map(len, self.verified(start, expected)))
 
-    def write(self, index: int, batches: Iterable[Batch]) -> list[int]:
+    def write(self, index: int, batches: Iterable[Records]) -> list[int]:
         """Write records from `index` on. Returns their checksums."""
         written: list[int] = []
         for batch in filter(len, batches):
@@ -82,12 +82,12 @@ class RecordFile:
         return written
 
 
-def checksums(batch: Batch) -> list[int]:
+def checksums(batch: Records) -> list[int]:
     data, size = batch.view(np.uint8).data, batch.itemsize
     return [xxh3_64_intdigest(data[start : start + size]) for start in range(0, len(data), size)]
 
 
-def gather(state: State, start: int, stop: int, header: Header) -> Iterator[Batch]:
+def gather(state: State, start: int, stop: int, header: Header) -> Iterator[Records]:
     """Records of the state's positions."""
     buffer = _buffer(header, stop - start)
     for position in range(start, stop, len(buffer)):
@@ -98,14 +98,14 @@ def gather(state: State, start: int, stop: int, header: Header) -> Iterator[Batc
         yield batch
 
 
-def scatter(state: State, position: int, batch: Batch) -> None:
+def scatter(state: State, position: int, batch: Records) -> None:
     """Put records into positions that the state has reserved."""
     for in_page, in_batch in _same_rows(state, position, batch):
         in_page[...] = in_batch
 
 
 def _same_rows(
-    state: State, position: int, batch: Batch
+    state: State, position: int, batch: Records
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     """Pairs of [positions, heads, width] views. Adjacent planes of one width make one pair."""
     groups = groupby(state.pool.layout.planes, key=lambda plane: plane.width)
@@ -129,5 +129,5 @@ def _batch_records(record_bytes: int) -> int:
     return min(PAGE, max(_LARGEST_BATCH // record_bytes, 1))
 
 
-def _buffer(header: Header, records: int) -> Batch:
+def _buffer(header: Header, records: int) -> Records:
     return np.empty(max(min(records, _batch_records(header.record.itemsize)), 1), header.record)

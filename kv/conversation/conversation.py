@@ -15,17 +15,17 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.kv.companion import UNRECORDED, Companion, Turn
-from woodstar.kv.files import cause
-from woodstar.kv.header import Header
+from woodstar.kv.conversation.companion import UNRECORDED, Companion, Turn
+from woodstar.kv.conversation.file import NamedFile
+from woodstar.kv.format.files import cause
+from woodstar.kv.format.header import Header
+from woodstar.kv.format.records import gather
+from woodstar.kv.format.snapshot import Snapshot
 from woodstar.kv.identity import UNKNOWN, Match, Origin
 from woodstar.kv.keys import common_prefix, token_of
 from woodstar.kv.layout import PAGE, Plane, StateLayout
-from woodstar.kv.named import NamedFile
-from woodstar.kv.records import gather
-from woodstar.kv.resume import Transfer, account, resume
-from woodstar.kv.snapshot import Snapshot
 from woodstar.kv.state import State
+from woodstar.kv.transfer import Transfer, account, resume
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import NO_REQUEST, KvLoad, KvSave
 from woodstar.traces.hooks import Hooks
@@ -131,26 +131,10 @@ class Conversation:
         turns: Sequence[Turn],
         keys: Sequence[int] | None = None,
         *,
-        edit: bool = False,
         request: int = NO_REQUEST,
     ) -> Transfer:
-        """Commit a turn. `keys` may go on past the state's, as the last sampled token does."""
+        """Commit a turn or an edit. `keys` may go on past the state's, as the last token does."""
         keys = [int(key) for key in (state.keys if keys is None else keys)]
-        if not edit and keys[: len(self.keys)] != self.keys:
-            return Transfer(
-                problem=f"{self.path} holds another conversation, and was left as it is"
-            )
-        return self._commit(keys, list(turns), state, request)
-
-    @property
-    def _saved(self) -> Companion:
-        return self._file.found.companion or Companion(self._header)
-
-    def _snapshot_at(self, length: int) -> Snapshot | None:
-        checksum = self._saved.snapshots.get(length)
-        return None if checksum is None else self._file.snapshot(checksum)
-
-    def _commit(self, keys: list[int], turns: list[Turn], state: State, request: int) -> Transfer:
         began, saved = perf_counter(), self._saved
         kept = common_prefix(saved.keys[: self.rows], keys)
         header = saved.header if kept else self._header
@@ -164,14 +148,22 @@ class Conversation:
         identity = replace(self._origin.current(), arithmetic=arithmetic)
         snapshots = {at: checksum for at, checksum in saved.snapshots.items() if at <= kept}
         checksums = saved.checksums[:kept]
-        new = Companion(header, identity, keys, turns, checksums, snapshots, self.routes)
-        self.keys, self.turns = keys.copy(), turns.copy()
+        new = Companion(header, identity, keys, list(turns), checksums, snapshots, self.routes)
+        self.keys, self.turns = keys.copy(), list(turns)
         try:
             written = self._file.commit(new, gather(state, kept, end, header), carried)
             done = Transfer(max(self.rows - kept, 0), written)
         except OSError as error:
             done = Transfer(problem=f"{self.path} could not be saved: {cause(error)}")
         return account(self._hooks, KvSave, request, done, began)
+
+    @property
+    def _saved(self) -> Companion:
+        return self._file.found.companion or Companion(self._header)
+
+    def _snapshot_at(self, length: int) -> Snapshot | None:
+        checksum = self._saved.snapshots.get(length)
+        return None if checksum is None else self._file.snapshot(checksum)
 
     def _forget_rows(self) -> None:
         found, header = self._file.found, self._saved.header

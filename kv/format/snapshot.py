@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from woodstar.kv.files import open_plain, replacing, size_of
+from woodstar.kv.format.files import open_plain, replacing, size_of
 from woodstar.traces.system import read_into
 
 SUFFIX = ".snapshot"

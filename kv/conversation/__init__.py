@@ -1,0 +1,1 @@
+"""Named conversations: a file of rows, and a companion with the transcript."""

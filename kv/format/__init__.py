@@ -1,0 +1,1 @@
+"""The bytes that the store and named conversations have in common."""

@@ -1,0 +1,1 @@
+"""The automatic store: state on disk that any prompt can find."""
