@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "blocking": ("BlockingEngine",),
-    "chat": ("Chat",),
+    "chat.chat": ("Chat",),
     "engine": ("Engine",),
     "events": ("Choice", "Event", "Finished", "Prefilled", "Result", "Score", "Started", "Token"),
     "generation": ("Generation",),
@@ -19,7 +19,7 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 if TYPE_CHECKING:
     from woodstar.runtime.blocking import BlockingEngine as BlockingEngine
-    from woodstar.runtime.chat import Chat as Chat
+    from woodstar.runtime.chat.chat import Chat as Chat
     from woodstar.runtime.engine import Engine as Engine
     from woodstar.runtime.events import Choice as Choice
     from woodstar.runtime.events import Event as Event

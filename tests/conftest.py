@@ -1,5 +1,38 @@
+import os
+import re
+
 import platformdirs
 import pytest
+
+from tests.support.places import OUTSIDE_DATA
+
+# What CI may lack. Any other skip there means that a check has silently stopped running.
+_MAY_BE_MISSING = [
+    "llama\\.cpp",
+    "huge pages",
+    "swap is on",
+    "not on a disk",
+    "bits (are|were) recorded",
+]
+_MAY_BE_MISSING += [] if OUTSIDE_DATA.is_dir() else ["Colibri", "MT-Bench", "route files"]
+
+
+def _failing_an_unexpected_skip(report):
+    if os.environ.get("CI") and report.skipped:
+        reason = report.longrepr[2]
+        if not re.search("|".join(_MAY_BE_MISSING), reason):
+            report.outcome, report.longrepr = "failed", f"Not expected in CI: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failing_an_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failing_an_unexpected_skip((yield))
 
 
 def pytest_addoption(parser):

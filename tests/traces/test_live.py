@@ -10,7 +10,7 @@ from tests.support.places import examples
 from woodstar.pager.replay import replay
 from woodstar.pager.routings import read_routing
 from woodstar.runtime import Engine, Sampling
-from woodstar.runtime.chat import Chat
+from woodstar.runtime.chat.chat import Chat
 from woodstar.tools.reports import page
 from woodstar.tools.reports.summary import Summary
 from woodstar.traces.errors import WoodstarError

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from woodstar.runtime.chat import Chat
+from woodstar.runtime.chat.chat import Chat
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.events import Token
 from woodstar.runtime.options import Options

@@ -10,7 +10,7 @@ from woodstar.tools.cli.running import on_interrupt
 from woodstar.tools.synth.label import weights_label
 
 if TYPE_CHECKING:
-    from woodstar.runtime.chat import Chat
+    from woodstar.runtime.chat.chat import Chat
     from woodstar.runtime.engine import Engine
     from woodstar.runtime.generation import Generation
 

@@ -27,7 +27,7 @@ from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
 
 if TYPE_CHECKING:
-    from woodstar.runtime.chat import Chat
+    from woodstar.runtime.chat.chat import Chat
     from woodstar.runtime.engine import Engine
     from woodstar.runtime.generation import Generation
     from woodstar.runtime.sampling import Sampling
@@ -70,7 +70,7 @@ async def _converse(
     kv: Path | None,
     rebuild: bool,
 ) -> None:
-    from woodstar.runtime.chat import Chat
+    from woodstar.runtime.chat.chat import Chat
     from woodstar.tools.cli.keyboard import Editor, Piped
 
     # Made first, so that the engine's plan counts the editor's memory.

@@ -148,7 +148,7 @@ class _Job:
         self, record: Record, kv: Path | None, rebuild: bool, clips: Sequence[dict[str, Any]] = ()
     ) -> None:
         from woodstar.runtime.audio.parts import with_audio
-        from woodstar.runtime.chat import Chat
+        from woodstar.runtime.chat.chat import Chat
 
         async with AsyncExitStack() as stack:
             engine = await stack.enter_async_context(open_engine(self.model, self.options))

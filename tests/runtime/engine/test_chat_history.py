@@ -14,8 +14,8 @@ from tests.support.sounds import sound
 from woodstar.kv.conversation.companion import UNRECORDED, Turn
 from woodstar.runtime import Chat
 from woodstar.runtime.audio.frames import Frame
-from woodstar.runtime.chat_rendering import Renderer
-from woodstar.runtime.chat_transcript import Transcript
+from woodstar.runtime.chat.rendering import Renderer
+from woodstar.runtime.chat.transcript import Transcript
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.text import ChatFormat, Tokenizer
 from woodstar.runtime.text.template import Template

@@ -18,8 +18,8 @@ from woodstar.kv.conversation.conversation import Conversation
 from woodstar.kv.keys import token_of
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.audio.parts import audio_parts, with_audio
-from woodstar.runtime.chat_rendering import Renderer
-from woodstar.runtime.chat_transcript import Exchange, Transcript
+from woodstar.runtime.chat.rendering import Renderer
+from woodstar.runtime.chat.transcript import Exchange, Transcript
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.events import Choice
 from woodstar.runtime.generation import Generation

@@ -11,7 +11,7 @@ from typing import Any
 
 from woodstar.kv.conversation.companion import Turn
 from woodstar.kv.keys import common_prefix, token_of
-from woodstar.runtime.chat_transcript import RAW, STAND_IN, Exchange, Transcript
+from woodstar.runtime.chat.transcript import RAW, STAND_IN, Exchange, Transcript
 from woodstar.runtime.replies import FORMATS, ReplyFormat, ReplyParser, Text, Thought
 from woodstar.runtime.text import ChatFormat, Tokenizer
 from woodstar.traces.errors import WoodstarError
