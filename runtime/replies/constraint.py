@@ -4,29 +4,25 @@ Invariant: grammar and parser agree on what a marker is. Both work on text, so t
 that spell a format's markers count as text here, and no other control token can be sampled.
 """
 
-import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from woodstar.runtime.replies.formats import Opening, ReplyFormat
 from woodstar.runtime.replies.grammar import Rules, grammar
+from woodstar.runtime.replies.lark import Unenforceable as Unenforceable
+from woodstar.runtime.replies.matcher import Matcher, Program
 from woodstar.runtime.replies.parser import ReplyParser
 from woodstar.runtime.sampling import Constraint
 from woodstar.runtime.text import Tokenizer
 from woodstar.runtime.text.shield import Shield
 from woodstar.traces.errors import WoodstarError
 
-_LIMITS = LLParserLimits(max_lexer_states=20_000, max_grammar_size=100_000, verbose_errors=False)
-_LEAD = "\x02"  # takes the space that some tokenizers put before a text, and merges with nothing
-
-
-class Unenforceable(WoodstarError):
-    """A schema that llguidance refuses, at once or part way through a reply."""
+_LEAD = "\x02"  # This takes the space that some tokenizers put before a text, and merges with none.
 
 
 class _Vocabulary:
@@ -55,14 +51,14 @@ class Compiled:
     """A request's rules, ready to run. Each call makes one sample's constraint."""
 
     make: Callable[[], Constraint]
-    sample_bytes: int
+    program: Program | None
 
     def __call__(self) -> Constraint:
         return self.make()
 
     def held_bytes(self, samples: int) -> int:
-        """The most memory that the constraints of this many samples hold together."""
-        return samples * self.sample_bytes
+        """The most memory that this many samples hold, up to now. It grows with their replies."""
+        return self.program.held_bytes(samples) if self.program else 0
 
 
 class Constraints:
@@ -85,45 +81,20 @@ class Constraints:
             return None
         if self._trie is None:
             raise WoodstarError(f"{self._tokenizer.name} has no stop token to end such a reply")
-        matcher, markers = None, self._vocabulary.markers
+        program = None
         if rules.need_grammar:
             lark = grammar(self._format, opening, rules)
-            matcher = LLMatcher(self._trie, lark, log_level=0, limits=_LIMITS)
-            _Guided(matcher, markers).mask()  # raises now if the grammar cannot be run
+            program = Program(self._trie, self._vocabulary.markers, lark, rules.widest_choice)
 
         def constraint() -> Constraint:
-            guided = _Guided(matcher.deep_copy(), markers) if matcher else None
-            if guided and budget is None:
-                return guided
+            matcher = Matcher(program) if program else None
+            if matcher and budget is None:
+                return matcher
             assert span and budget is not None
             parser, ending = ReplyParser(self._format, opening), self._vocabulary(span.end.rstrip())
-            return _Budgeted(guided, self._tokenizer, parser, budget, ending)
+            return _Budgeted(matcher, self._tokenizer, parser, budget, ending)
 
-        return Compiled(constraint, (256 << 10) + 64 * len(repr(rules)) if matcher else 0)
-
-
-class _Guided:
-    def __init__(self, matcher: LLMatcher, markers: dict[int, bytes]) -> None:
-        self._matcher, self._markers = matcher, markers
-
-    def mask(self) -> NDArray[np.bool_]:
-        matcher = self._matcher
-        bias = matcher.compute_logit_bias()
-        if matcher.is_error():
-            cause = re.sub(r"^at \S+ ", "", matcher.get_error().splitlines()[0])
-            raise Unenforceable(f"the schema cannot be enforced: {cause[:300]}")
-        allowed = np.frombuffer(bias, np.uint8).astype(np.bool_)
-        # Where two markers begin alike, llguidance would have what they share spelled out.
-        if forced := matcher.compute_ff_bytes():
-            begun = (id for id, text in self._markers.items() if text.startswith(forced))
-            if whole := [id for id in begun if matcher.validate_tokens([id])]:
-                allowed[:] = False
-                allowed[whole] = True
-        return allowed
-
-    def advance(self, token: int) -> None:
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
+        return Compiled(constraint, program)
 
 
 class _Budgeted:
@@ -131,22 +102,30 @@ class _Budgeted:
 
     def __init__(
         self,
-        inner: _Guided | None,
+        inner: Matcher | None,
         tokenizer: Tokenizer,
         parser: ReplyParser,
         budget: int,
         ending: list[int],
     ) -> None:
         self._inner, self._parser, self._left = inner, parser, budget
-        self._stream, self._ending = tokenizer.stream(), deque(ending)
+        self._stream, self._ending = tokenizer.stream(), ending
+        self._owed: deque[int] = deque()
 
     def mask(self) -> NDArray[np.bool_] | None:
         allowed = self._inner.mask() if self._inner else None
-        if self._left > 0 or self._parser.place != "reasoning" or not self._ending:
+        if not self._owed:
+            if self._left > 0 or self._parser.place != "reasoning":
+                return allowed
+            if allowed is not None and not allowed[self._ending[0]]:  # A character is unfinished.
+                return allowed
+            self._owed += self._ending
+        if (
+            allowed is not None and not allowed[self._owed[0]]
+        ):  # A call in the reasoning goes first.
+            self._owed.clear()
             return allowed
-        if allowed is not None and not allowed[self._ending[0]]:  # in the middle of a character
-            return allowed
-        token = self._ending.popleft()
+        token = self._owed.popleft()
         return np.eye(1, token + 1, token, np.bool_).ravel()
 
     def advance(self, token: int) -> None:

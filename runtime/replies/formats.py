@@ -6,7 +6,9 @@ is padding, which a model may leave out.
 """
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from string import Formatter
 from typing import Literal, TypeAlias
 
@@ -37,22 +39,68 @@ class Calls:
     before: str = ""  # padding between text and the group
     argument: str = ""
     answer: str = ""  # what opens an answer, where calls can only follow one
+    object: str = '{{"name": "{name}", "arguments": {arguments}}}'
+    separators: tuple[str, str] = (", ", ": ")  # in JSON
+
+    @property
+    def whole_call(self) -> str:
+        return self.call.replace("{object}", self.object)
 
     @property
     def trigger(self) -> str:
         """The marker at which text ends and calls begin."""
-        first = self.begin or pieces(self.call)[0][0]
-        return self.before + re.sub(r"(?s)(?<=\S)(\n.*|\[)$", "", first)
+        first = self.begin or next(literal for literal, _ in pieces(self.call) if literal)
+        return re.sub(r"(?s)(?<=\S)(\n.*|\[)$", "", first).strip()
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The trigger, and the tag before the name, at which a model may begin instead."""
+        before_name = self.call.partition("{name}")[0] if "{name}" in self.call else ""
+        inner = before_name.rpartition("\n")[2].strip()
+        return tuple(dict.fromkeys(filter(None, (self.trigger, inner))))
 
 
 @dataclass(frozen=True)
+class Header:
+    """What stands before each message of a reply, and names its channel and its recipient."""
+
+    begins: tuple[str, ...]  # The first also ends a message that was left open.
+    end: str
+    to: str  # what comes before a recipient
+    tools: str  # what comes before a tool's name in a recipient
+    channels: tuple[str, ...]  # The first is the reasoning's.
+
+    def reasons(self, header: str) -> bool:
+        return re.findall("|".join(self.channels), header)[-1:] == [self.channels[0]]
+
+    def recipient(self, header: str, known: Container[str]) -> str | None:
+        """The tool that a message is for."""
+        for recipient in re.findall(rf"{self.to}\s*([\w.\-/]+)", header):
+            name: str = recipient.removeprefix(self.tools)
+            # Where a token is dropped, the next word runs on from the name.
+            shorter = re.sub(rf"({'|'.join(self.channels)}|json)+$", "", name)
+            if name not in known and shorter in known:
+                return shorter
+            if name in known or name != recipient:
+                return name
+        return None
+
+
+@dataclass(frozen=True, eq=False)
 class ReplyFormat:
     name: str
     signs: tuple[str, ...]  # a chat template that holds all of these uses this format
-    calls: tuple[Calls, ...]  # the spelling that we write and force, then others that are read
+    calls: tuple[Calls, ...]  # the spelling that we write and force, then others that are allowed
     reasoning: Span | None = None
     answers: tuple[Span, ...] = ()  # what stands round an answer
     call_id: str = ""  # the ids that the template needs, from a call's {name} and {index}
+    misspellings: tuple[Calls, ...] = ()  # relatives' spellings, which are read but never forced
+    header: Header | None = None
+
+    @cached_property
+    def triggers(self) -> frozenset[str]:
+        """After any of these, a grammar holds a call to its tool's schema."""
+        return frozenset(trigger for spelling in self.calls for trigger in spelling.triggers)
 
     def opening(self, prompt_end: str) -> Opening:
         tail = prompt_end.rstrip()
@@ -69,7 +117,8 @@ class ReplyFormat:
     def spells(self, token: str) -> bool:
         """Whether a control token is part of one of this format's markers."""
         described = (self.reasoning, *self.answers, *self.calls)
-        return any(token in (text or "") for d in described if d for text in vars(d).values())
+        texts = (text for each in described if each for text in vars(each).values())
+        return any(token in text for text in texts if isinstance(text, str))
 
 
 def pieces(pattern: str) -> tuple[tuple[str, str | None], ...]:
@@ -117,6 +166,10 @@ _THINK = Span("<think>", "</think>")
 _PADDED_THINK = Span("<think>\n", "\n</think>\n\n")
 _TAGGED_CALLS = Calls("<tool_call>\n{object}\n</tool_call>", before="\n", between="\n")
 _GRANITE_CALLS = (_listed_calls("<|tool_call|>"), _listed_calls("<tool_call>"))
+_DSML_V3, _DSML_V4 = _dsml_calls("function_calls"), _dsml_calls("tool_calls")
+_DEEPSEEK_V3 = _deepseek_calls("function<|tool sep|>{name}\n```json\n{arguments}\n```", "\n")
+_DEEPSEEK_V31 = _deepseek_calls("{name}<|tool sep|>{arguments}", "")
+_NEXT_BLOCK = "<|end_message|><|message_model|>"
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 # The first that fits is taken. The last fits any template: models that were not trained on tools,
@@ -128,24 +181,27 @@ _FORMATS = (
         _GRANITE_CALLS,
         _THINK,
         answers=(Span("<response>", "</response>"),),
+        misspellings=(_TAGGED_CALLS,),
     ),
     # Granite 3.1 is told to write the token, and writes the tag.
-    ReplyFormat("granite", ("<|tool_call|>",), _GRANITE_CALLS[::-1]),
+    ReplyFormat("granite", ("<|tool_call|>",), _GRANITE_CALLS[::-1], misspellings=(_TAGGED_CALLS,)),
     ReplyFormat(
-        "deepseek-v3.2", ("DSML", "function_calls>"), (_dsml_calls("function_calls"),), _THINK
+        "deepseek-v3.2", ("DSML", "function_calls>"), (_DSML_V3,), _THINK, misspellings=(_DSML_V4,)
     ),
-    ReplyFormat("deepseek-v4", ("DSML",), (_dsml_calls("tool_calls"),), _THINK),
+    ReplyFormat("deepseek-v4", ("DSML",), (_DSML_V4,), _THINK, misspellings=(_DSML_V3,)),
     ReplyFormat(
         "deepseek-v3",
         (_deepseek("<|tool sep|>"), "```json"),
-        (_deepseek_calls("function<|tool sep|>{name}\n```json\n{arguments}\n```", "\n"),),
+        (_DEEPSEEK_V3,),
         _PADDED_THINK,
+        misspellings=(_DEEPSEEK_V31,),
     ),
     ReplyFormat(
         "deepseek-v3.1",
         (_deepseek("<|tool sep|>"),),
-        (_deepseek_calls("{name}<|tool sep|>{arguments}", ""),),
+        (_DEEPSEEK_V31,),
         _THINK,
+        misspellings=(_DEEPSEEK_V3,),
     ),
     ReplyFormat(
         "kimi-k2",
@@ -217,12 +273,20 @@ _FORMATS = (
             Span(f"<|channel|>{channel}<|message|>", _NEXT_MESSAGE)
             for channel in ("final", "final <|constrain|>json", "commentary")
         ),
+        header=Header(
+            begins=("<|channel|>", "<|start|>", "<|constrain|>", "<|message|>", "to="),
+            end="<|message|>",
+            to="to=",
+            tools="functions.",
+            channels=("analysis", "commentary", "final"),
+        ),
     ),
     ReplyFormat(
         "mistral-args",
         ("[TOOL_CALLS]", "[ARGS]"),
         (Calls("[TOOL_CALLS]{name}[ARGS]{arguments}"),),
         call_id="{index:09}",
+        misspellings=(Calls("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}"),),
     ),
     ReplyFormat(
         "mixtral", ("[TOOL_CALLS]",), (_listed_calls("[TOOL_CALLS]"),), call_id="{index:09}"
@@ -245,13 +309,19 @@ _FORMATS = (
             Span("<|open|>response<|sep|>", "<|close|>response<|sep|><|close|>message<|sep|>"),
         ),
     ),
-    # Its own calls begin with a bare name, which no marker announces: it is told of the plain ones.
     ReplyFormat(
         "inkling",
         ("<|content_thinking|>",),
-        (_TAGGED_CALLS,),
-        Span("<|content_thinking|>", "<|end_message|><|message_model|>"),
-        answers=(Span("<|content_text|>", "<|end_message|>"),),
+        (
+            Calls(
+                "{name}<|content_invoke_tool_json|>{object}<|end_message|>",
+                between="<|message_model|>",
+                object='{{"name":"{name}","args":{arguments}}}',
+                separators=(",", ":"),
+            ),
+        ),
+        Span("<|content_thinking|>", _NEXT_BLOCK),
+        answers=(Span("<|content_text|>", _NEXT_BLOCK),),
     ),
     ReplyFormat("qwen3", ("</think>",), (_TAGGED_CALLS,), _PADDED_THINK),
     ReplyFormat("plain", (), (_TAGGED_CALLS,)),

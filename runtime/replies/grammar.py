@@ -1,18 +1,20 @@
 """The Lark grammar, in llguidance's dialect, of the replies that a request allows."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from woodstar.runtime.replies.formats import Calls, Opening, ReplyFormat, pieces, type_fields
-from woodstar.runtime.replies.parts import JSON_TYPES, Schema, Tool
+from woodstar.runtime.replies.lark import ANYTHING, Lark, Unenforceable, either, holding, quote
+from woodstar.runtime.replies.parts import INPUT, InputGrammar, Schema, Tool, as_json
+from woodstar.runtime.replies.patterns import embedded
+from woodstar.runtime.replies.schemas import ANY_TYPE, Arguments, subschemas
+from woodstar.runtime.replies.strings import bare_string
+from woodstar.runtime.replies.syntax import syntax_of
+from woodstar.runtime.replies.values import Values, essence, members_of
 
-_ANYTHING = "/(?s:.*)/"
-# With free whitespace a model can pad for ever, and a call would be rendered again differently.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COUNT = "/[0-9]{1,6}/"
-_NOT_STRINGS = sorted({*JSON_TYPES.values()} - {"string"})
+_ANY_KEY = "/[a-zA-Z0-9_.$-]+/"
 REASONING_SHARE = 0.75
 
 
@@ -34,6 +36,13 @@ class Rules:
     def need_grammar(self) -> bool:
         return self.force_a_form or any(tool.strict for tool in self.tools)
 
+    @property
+    def widest_choice(self) -> int:
+        """The most tools, members or alternatives from which a reply picks at one place."""
+        schemas = subschemas([self.schema, *(tool.parameters for tool in self.tools)])
+        choices = (each.get(key) for each in schemas for key in ("properties", "anyOf", "oneOf"))
+        return max(len(self.tools), 0, *(len(c) for c in choices if isinstance(c, dict | list)))
+
     def within(self, room: int) -> Self:
         """For a reply of at most `room` tokens: reasoning must leave some to a forced form."""
         budget = self.thinking_budget
@@ -51,110 +60,156 @@ class _Grammar:
 
     def __init__(self, format: ReplyFormat, opening: Opening, rules: Rules) -> None:
         self._format, self._opening, self._rules = format, opening, rules
-        self._named: dict[tuple[str, str], str] = {}
+        self._lark = Lark()
+        self._arguments = {tool.name: self._arguments_of(tool) for tool in rules.tools}
 
     def text(self) -> str:
-        spellings = self._format.calls if self._rules.tools else ()
-        if self._rules.force_a_form:
-            opened = self._opening == "answering"
-            forms = [
-                f"{'' if opened else _quote(spelling.answer)} {self._group(spelling, 0)}"
-                for spelling in spellings[:1]
-            ]
-            forms += [] if self._rules.must_call else [self._answer(self._rules.schema or {})]
-            start = f"{self._reasoning()} {_either(forms)}"
-        else:
-            start = self._text_or_calls(spellings)
-        rules = (f"{name}{option}: {rule}" for (rule, option), name in self._named.items())
-        return "\n".join([f"start: {start}", *rules])
+        return self._lark.text(self._forced() if self._rules.force_a_form else self._free())
 
-    def _text_or_calls(self, spellings: Sequence[Calls]) -> str:
-        triggers = [spelling.trigger.strip() for spelling in spellings]
-        forms = [
-            f"{self._until(trigger)} {self._group(each, len(each.trigger) - len(each.before))}"
-            for trigger, each in zip(triggers, spellings, strict=True)
+    def _forced(self) -> str:
+        forms = []
+        if self._rules.tools:
+            spelling = self._format.calls[0]
+            opener = "" if self._opening == "answering" else quote(spelling.answer)
+            forms.append(f"{opener} {self._group(spelling)}")
+        if not self._rules.must_call:
+            forms.append(self._answer(self._rules.schema or {}))
+        return f"{self._reasoning()} {either(forms)}"
+
+    def _free(self) -> str:
+        """Any text. Wherever a call begins in it, even in the reasoning, it fits its schema."""
+        groups = [
+            f"{self._lark.until(trigger)} {self._group(spelling, trigger)}"
+            for spelling in self._format.calls
+            for trigger in spelling.triggers
         ]
-        free = f"{_ANYTHING} & ~({_ANYTHING} {_either([*map(_quote, triggers)])} {_ANYTHING})"
-        return (
-            f"{self._reasoning(padded=False)} {_either([*forms, self._name(free, terminal=True)])}?"
-        )
+        words = self._lark.lexeme(f"{ANYTHING} & ~{holding(sorted(self._format.triggers))}")
+        return f"{either(groups)}* {words}?"
 
-    def _reasoning(self, padded: bool = True) -> str:
+    def _reasoning(self) -> str:
         span = self._format.reasoning
         if span is None or self._opening not in ("free", "reasoning"):
             return ""
         optional, end = self._opening == "free", span.end.strip()
-        thought = self._until(end, _quote(span.begin.rstrip()) * optional)
-        return f"({thought} {_quote(span.end.partition(end)[2]) * padded}){'?' * optional}"
+        words = f"({ANYTHING} & ~{holding(syntax_of(self._format).reasoning_exits)})"
+        thought = self._lark.lazy(f"{quote(span.begin.rstrip()) * optional} {words} {quote(end)}")
+        return f"({thought} {quote(span.end.partition(end)[2])}){'?' * optional}"
 
     def _answer(self, schema: Schema) -> str:
-        begins = [_quote(span.begin) for span in self._format.answers[:2]]
-        marker = _either(begins) if begins and self._opening != "answering" else ""
-        return f"{marker} {self._json(schema, strict=True)}"
+        begins = [quote(span.begin) for span in self._format.answers[:2]]
+        marker = either(begins) if begins and self._opening != "answering" else ""
+        # Users put a field first so that the model writes it first.
+        values = Values(self._lark, schema, (", ", ": "), strict=True, any_order=False)
+        return f"{marker} {values.answer()}"
 
-    def _group(self, spelling: Calls, start: int) -> str:
-        """A group of calls, from its character `start` on."""
-        if spelling.begin:
-            first = f"{_quote(spelling.begin[start:])} {self._calls(spelling, spelling.call)}"
+    def _group(self, spelling: Calls, trigger: str = "") -> str:
+        """A group of calls, from the end of `trigger` on."""
+        begin, call = spelling.begin, spelling.whole_call
+        if trigger in begin:
+            first = f"{quote(begin[begin.index(trigger) + len(trigger) :])} {self._calls(call)}"
         else:
-            first = self._calls(spelling, spelling.call[start:])
+            first = self._calls(call.partition(trigger)[2])
         if self._rules.parallel and spelling.between is not None:
-            first += f" ({_quote(spelling.between)} {self._calls(spelling, spelling.call)})*"
-        return f"{first} {_quote(spelling.end)}"
+            first += f" ({quote(spelling.between)} {self._calls(call)})*"
+        return f"{first} {quote(spelling.end)}"
 
-    def _calls(self, spelling: Calls, pattern: str) -> str:
-        pattern = pattern.replace("{object}", '{{"name": "{name}", "arguments": {arguments}}}')
-        return self._name(_either([self._call(spelling, pattern, t) for t in self._rules.tools]))
+    def _calls(self, pattern: str) -> str:
+        forms = []
+        for name, arguments in self._arguments.items():
+            fields = {"arguments": arguments, "index": _COUNT, "number": _COUNT, None: ""}
+            named = pieces(pattern.replace("{name}", name))
+            forms.append(" ".join(f"{quote(literal)} {fields[field]}" for literal, field in named))
+        return self._lark.rule(either(forms))
 
-    def _call(self, spelling: Calls, pattern: str, tool: Tool) -> str:
+    def _arguments_of(self, tool: Tool) -> str:
+        spelling = self._format.calls[0]
+        values = Values(
+            self._lark, tool.parameters, spelling.separators, strict=tool.strict, any_order=True
+        )
+        if tool.grammar:
+            return self._input(tool.grammar, spelling, values)
+        # A model that may invent arguments does, so only a schema that asks for it lets it.
+        objects = [
+            {**({"additionalProperties": False} if "properties" in each else {}), **each}
+            | {"type": "object"}
+            for each in values.options(tool.parameters)
+        ]
         if spelling.argument:
-            required = tool.parameters.get("required")
-            arguments = " ".join(
-                self._argument(spelling.argument, tool, key)
-                + ("" if isinstance(required, list) and key in required else "?")
-                for key in tool.properties
+            return either(self._tagged(each, tool, values) for each in objects)
+        return either(map(values.value, objects))
+
+    def _tagged(self, schema: Schema, tool: Tool, values: Values) -> str:
+        shape = members_of(schema)
+        lacking = sorted(
+            essence(schema).keys() - {"type", "properties", "required", "additionalProperties"}
+        )
+        if tool.strict and (lacking or shape is None):
+            what = lacking[0] if lacking else "required"
+            raise Unenforceable(
+                f"the schema cannot be enforced: {what} among {tool.name}'s arguments"
             )
+        if lacking or shape is None:
+            found = Arguments(tool.parameters)
+            shape = (
+                {k: {"anyOf": v} for k, v in found.properties.items()},
+                set(),
+                not found.properties,
+            )
+        properties, required, others = shape
+        members = {
+            key: self._argument(quote(key), each, values)
+            for key, each in properties.items()
+            if each is not False
+        }
+        other_key = f"({_ANY_KEY} & ~{either(map(quote, properties))})" if properties else _ANY_KEY
+        other = "" if others is False else self._argument(other_key, others, values)
+        return self._lark.members(members, required, others=other)
+
+    def _argument(self, key: str, schema: Any, values: Values) -> str:
+        forms: dict[str, list[str]] = {}
+        for option in values.options(schema):
+            for kind, value in self._bare_values(option, values):
+                forms.setdefault(self._opener(key, kind), []).append(value)
+        choices = (f"{opener} {either(dict.fromkeys(rest))}" for opener, rest in forms.items())
+        return self._lark.rule(either(choices))
+
+    def _opener(self, key: str, kind: str) -> str:
+        opening = self._format.calls[0].argument.partition("{value}")[0]
+        before, after = opening.format(key="{key}", **type_fields(kind)).split("{key}")
+        return self._lark.lexeme(f"{quote(before)} {key} {quote(after)}")
+
+    def _bare_values(self, schema: Schema, values: Values) -> Iterator[tuple[str, str]]:
+        """Each type that a value may have, with its grammar up to the end of its closer."""
+        closing = self._format.calls[0].argument.partition("{value}")[2]
+        types = values.types(schema) or ANY_TYPE
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        if "string" in types and isinstance(listed, list):
+            texts = either(quote(each + closing) for each in listed if isinstance(each, str))
+            yield "string", self._lark.lexeme(texts)
+            schema = {"enum": [each for each in listed if not isinstance(each, str)]}
+        elif "string" in types:
+            syntax = syntax_of(self._format)
+            assert syntax.tagging
+            tags = (*syntax.tagging.literals, *syntax.opener_literals)
+            string = essence({**schema, "type": "string"})
+            yield "string", bare_string(self._lark, string, closing, tags, strict=values.strict)
+        for kind in sorted(types - {"string"}):
+            yield kind, f"{values.value(schema)} {quote(closing)}"
+
+    def _input(self, grammar: InputGrammar, spelling: Calls, values: Values) -> str:
+        """The one argument of a free-form tool."""
+        if grammar.syntax == "regex":
+            string = {
+                "type": "string",
+                "pattern": f"^(?:{grammar.definition.removeprefix('^').removesuffix('$')})$",
+            }
+            if spelling.argument:
+                return self._argument(quote(INPUT), string, values)
+            value = values.value(string)
+        elif spelling.argument:
+            closing = spelling.argument.partition("{value}")[2]
+            text = embedded(grammar.definition, "", closing, json_string=False)
+            return f"{self._opener(quote(INPUT), 'string')} {self._lark.rule(text)}"
         else:
-            closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-            arguments = self._json({**closed, **tool.parameters, "type": "object"}, tool.strict)
-        fields = {"arguments": arguments, "index": _COUNT, "number": _COUNT, None: ""}
-        named = pieces(pattern.replace("{name}", tool.name))
-        return " ".join(f"{_quote(literal)} {fields[field]}" for literal, field in named)
-
-    def _argument(self, pattern: str, tool: Tool, key: str) -> str:
-        opening, closing = pattern.split("{value}")
-        shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
-        values: dict[str, list[str]] = {}
-        for schema in tool.alternatives(key):
-            listed = [schema["const"]] if "const" in schema else schema.get("enum")
-            if isinstance(listed, list) and listed and all(isinstance(v, str) for v in listed):
-                kinds, value = ["string"], _either([_quote(text + closing) for text in listed])
-            elif schema.get("type", "string") == "string" and listed is None:
-                tag = closing.strip()
-                kinds, value = ["string"], f"{self._until(tag)} {_quote(closing.partition(tag)[2])}"
-            else:
-                kind = "number" if schema.get("type") == "integer" else schema.get("type")
-                kinds = [str(kind)] if kind in _NOT_STRINGS else _NOT_STRINGS
-                value = f"{self._json(shared | schema, tool.strict)} {_quote(closing)}"
-            for start in dict.fromkeys(opening.format(key=key, **type_fields(k)) for k in kinds):
-                values.setdefault(start, []).append(value)
-        return _either([f"{_quote(start)} {_either(rest)}" for start, rest in values.items()])
-
-    def _json(self, schema: Schema, strict: bool) -> str:
-        options = {**_SPACING, "lenient": not strict, "coerce_one_of": not strict}
-        return self._name(f"%json {json.dumps({**schema, 'x-guidance': options})}")
-
-    def _until(self, marker: str, start: str = "") -> str:
-        return self._name(f"{start} {_ANYTHING} {_quote(marker)}", "[lazy]")
-
-    def _name(self, rule: str, option: str = "", *, terminal: bool = False) -> str:
-        name = f"{'RULE' if terminal else 'rule'}{len(self._named)}"
-        return self._named.setdefault((rule, option), name)
-
-
-def _quote(literal: str) -> str:
-    return json.dumps(literal, ensure_ascii=False) if literal else ""
-
-
-def _either(forms: Sequence[str]) -> str:
-    return f"({' | '.join(forms)})"
+            value = self._lark.rule(embedded(grammar.definition, '"', '"', json_string=True))
+        return f'{quote("{" + as_json(INPUT) + spelling.separators[1])} {value} "}}"'

@@ -29,7 +29,9 @@ class History:
         result = {"role": "tool", "tool_call_id": id, "content": "probe7result"}
         declared = self._try([question], [Tool("probe7tool").declaration()])
         called = self._try([question, answer, result])
-        read = Call("probe7call", {"key": "value"}) in read_calls(called, format.calls, {})
+        read = Call("probe7call", {"key": "value"}) in read_calls(
+            called, format, [Tool("probe7call")]
+        )
         if "probe7call" in called and not read:  # it would teach a way to call that we cannot read
             declared = called = ""
         self._shows_tools = "probe7tool" in declared

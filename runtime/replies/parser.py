@@ -1,57 +1,27 @@
 """Splits a reply into reasoning, text and calls while it is generated.
 
-Invariant: however the text is cut into pieces, the parts join to the same result. So whatever may
-begin a marker is held back until it is known. Calls are held until the reply ends, since one that
-is never closed must come out as text, and a stream cannot take anything back.
+Invariants: however the text is cut into pieces, the parts join to the same result. What is not a
+whole call stays text. No character is read more than a few times, so the work is linear.
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Literal, NamedTuple, TypeAlias
 
-from woodstar.runtime.replies.calls import read_calls
-from woodstar.runtime.replies.formats import Opening, ReplyFormat
-from woodstar.runtime.replies.parts import (
-    Call,
-    CallDelta,
-    CallStart,
-    Part,
-    Piece,
-    Text,
-    Thought,
-    Tool,
-)
+from woodstar.runtime.replies.formats import Header, Opening, ReplyFormat
+from woodstar.runtime.replies.parts import Call, CallDelta, Part, Piece, Text, Thought, Tool
+from woodstar.runtime.replies.progress import Progress
+from woodstar.runtime.replies.reader import CallReader
+from woodstar.runtime.replies.source import Malformed, Mark, Marks, Reading, Source
+from woodstar.runtime.replies.syntax import mark, marks, syntax_of
 
-# "between" is outside every span: at the start, and after reasoning or a marked answer.
-Place: TypeAlias = Literal["between", "reasoning", "text", "calls"]
-MOST_PADDING = 4  # whitespace characters before the marker that opens a span
+# "between" is outside every span: at the start, and after reasoning, a call or a marked answer.
+Place: TypeAlias = Literal["between", "reasoning", "text"]
 
-
-@dataclass(frozen=True)
-class _Exits:
-    """The markers that end a place."""
-
-    pattern: re.Pattern[str]
-    beginnings: frozenset[str]  # every proper prefix of a marker, padded or not
-    longest: int
-    targets: dict[str, tuple[Place, str]]  # by marker: the next place, and padding to drop there
-
-
-@cache
-def _exits(markers: tuple[tuple[str, Place], ...]) -> _Exits:
-    targets: dict[str, tuple[Place, str]] = {}
-    for marker, place in markers:
-        padded = marker.rstrip()
-        for dropped in range(len(padded) - len(marker.strip()) + 1):
-            targets[padded[dropped:]] = place, marker[len(padded) :]
-    return _Exits(
-        re.compile("|".join(map(re.escape, targets)) or "(?!)"),
-        frozenset(marker[:end] for marker in targets for end in range(1, len(marker))),
-        max(map(len, targets), default=0),
-        targets,
-    )
+_NEWLINE, _BACKTICKS, _OBJECT = Mark(r"\n"), Mark("`{1,16}"), Mark(r"\{")
+_HEADER_CHARACTERS = 256
 
 
 class ReplyParser:
@@ -60,95 +30,301 @@ class ReplyParser:
     def __init__(
         self, format: ReplyFormat, opening: Opening = "free", tools: Sequence[Tool] = ()
     ) -> None:
-        self._spellings = format.calls if tools else ()
-        self._tools = {tool.name: tool for tool in tools}
-        thoughts = (format.reasoning,) if format.reasoning else ()
-        markers: dict[Place, list[tuple[str, Place]]] = {
-            "between": [
-                (span.begin.lstrip(), "reasoning") for span in thoughts if opening == "free"
-            ],
-            "reasoning": [(span.end, "between") for span in thoughts],
-            "text": [(span.end, "between") for span in format.answers],
-        }
-        markers["between"] += [(span.begin, "text") for span in format.answers]
-        markers["text"] += [(spelling.trigger, "calls") for spelling in self._spellings]
-        self._exits = {place: _exits(tuple(found)) for place, found in markers.items()}
-        starts: dict[Opening, Place] = {"reasoning": "reasoning", "answering": "text"}
-        self.place: Place = starts.get(opening, "between")
-        self._answer_end = format.answers[0].end if format.answers else ""
-        self._held = self._padding = ""
-        self._calls: list[str] = []
+        self._reply = _Reply(format, opening, tools)
+        self._reading = self._reply.read()
 
-    def push(self, text: str) -> list[Part]:
-        return self._take(text, last=False)
+    @property
+    def place(self) -> Place:
+        return self._reply.place
 
     def stream(self, text: str) -> list[Piece]:
-        """As `push`, with the progress of each call before the call itself."""
-        return _with_progress(self.push(text))
+        """What this text settles, with the progress of each call before the call itself."""
+        self._reply.source.append(text)
+        next(self._reading, None)
+        pieces = _joined(self._reply.pieces)
+        self._reply.pieces.clear()
+        return pieces
 
     def finish_stream(self, *, cut_off: bool = False) -> list[Piece]:
-        return _with_progress(self.finish(cut_off=cut_off))
+        """`cut_off` says that something other than the model's stop token ended the reply."""
+        self._reply.source.ended, self._reply.source.cut_off = True, cut_off
+        return self.stream("")
+
+    def push(self, text: str) -> list[Part]:
+        return _parts(self.stream(text))
 
     def finish(self, *, cut_off: bool = False) -> list[Part]:
-        """`cut_off`: whether something other than the model's own stop token ended the reply."""
-        parts = self._take("", last=True)
-        if self._calls:
-            text = "".join(self._calls).removesuffix(self._answer_end)
-            parts += read_calls(text, self._spellings, self._tools)
-        return parts
+        return _parts(self.finish_stream(cut_off=cut_off))
 
-    def _take(self, text: str, last: bool) -> list[Part]:
-        parts: list[Part] = []
-        text, self._held = self._held + text, ""
-        while text:
-            if self._padding:
-                fits = text[0] == self._padding[0]
-                text, self._padding = (text[1:], self._padding[1:]) if fits else (text, "")
-            elif self.place == "calls":
-                self._calls.append(text)
-                break
-            elif self.place == "between":
-                text = self._open(text, last)
+
+def _parts(pieces: Iterable[Piece]) -> list[Part]:
+    return [piece for piece in pieces if isinstance(piece, Part)]
+
+
+def _joined(pieces: Iterable[Piece]) -> list[Piece]:
+    joined: list[Piece] = []
+    for _, group in groupby(pieces, type):
+        run = list(group)
+        text = "".join(each.text for each in run if isinstance(each, Text | Thought | CallDelta))
+        match run[0]:
+            case CallDelta(id):
+                joined.append(CallDelta(id, text))
+            case Text() | Thought() as first:
+                joined.append(type(first)(text))
+            case _:
+                joined += run
+    return joined
+
+
+class _Held(NamedTuple):
+    """A whole call that may only be a mention."""
+
+    call: Call
+    progress: Progress
+
+
+class _Markdown:
+    """Knows whether text stands in a code span or a fenced block."""
+
+    def __init__(self) -> None:
+        self._fence, self._span = 0, False
+
+    @property
+    def in_code(self) -> bool:
+        return self._span or self._fence > 0
+
+    def take(self, text: str) -> None:
+        """`text` is a line break or a run of backticks."""
+        if text == "\n":
+            self._span = False
+        elif self._fence:
+            self._fence *= len(text) < self._fence
+        elif len(text) >= len("```") and not self._span:
+            self._fence = len(text)
+        else:
+            self._span = not self._span
+
+
+class _Reply:
+    def __init__(self, format: ReplyFormat, opening: Opening, tools: Sequence[Tool]) -> None:
+        self.source = Source()
+        self.pieces: list[Piece] = []
+        starts: dict[Opening, Place] = {"reasoning": "reasoning", "answering": "text"}
+        self.place: Place = starts.get(opening, "between")
+        self._format, self._syntax = format, syntax_of(format)
+        self._tools = {tool.name: tool for tool in tools}
+        self._may_reason = opening == "free" or bool(format.answers)
+        self._passed = 0  # The text before this has been passed on or dropped.
+        self._no_call_before = 0  # The text before this was tried as a call, and is not one.
+        self._reasoning_retried = False
+        self._called = False
+        self._drafts: list[_Held] = []  # Calls in the reasoning, in case the answer makes none.
+
+    def read(self) -> Reading[None]:
+        if self.place == "reasoning":
+            yield from self._drop_all(self._syntax.thought_begins)
+        while (yield from self.source.next()):
+            yield from self._read_between() if self.place == "between" else self._read_span()
+        self._pass_on()
+        if not self._called and not self.source.cut_off:
+            self._make(each for each in self._drafts if not self._is_strict(each.call.name))
+
+    def _read_between(self) -> Reading[None]:
+        """Crosses one mark, header or group of calls, or else enters plain text."""
+        source, syntax, header = self.source, self._syntax, self._format.header
+        start = source.at
+        thought_begins = syntax.thought_begins if self._may_reason else ()
+        if not (syntax.ends or self._tools):
+            self.place = "text"
+        elif not (yield from source.skip_space()) and self._called:
+            self._passed = source.at
+        elif (yield from source.take(*syntax.ends)):
+            yield from self._end_span(source.found[0])
+        elif header and (yield from source.sees(*marks(header.begins))):
+            yield from self._read_header(header)
+        elif found := (yield from source.take(*thought_begins, *syntax.answer_begins)):
+            self._passed = source.at
+            self.place = "reasoning" if found in thought_begins else "text"
+            if self._format.reasoning and self.place == "reasoning":
+                yield from self._drop_padding(self._format.reasoning.begin)
+            yield from self._drop_all((found,))
+        else:
+            self.place = "text"
+            if not (yield from self._try_calls(at_line_start=True)):
+                source.at = start
+
+    def _read_span(self) -> Reading[None]:
+        """Passes on reasoning or text until its span ends, or calls are made."""
+        source, syntax, place = self.source, self._syntax, self.place
+        ends = syntax.thought_ends if place == "reasoning" else syntax.answer_ends
+        ends, begins = (*ends, *syntax.other_ends), syntax.other_begins
+        watched = (*syntax.openers, _NEWLINE, _BACKTICKS) if self._tools else ()
+        markdown, line_start = _Markdown(), True
+        while self.place == place:
+            self._pass_on_sure()
+            if line_start and (yield from self._try_calls(markdown.in_code, at_line_start=True)):
+                return
+            found = yield from source.scan((*ends, *begins, *watched), self._pass_on_sure)
+            line_start = found is _NEWLINE
+            if found is None:
+                return
+            text = source.found[0]
+            if found in ends or found in begins:
+                self._pass_on(self._newlines_before_end())
+                source.at += len(text) * (found in ends)
+                yield from self._end_span(text)
+            elif found in (_NEWLINE, _BACKTICKS):
+                markdown.take(text)
+                source.cross()
+            elif (yield from self._try_calls(markdown.in_code)):
+                return
             else:
-                text = self._read(text, last, parts)
-        return parts
+                source.at += len(text)
 
-    def _open(self, text: str, last: bool) -> str:
-        """Enter the span that `text` opens, or plain text if it opens none. Returns the rest."""
-        exits, bare = self._exits["between"], text.lstrip()
-        if exits.targets and len(text) - len(bare) <= MOST_PADDING:
-            if match := exits.pattern.match(bare):
-                self.place, self._padding = exits.targets[match[0]]
-                return bare[match.end() :]
-            if not last and (not bare or bare in exits.beginnings):
-                self._held = text
-                return ""
-        self.place = "text"
-        return text
+    def _end_span(self, tag: str) -> Reading[None]:
+        if self.place == "reasoning" and not self._reasoning_retried:
+            # An unfinished draft may have run on over the calls of the answer.
+            self._no_call_before, self._reasoning_retried = 0, True
+        self.place, self._passed = "between", self.source.at
+        if (span := self._format.reasoning) and tag == span.end.strip():
+            yield from self._drop_padding(span.end)
 
-    def _read(self, text: str, last: bool, parts: list[Part]) -> str:
-        """Pass on what comes before the next marker, and cross that. Returns the rest."""
-        exits = self._exits[self.place]
-        safe = len(text) if last else max(len(text) - exits.longest, 0)
-        while safe < len(text) and text[safe:] not in exits.beginnings:
-            safe += 1
-        match = exits.pattern.search(text)
-        if match and match.start() > safe:  # a longer marker may yet begin before it
-            match = None
-        if end := match.start() if match else safe:
-            parts.append((Thought if self.place == "reasoning" else Text)(text[:end]))
-        if match is None:
-            self._held = text[end:]
-            return ""
-        self.place, self._padding = exits.targets[match[0]]
-        return text[end if self.place == "calls" else match.end() :]
+    def _read_header(self, header: Header) -> Reading[None]:
+        """A header says what its message is, by words that may come in any order."""
+        source, begin = self.source, self.source.at
+        ends, text = (mark(header.end), _OBJECT, self._syntax.ends[0]), ""
+        while not (found := (yield from source.sees(*ends))) and len(text) < _HEADER_CHARACTERS:
+            if not (character := (yield from source.next())):
+                break
+            text, source.at = text + character, source.at + 1
+        name = header.recipient(text, self._tools)
+        if found is None or (name and not self._tools):
+            self.place = "text"
+            source.at = begin + 1 if found is None else source.at
+            return
+        yield from source.take_all(ends[0])
+        if not name:
+            self.place = "reasoning" if header.reasons(text) else "text"
+            self._passed = source.at
+            return
+        body = source.at
+        enforced = any(trigger in text for trigger in self._format.triggers)
+        attempt = partial(CallReader.read_body, name=name)
+        allowed = enforced or not self._is_strict(name)
+        if allowed and (held := (yield from self._attempt(attempt, told=True))):
+            self._make([held])
+        else:
+            self.place, source.at = "text", body
+
+    def _try_calls(self, in_code: bool = False, *, at_line_start: bool = False) -> Reading[bool]:
+        """Makes the calls that begin here. If there are none, the position stays."""
+        source, syntax, start = self.source, self._syntax, self.source.at
+        openers = (*syntax.openers, *(syntax.bare_openers if at_line_start else ()))
+        if not self._tools or start < self._no_call_before:
+            return False
+        if not (opener := (yield from source.sees(*openers))):
+            return False
+        announced = opener in syntax.wrappers or any(
+            source.found[0].endswith(trigger) for trigger in self._format.triggers
+        )
+        in_prose = not announced and not (at_line_start and opener in syntax.openers)
+        drafted = self.place == "reasoning" and not syntax.calls_end_reasoning
+        held = yield from self._read_group(doubted=in_code or in_prose or drafted)
+        if held and (yield from self._ends_reply()):
+            self._make(held)
+        if self.place == "between":
+            source.at = self._passed
+            return True
+        if held and self.place == "reasoning" and not in_code:
+            yield from self._keep_drafts(held)
+        self._no_call_before, source.at = max(source.at, self._no_call_before), start
+        return False
+
+    def _read_group(self, *, doubted: bool) -> Reading[list[_Held]]:
+        """Reads calls that follow each other, and makes each at once unless it is in doubt."""
+        source, syntax = self.source, self._syntax
+        held: list[_Held] = []
+        end, follows = source.at, False
+        while True:
+            attempt = partial(CallReader.read, in_group=follows)
+            if (each := (yield from self._attempt(attempt, told=not doubted))) is None:
+                self._no_call_before = source.at
+                break
+            held.append(each)
+            end = source.at
+            if not doubted and each.call.name in self._tools:
+                self._make([held.pop()])
+            follows = bool((yield from source.take_all(*syntax.separators)))
+            yield from source.skip_space()
+            if not (yield from source.sees(*syntax.openers, *syntax.bare_openers, _OBJECT)):
+                break
+            # A name that no tool has is a placeholder only if words follow it.
+            if held and not doubted:
+                self._make([held.pop()])
+                self._passed = end
+        source.at = end
+        return held
+
+    def _attempt(
+        self, read: Callable[[CallReader], Reading[Call]], *, told: bool
+    ) -> Reading[_Held | None]:
+        progress = Progress(self.pieces)
+        reader = CallReader(self.source, self._format, self._tools, progress, told=told)
+        try:
+            return _Held((yield from read(reader)), progress)
+        except Malformed:
+            progress.break_off()
+            return None
+
+    def _ends_reply(self) -> Reading[bool]:
+        """Whether the model stopped here, but for tags that end a span."""
+        source, start = self.source, self.source.at
+        yield from source.take_all(*self._syntax.ends, *self._syntax.answer_begins)
+        ends = not (yield from source.skip_space()) and not source.cut_off
+        source.at = source.at if ends else start
+        return ends
+
+    def _keep_drafts(self, held: list[_Held]) -> Reading[None]:
+        """Calls that close the reasoning are meant. Those that it goes on from are not."""
+        start = self.source.at
+        if (yield from self.source.take(*self._syntax.thought_ends)):
+            self._drafts = held
+        self.source.at = start
+
+    def _make(self, held: Iterable[_Held]) -> None:
+        for call, progress in held:
+            progress.finish(call)
+            self.place, self._passed, self._called = "between", self.source.at, True
+
+    def _is_strict(self, name: str) -> bool:
+        return name in self._tools and self._tools[name].strict
+
+    def _drop_all(self, repeated: Marks) -> Reading[None]:
+        if (yield from self.source.take_all(*repeated)):
+            yield from self.source.take_padding("\n")
+            self._passed = self.source.at
+
+    def _drop_padding(self, marker: str) -> Reading[None]:
+        yield from self.source.take_padding(marker[len(marker.rstrip()) :])
+        self._passed = self.source.at
+
+    def _newlines_before_end(self) -> int:
+        span = self._format.reasoning
+        return _leading_newlines(span.end) if span and self.place == "reasoning" else 0
+
+    def _pass_on_sure(self) -> None:
+        """Keeps back the line breaks that would be padding if a marker came next."""
+        spelling = self._format.calls[0]
+        before_calls = _leading_newlines(spelling.before + spelling.begin) if self._tools else 0
+        self._pass_on(max(before_calls, self._newlines_before_end()))
+
+    def _pass_on(self, kept_newlines: int = 0) -> None:
+        last = self.source.before(kept_newlines)
+        end = self.source.at - len(last) + len(last.rstrip("\n"))
+        if text := self.source.text(self._passed, end):
+            self.pieces.append((Thought if self.place == "reasoning" else Text)(text))
+            self._passed = end
 
 
-def _with_progress(parts: list[Part]) -> list[Piece]:
-    pieces: list[Piece] = []
-    for part in parts:
-        if isinstance(part, Call):
-            pieces += [CallStart(part.id, part.name, part.free_form)]
-            pieces += [CallDelta(part.id, part.payload)]
-        pieces.append(part)
-    return pieces
+def _leading_newlines(text: str) -> int:
+    return len(text) - len(re.sub(r"^\n+", "", text))

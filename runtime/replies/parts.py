@@ -16,6 +16,7 @@ JSON_TYPES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
+NAME = r"[\w.\-/]+"  # what a tool may be called
 INPUT = "input"  # the one argument under which a model sees and writes a free-form tool's text
 
 
@@ -49,41 +50,12 @@ class Tool:
             "properties": {INPUT: {"type": "string"}},
             "required": [INPUT],
         }
-        return cls(name, description, parameters, free_form=True, grammar=grammar)
-
-    @property
-    def properties(self) -> dict[str, Any]:
-        properties = self.parameters.get("properties")
-        return properties if isinstance(properties, dict) else {}
+        return cls(name, description, parameters, bool(grammar), free_form=True, grammar=grammar)
 
     def declaration(self) -> dict[str, Any]:
         """The form that chat templates take."""
         keys = ("name", "description", "parameters")
         return {"type": "function", "function": {key: getattr(self, key) for key in keys}}
-
-    def alternatives(self, key: str) -> list[Schema]:
-        """The schemas that one argument may fit, each with at most one type."""
-        found: list[Schema] = []
-        pending, followed = [self.properties.get(key, {})], set()
-        while pending:
-            match pending.pop():
-                case {"$ref": str(path)}:
-                    if path not in followed:
-                        followed.add(path)
-                        pending.append(self._follow(path))
-                case {"anyOf": list(options)} | {"oneOf": list(options)}:
-                    pending += options
-                case {"type": list(types)} as schema:
-                    pending += [{**schema, "type": each} for each in types]
-                case schema:
-                    found.append(schema if isinstance(schema, dict) else {})
-        return found
-
-    def _follow(self, path: str) -> Any:
-        target: Any = self.parameters
-        for step in path.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return target
 
 
 @dataclass(slots=True)

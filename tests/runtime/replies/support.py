@@ -1,9 +1,22 @@
+import json
 import re
-from itertools import groupby
+from itertools import groupby, pairwise
+
+import numpy as np
+import pytest
 
 from tests.support.vocabularies import trained, write_tokenizer
 from woodstar.runtime.checkpoint import open_checkpoint
-from woodstar.runtime.replies import Call, ReplyParser, Tool
+from woodstar.runtime.replies import (
+    Call,
+    CallBroken,
+    CallDelta,
+    CallStart,
+    ReplyParser,
+    Text,
+    Thought,
+    Tool,
+)
 from woodstar.runtime.text import ChatFormat, Tokenizer
 
 WEATHER = Tool(
@@ -35,15 +48,62 @@ _MARKER = re.compile(
 )
 
 
-def parse(format, pieces, opening="free", tools=TOOLS):
+def parse(format, pieces, opening="free", tools=TOOLS, cut_off=False):
     """The parts of a reply that arrives in these pieces, with neighbours of one kind joined."""
     parser = ReplyParser(format, opening, tools)
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
+    told = [each for piece in pieces for each in parser.stream(piece)]
     joined = []
-    for kind, run in groupby(parts, type):
+    for kind, run in groupby(proven(told + parser.finish_stream(cut_off=cut_off)), type):
         alike = list(run)
         joined += alike if kind is Call else [kind("".join(part.text for part in alike))]
     return joined
+
+
+def proven(pieces):
+    """The parts among these pieces. Checks that each call's progress keeps its promises."""
+    start, payload = None, ""
+    for piece in pieces:
+        if start is None and isinstance(piece, CallStart):
+            start, payload = piece, ""
+        elif start is None:
+            assert isinstance(piece, Text | Thought)
+            yield piece
+        elif isinstance(piece, CallDelta):
+            assert piece.id == start.id
+            payload += piece.text
+        elif isinstance(piece, Call):
+            assert (piece.id, piece.name, piece.payload) == (start.id, start.name, payload)
+            start = None
+            yield piece
+        else:
+            assert piece == CallBroken(start.id)
+            if not start.free_form:
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(payload)
+            start = None
+    assert start is None
+
+
+def in_pieces(text, rng):
+    cuts = [0, *sorted(rng.integers(len(text) + 1, size=rng.integers(12))), len(text)]
+    return [text[a:b] for a, b in pairwise(cuts)]
+
+
+def parse_every_way(format, text, opening="free", tools=TOOLS, cut_off=False):
+    """The parts of a reply, which must be the same whole, by characters and in random pieces."""
+    parts = parse(format, [text], opening, tools, cut_off)
+    for pieces in (text, in_pieces(text, np.random.default_rng(len(text)))):
+        assert parse(format, pieces, opening, tools, cut_off) == parts, text
+    return parts
+
+
+def calls_in(parts):
+    return [part for part in parts if isinstance(part, Call)]
+
+
+def tool(name, /, required=(), **properties):
+    schema = {"type": "object", "properties": properties, "required": list(required)}
+    return Tool(name, parameters=schema)
 
 
 def chat_format(folder, template, stops=("</s>",), markers=""):

@@ -184,4 +184,4 @@ def test_only_the_tool_that_trips_the_template_is_restated(tmp_path):
     ]
     prompt = load(tmp_path, "demanding")([{"role": "user", "content": "?"}], tools)
     assert prompt.split()[:6] == ["a", "n=2", "b", "s=x", "//", "Kept."]
-    assert tools[0].properties["n"]["default"] == 2
+    assert tools[0].parameters["properties"]["n"]["default"] == 2
