@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from threading import Event, Thread
 from time import monotonic
+from typing import Any
 
 from woodstar.kv.identity import UNKNOWN, Identity, Match
 from woodstar.runtime.backends.base import Backend
@@ -105,7 +106,7 @@ class ModelIdentity:
         files have not changed since the save, and no others with these samples had been seen.
         """
         checkpoint = self._checkpoint
-        if _lacks_expert_groups(checkpoint.config):
+        if _misread_by_first_release(checkpoint.config):
             return False
         if sample_stride(checkpoint.tensors.values()) == SAMPLE_BYTES:
             return True
@@ -164,7 +165,9 @@ def _read_for(seconds: float, reads: Iterator[int]) -> int:
     return total
 
 
-def _lacks_expert_groups(config: dict[str, object]) -> bool:
-    """Release 0.1.0 routed DeepSeek's early GGUFs without groups, so its rows are wrong."""
+def _misread_by_first_release(config: dict[str, Any]) -> bool:
+    """It left out the groups of DeepSeek's early GGUFs, and scaled experts that have no scale."""
+    if str(config.get("model_type")).startswith(("gpt", "granite", "mixtral", "olmoe", "qwen")):
+        return (config.get("text_config") or config).get("routed_scaling_factor") not in (None, 1)
     shape = config.get("deepseek2.embedding_length"), config.get("deepseek2.expert_count")
     return shape in ((5120, 160), (7168, 256)) and "deepseek2.expert_group_count" not in config

@@ -342,11 +342,19 @@ def test_the_first_releases_state_follows_copies_once_it_is_saved_again(model, s
     assert outcome(copied(model, tmp_path / "copy"), state) == REUSED
 
 
-def test_rows_that_the_first_release_routed_wrongly_are_computed_again(tmp_path, state):
-    shape = {"deepseek2.embedding_length": 7168, "deepseek2.expert_count": 256}
-    [model] = write_gguf(tmp_path / "early.gguf", TENSORS, shape)
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"deepseek2.embedding_length": 7168, "deepseek2.expert_count": 256}, PREFILLED),
+        ({"model_type": "qwen3_5_moe", "text_config": {"routed_scaling_factor": 2.5}}, PREFILLED),
+        ({"model_type": "granitemoe", "routed_scaling_factor": 1.0}, REUSED),
+        ({"model_type": "deepseek_v3", "routed_scaling_factor": 2.5}, REUSED),
+    ],
+)
+def test_rows_that_the_first_release_routed_wrongly_are_computed_again(state, config, expected):
+    model = write_safetensors(state.parent / "model", TENSORS, config=config) / "model.safetensors"
     save(state, first_release_opens(model))
-    assert outcome(model, state) == PREFILLED
+    assert outcome(model, state) == expected
 
 
 def test_a_new_version_of_the_arithmetic_keeps_conversations_and_not_the_store(
