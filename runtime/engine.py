@@ -1,19 +1,20 @@
 """The engine: one model, one memory budget, any number of requests, from one event loop."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from anyio.to_thread import run_sync
 
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.branch import Branch
 from woodstar.runtime.client import Client, finished
-from woodstar.runtime.events import Progress
+from woodstar.runtime.events import Choice, Progress
 from woodstar.runtime.generation import Generation
 from woodstar.runtime.loading import Components, load
+from woodstar.runtime.memory.plan import GRAMMAR_BYTES, TRIE_BYTES
 from woodstar.runtime.opening import opens
 from woodstar.runtime.options import DEFAULT_MODEL, Options, Settings
 from woodstar.runtime.prefix import Prefix
@@ -25,6 +26,8 @@ from woodstar.traces.hooks import Hooks
 
 if TYPE_CHECKING:
     from woodstar.runtime.audio.decode import Sound
+    from woodstar.runtime.replies.formats import Opening
+    from woodstar.runtime.replies.framing import Framing
 
 
 class Engine:
@@ -96,6 +99,9 @@ class Engine:
         prompt: Prompt,
         sampling: Sampling | None = None,
         *,
+        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        think: bool | None = None,
         embeddings: Mapping[int, Floats] | None = None,
         hash_embeddings: bool = False,
         after: Prefix | None = None,
@@ -105,14 +111,22 @@ class Engine:
     ) -> Generation:
         """Queue a request, or refuse it at once.
 
+        The answer fits the JSON `schema`, and may call `tools`; see `Choice`.
+
         `embeddings` stand in for the prompt's tokens at their positions. They taint the state,
         unless `hash_embeddings` keys it on their content. With `after`, the prompt goes on from a
         fork of that prefix. `constraint` and `stop_when` are called once for each sample. The
         result has the logprobs of the prompt's own tokens from the position `score_from` on.
         """
+        read = None
+        if schema is not None or tools or think is not None:
+            if constraint:
+                raise WoodstarError("give either a constraint, or a schema, tools and think")
+            prompt, constraint, read = self._framed(prompt, sampling, schema, tools, think)
         request = self._loaded.requests.build(
             prompt,
             sampling,
+            read=read,
             embeddings=embeddings,
             hash_embeddings=hash_embeddings,
             after=self._own(after),
@@ -169,6 +183,39 @@ class Engine:
     async def empty_expert_cache(self) -> None:
         """Drop all experts but one of each size, so that a benchmark starts from a known state."""
         await run_sync(self._client.thread.call, self.pager.empty)
+
+    def _framed(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        schema: Mapping[str, Any] | None,
+        tools: Sequence[Mapping[str, Any]],
+        think: bool | None,
+    ) -> tuple[Prompt, Callable[[], Constraint] | None, Callable[[Choice], Choice]]:
+        from woodstar.runtime.replies.framing import tool_from
+        from woodstar.runtime.replies.grammar import Rules
+
+        rules = Rules(tools=[*map(tool_from, tools)], schema=None if schema is None else {**schema})
+        framing, requests, messages = self._framing, self._loaded.requests, list[Any](prompt[:1])
+        opening: Opening = "answering"
+        if messages and isinstance(messages[0], Mapping):
+            requests.check_messages(messages := list(prompt))
+            prompt = ids = framing.encode(messages, rules.tools, think)
+            opening = framing.opening(ids)
+        elif tools or think is not None:
+            raise WoodstarError("tools and think need a prompt of messages")
+        room = requests.fitted(sampling or Sampling(), len(self.encode(prompt))).max_tokens or 0
+        constraint = framing.constraint(opening, rules, room, think)
+        return prompt, constraint, partial(framing.read, opening, rules.tools)
+
+    @cached_property
+    def _framing(self) -> "Framing":
+        """Made when it is first needed, once the expert cache has made room for it."""
+        size = GRAMMAR_BYTES + TRIE_BYTES * self.tokenizer.size
+        self._client.thread.call(partial(self._loaded.memory.set_aside, size))
+        from woodstar.runtime.replies.framing import Framing
+
+        return Framing(self.chat_format)
 
     def _own(self, prefix: Prefix | None) -> Prefix | None:
         if prefix is not None and prefix.client is not self._client:

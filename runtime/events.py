@@ -4,7 +4,7 @@ sample, and last the Result. A failure is raised from the iterator.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
 
@@ -63,6 +63,15 @@ class Choice:
     logprobs: list[float]
     finish_reason: FinishReason
     stop: str | None = None  # the stop string that ended it
+    # With tools or a schema, these two are taken out of `text`.
+    reasoning: str = ""
+    calls: tuple[dict[str, Any], ...] = ()  # each with its `id`, `name` and `arguments`
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next prompt's history has it."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": list(self.calls)}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
     @property
     def mean_logprob(self) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from woodstar.kv.keys import content_key, tainted_key, token_of
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.backends.base import Floats
+from woodstar.runtime.events import Choice
 from woodstar.runtime.models import Architecture
 from woodstar.runtime.prefix import Prefix
 from woodstar.runtime.sampling import Constraint, Sampling
@@ -42,7 +43,7 @@ class Requests:
     defaults: Mapping[str, Any]  # the checkpoint's sampling settings
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Checked ids. For tools or thinking, use `encode_messages`."""
+        """Checked ids. For other template settings, use `encode_messages`."""
         if isinstance(prompt, str):
             self.check_length(prompt)
             prompt = self.chat_format.tokenizer.encode_prompt(prompt)
@@ -52,12 +53,15 @@ class Requests:
         return list(map(self._checked, items))
 
     def encode_messages(self, messages: Sequence[Mapping[str, Any]], **framing: Any) -> list[int]:
-        """`chat_format.encode`, after `check_length`. A template may cut what a model said."""
+        self.check_messages(messages)
+        return self.chat_format.encode(messages, **framing)
+
+    def check_messages(self, messages: Sequence[Any]) -> None:
+        """`check_length` of what was asked. A template may cut what a model said."""
         for message in messages:
             asked = isinstance(message, Mapping) and message.get("role") in ("system", "user")
             if asked and isinstance(text := message.get("content"), str):
                 self.check_length(text)
-        return self.chat_format.encode(messages, **framing)
 
     def check_length(self, text: str) -> None:
         """Refuse text that is far longer than the context, before its ids can pass the budget."""
@@ -83,8 +87,9 @@ class Requests:
         constraint: Callable[[], Constraint] | None = None,
         stop_when: StopWhen | None = None,
         score_from: int | None = None,
+        read: Callable[[Choice], Choice] | None = None,
     ) -> Request:
-        """The arguments are those of `Engine.generate`."""
+        """The arguments are those of `Engine.generate`. `read` has the last word on each choice."""
         tokenizer = self.chat_format.tokenizer
         if after is not None and isinstance(prompt, str):  # no second beginning-of-text token
             self.check_length(prompt)
@@ -99,11 +104,12 @@ class Requests:
             keys[position] = content_key(token, content) if hash_embeddings else tainted_key(token)
         if after is not None:
             keys, vectors = after.keys + keys, {**after.embeddings, **vectors}
-        sampling = self._fitted(sampling or Sampling(), len(keys))
+        sampling = self.fitted(sampling or Sampling(), len(keys))
 
         def answer(index: int) -> Answer:
             sampler = Sampler(sampling, index, keys, constraint() if constraint else None)
-            return Answer(index, sampling, sampler, tokenizer, stop_when() if stop_when else None)
+            stops = stop_when() if stop_when else None
+            return Answer(index, sampling, sampler, tokenizer, stops, read)
 
         request = Request(
             id=next(_request_numbers),
@@ -120,7 +126,7 @@ class Requests:
         digest = partial(_scores, keys, sampling.top_logprobs)
         return replace(request, logits_from=score_from - 1, digest=digest)
 
-    def _fitted(self, sampling: Sampling, length: int) -> Sampling:
+    def fitted(self, sampling: Sampling, length: int) -> Sampling:
         """With the checkpoint's defaults, and no more tokens than fit after the prompt."""
         if not length:
             raise WoodstarError("the prompt is empty")

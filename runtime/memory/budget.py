@@ -18,7 +18,9 @@ from woodstar.runtime.memory.plan import (
     scratch_bytes,
 )
 from woodstar.runtime.models import Architecture
+from woodstar.runtime.options import format_size
 from woodstar.traces import system
+from woodstar.traces.errors import WoodstarError
 
 MEASURE_INTERVAL_S = 0.5
 
@@ -77,6 +79,15 @@ class Memory:
         self._balance(size)
         state.reserve_snapshot(length)
         return True
+
+    def set_aside(self, size: int) -> None:
+        """Have experts leave memory that the rest of the process is about to take for good."""
+        if (
+            lacking := size + self._least_scratch + self._plan.least_expert_cache - self._shared()
+        ) > 0:
+            raise WoodstarError(f"this needs {format_size(lacking)} more than the budget has left")
+        self._fixed, self._least_fixed = self._fixed + size, self._least_fixed + size
+        self._balance()
 
     def _needs(self, rows: int, scoring: bool) -> int:
         # A caller who takes every row's logits holds one block while the next is computed.

@@ -30,6 +30,8 @@ PROCESS_BYTES = 104 * MIB  # Python and the libraries of any of our commands
 NUMBA_BYTES = 144 * MIB  # torch's size depends on its build, so it is imported and measured
 COMPILING_BYTES = 80 * MIB  # beside Numba's, in the child that compiles before anything is loaded
 TOKENIZER_BYTES = 900  # for each token of the vocabulary, at the peak of loading
+# Only where replies are held to a grammar: llguidance, and its vocabulary for each token.
+GRAMMAR_BYTES, TRIE_BYTES = 16 * MIB, 450
 SLACK_BYTES = 16 * MIB  # requests, threads, and code that is first run later
 
 LEAST_CONTEXT = 4096  # that a budget must allow, unless a context is given

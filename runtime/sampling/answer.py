@@ -17,13 +17,14 @@ class Answer:
         sampler: Sampler,
         tokenizer: Tokenizer,
         stop_when: Callable[[str], bool] | None = None,
+        read: Callable[[Choice], Choice] | None = None,
     ) -> None:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = "length" if sampling.max_tokens == 0 else None
         self._index, self._most, self._sampler = index, sampling.max_tokens, sampler
         self._stop_ids = frozenset() if sampling.ignore_eos else tokenizer.stop_ids
         self._stops, self._stop_when = StopStrings(sampling.stop), stop_when
-        self._stream = tokenizer.stream()
+        self._stream, self._read = tokenizer.stream(), read
         self._logprobs: list[float] = []
         self._pieces: list[str] = []
 
@@ -45,7 +46,8 @@ class Answer:
 
     def choice(self, reason: FinishReason) -> Choice:
         text = "".join(self._pieces)
-        return Choice(self._index, text, self.tokens, self._logprobs, reason, self._stops.matched)
+        whole = Choice(self._index, text, self.tokens, self._logprobs, reason, self._stops.matched)
+        return self._read(whole) if self._read else whole
 
 
 class StopStrings:
