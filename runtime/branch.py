@@ -33,10 +33,11 @@ class Branch:
         self._client, self._loaded = client, client.thread.loaded.result()
         self._state = Prefix(client, [], {})
         self._latest: Mailbox | None = None
+        self._saving = False
 
     @property
     def idle(self) -> bool:
-        return self._latest is None or self._latest.settled
+        return not self._saving and (self._latest is None or self._latest.settled)
 
     async def open(self, path: Path | str, *, rebuild: bool) -> Conversation:
         """Lock the file or begin it, while other requests go on."""
@@ -57,8 +58,11 @@ class Branch:
 
     async def save(self, ids: list[int], turns: list[Turn]) -> str | None:
         """Write an edited conversation, keeping the rows that still apply. Returns any problem."""
-        state = State(self._loaded.reuse.pool)
-        return (await run_sync(self._write, ids, turns, state, NO_REQUEST)).problem
+        state, self._saving = State(self._loaded.reuse.pool), True
+        try:
+            return (await run_sync(self._write, ids, turns, state, NO_REQUEST)).problem
+        finally:
+            self._saving = False
 
     async def cancel(self) -> None:
         """Cancel the request that runs, and wait for its save."""

@@ -22,7 +22,11 @@ T = TypeVar("T")
 
 async def finished(work: Future[T]) -> T:
     """Wait for another thread's work, which goes on if the wait is cancelled."""
-    return work.result() if work.done() else await asyncio.shield(asyncio.wrap_future(work))
+    if work.done():
+        return work.result()
+    wrapped = asyncio.wrap_future(work)
+    wrapped.add_done_callback(asyncio.Future.exception)  # or asyncio logs one that nobody awaits
+    return await asyncio.shield(wrapped)
 
 
 class Mailbox:

@@ -8,10 +8,10 @@ import atexit
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from queue import SimpleQueue
-from threading import Thread
+from queue import Empty, SimpleQueue
+from threading import Thread, current_thread
 from time import perf_counter
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -77,9 +77,11 @@ class ComputeThread(Generic[L]):
         return done.result()
 
     def _main(self, load: Callable[[ExitStack, Post], L]) -> None:
+        thread = current_thread()
+
         def stop_at_exit() -> None:
             self.post(Stop())
-            wait([self.stopped])
+            thread.join()
 
         def live() -> None:
             with ExitStack() as stack:
@@ -104,11 +106,13 @@ class ComputeThread(Generic[L]):
                 output = runner.run(plan, partial(self._between_layers, scheduler, plan))
                 scheduler.commit(plan, output)
                 del output  # or a block of logits would outlive its step
+                if not all(isinstance(report, Token) for _, report in scheduler.reports):
+                    self._send_reports(scheduler)
             elif scheduler.reports:
                 self._send_reports(scheduler)
             elif scheduler.groups or not self._stopping:
-                scheduler.rest()
-                self._unread += self._inbox.get()
+                with suppress(Empty):
+                    self._unread += self._inbox.get(timeout=scheduler.rest())
         self._send_reports(scheduler)
 
     def _read_inbox(self, scheduler: Scheduler) -> None:

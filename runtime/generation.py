@@ -47,7 +47,7 @@ class Generation:
     @property
     def ready(self) -> bool:
         """Whether the next event is here already. Tokens come in bursts."""
-        return bool(self.mailbox.reports)
+        return any(not isinstance(report, Logits) for report in self.mailbox.reports)
 
     def __aiter__(self) -> Self:
         return self

@@ -1,8 +1,8 @@
 """Lets one `open` serve both `await` and `async with`."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from functools import wraps
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 
 class Closeable(Protocol):
@@ -13,14 +13,23 @@ C = TypeVar("C", bound=Closeable)
 P = ParamSpec("P")
 
 
-class Opening(Generic[C]):
+class Opening(Coroutine[Any, Any, C]):
     """Await it and call `aclose` later, or enter it and have the block's end do that."""
 
-    def __init__(self, opening: Awaitable[C]) -> None:
+    def __init__(self, opening: Coroutine[Any, Any, C]) -> None:
         self._opening = opening
 
     def __await__(self) -> Generator[Any, None, C]:
         return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
 
     async def __aenter__(self) -> C:
         self._opened = await self

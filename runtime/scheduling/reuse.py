@@ -166,7 +166,12 @@ class Reuse:
                 self._post(take_back)
 
         self.saving.append(state)
-        return self._writer.submit(work)
+        try:
+            return self._writer.submit(work)
+        except RuntimeError:  # Python is exiting and has ended the writer, but a turn is at stake.
+            done: Future[Transfer] = Future()
+            done.set_result(work())
+            return done
 
     def _write_to_store(self, store: Store, request: int, state: State) -> Transfer:
         try:

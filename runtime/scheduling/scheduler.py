@@ -42,6 +42,7 @@ from woodstar.traces.events import Event, KvReuse, RequestEnd, RequestStart
 log = logging.getLogger("woodstar")
 
 SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried state
+RESTORE_WAIT_S = 1.0  # the longest that other prompts wait for one to be restored
 MARKED_TURNS = 2  # how many of a prompt's last turns get a snapshot at their end
 
 _age = attrgetter("age")
@@ -83,6 +84,7 @@ class Scheduler:
         self._restoring: dict[Sequence, State] = {}  # their states are lent to the reader
         self._running: dict[Sequence, State] = {}
         self._prompts_held = False  # whether the last step left prompts out, for a restore
+        self._held_until = 0.0
         self._given_up: tuple[list[int], int] = [], 0  # a prompt, and its chunk for next time
 
     def handle(self, command: Command) -> None:
@@ -107,14 +109,14 @@ class Scheduler:
                     group.target = None if group.target == branch else group.target
 
     def schedule(self) -> StepPlan:
-        """The next step. If it is empty and nothing was reported, only a message can change it."""
+        """The next step. If it is empty and nothing was reported, `rest`."""
         for group in [group for group in self.groups.values() if group.cancelled]:
             self._end(group)
         ready, short_of_room = self._reserve()
         # Prompts that waited for a restore go first, or a stream of arrivals could starve them.
         if not short_of_room and not (ready and self._prompts_held) and self._admit():
             ready, _ = self._reserve()
-        self._prompts_held = bool(self._restoring)
+        self._prompts_held = bool(self._restoring) and perf_counter() < self._held_until
         try:
             return [self._chunk(*share) for share in self._share_rows(ready).items()]
         except Exception as error:  # making room moves experts, and so may fail as a read does
@@ -164,12 +166,18 @@ class Scheduler:
                 done = chunk.start + int(share * len(chunk.keys))
                 self._report(sequence.group, Prefilled(done, len(sequence)))
 
-    def rest(self) -> None:
-        """Give back the memory that the last step needed, since no other follows for now."""
+    def rest(self) -> float | None:
+        """After an empty plan: the seconds until `schedule` has more to do, even with no message.
+
+        If there is nothing to wait for, the memory that the last step needed is given back.
+        """
+        if self._prompts_held:
+            return max(self._held_until - perf_counter(), 0)
         try:
             self._budget.prepare(0, scoring=False)
         except Exception as error:  # no request depends on it, and the next step tries again
             log.warning("could not give memory back to the expert cache: %s", error)
+        return None
 
     def check(self) -> None:
         """Raise unless each page and slot has exactly the holders that it counts."""
@@ -233,6 +241,7 @@ class Scheduler:
         self._budget.reserve(state, count)
         restored = partial(self._restored, sequence, len(state))
         if self._reuse.restore(group.request, state, keys, restored):
+            self._held_until = self._held_until if self._restoring else began + RESTORE_WAIT_S
             self._restoring[sequence] = self._running.pop(sequence)
         else:
             self._announce(sequence, loaded=0)
@@ -320,11 +329,11 @@ class Scheduler:
     def _share_rows(self, ready: list[Sequence]) -> dict[Sequence, int]:
         """A row for each stream, then a chunk of prompts, shortest first.
 
-        Prompts wait for a restore, so that those that arrive together share their expert reads.
+        Prompts wait a moment for a restore, so that its request shares their step and its reads.
         """
         unfed = {sequence: len(sequence) - len(self._running[sequence]) for sequence in ready}
         rows = {each: 1 for each in ready if each.answer.tokens and unfed[each] == 1}
-        prompts = [] if self._restoring else [each for each in ready if each not in rows]
+        prompts = [] if self._prompts_held else [each for each in ready if each not in rows]
         scoring = any(sequence.group.next_logits is not None for sequence in prompts)
         if prompts:
             limit = self._limits.chunk_beside_streams if rows else self._limits.chunk

@@ -1,6 +1,7 @@
 """An engine as notebooks, scripts and editors hold it."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
@@ -67,11 +68,15 @@ def test_engines_that_close_in_any_order_restore_the_switch_interval():
     assert asyncio.run(overlap()) < before == sys.getswitchinterval()
 
 
-def test_opening_that_is_cancelled_leaves_no_thread():
+def test_opening_that_is_cancelled_leaves_no_thread_and_logs_nothing(caplog):
     async def give_up():
         reached = asyncio.Event()
         loop = asyncio.get_running_loop()
-        task = loop.create_task(opening(progress=lambda *_: loop.call_soon_threadsafe(reached.set)))
+        task = loop.create_task(
+            Engine.open(
+                tiny.safetensors(), progress=lambda *_: loop.call_soon_threadsafe(reached.set)
+            )
+        )
         await reached.wait()
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -82,6 +87,8 @@ def test_opening_that_is_cancelled_leaves_no_thread():
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
+    gc.collect()
+    assert not caplog.text
 
 
 def test_the_blocking_form_gives_the_same_answer_whole_or_streamed():
@@ -101,19 +108,26 @@ def test_the_blocking_form_gives_the_same_answer_whole_or_streamed():
         asyncio.run(in_a_notebook())
 
 
-def test_a_script_that_never_closes_its_engine_exits_with_its_trace_and_store_whole(tmp_path):
+def test_a_script_that_never_closes_its_engine_exits_with_nothing_lost(tmp_path):
     script = f"""
-from woodstar.runtime import BlockingEngine, Sampling
+import os, sys
+from woodstar.runtime import BlockingEngine, Chat, Sampling, Token
 held = BlockingEngine({str(tiny.safetensors())!r}, threads=1, trace="t", cache_dir="store")
 held.generate("Hello", Sampling(max_tokens=4, ignore_eos=True))
-running = held.stream("Goodbye", Sampling(ignore_eos=True))
-next(running)
+if not os.fork():
+    sys.exit()
+os.wait()
+chat = held.wait(Chat.open(held.engine, "notes.coli_kv"))
+running = chat.send("Goodbye", Sampling(ignore_eos=True))
+while not isinstance(held.wait(anext(running)), Token):
+    pass
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert (ran.returncode, ran.stderr) == (0, b"")
     trace = Trace(tmp_path / "t")
     assert list(trace.batches()) and trace.complete
     assert list((tmp_path / "store").rglob("*.run"))
+    assert "Goodbye" in (tmp_path / "notes.coli_kv.meta").read_text()
 
 
 def test_every_option_is_a_typed_keyword_and_every_name_is_listed():

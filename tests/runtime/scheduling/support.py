@@ -5,8 +5,9 @@ that the plan names, so a wrong page, position or snapshot changes its logits.
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from itertools import count
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -154,7 +155,8 @@ class Stepped(Parts):
     def finish(self):
         while self.scheduler.groups:
             if not self.step() and not self.spoke:
-                self.inbox.get(timeout=60)()
+                with suppress(Empty):
+                    self.inbox.get(timeout=self.scheduler.rest())()
 
     def ask(self, prompt, length=3, n=1):
         """How much of the prompt was reused, once its answers are seen to be right."""

@@ -1,5 +1,6 @@
 import random
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -142,6 +143,21 @@ def test_streams_go_on_while_the_disk_restores_and_while_it_saves(tmp_path):
     stepped.finish()
     assert stepped.answers(resumed) == [answer_to(ids(200), 3)]
     assert stepped.of(resumed, Admitted)[0].loaded == 199
+
+
+def test_a_prefill_waits_only_a_moment_for_another_requests_restore(tmp_path):
+    stepped, disk = Stepped(folder=tmp_path, chunk=50), threading.Event()
+    long = stepped.add(ids(200))
+    while not stepped.step():
+        pass
+    restore = stepped.store.restore
+    stepped.store.restore = lambda *given: disk.wait() and restore(*given)
+    stepped.add(ids(50, 1))
+    while not stepped.of(long, Ended):
+        if not stepped.step():
+            time.sleep(stepped.scheduler.rest())
+    disk.set()
+    stepped.finish()
 
 
 def test_a_request_that_is_cancelled_while_it_restores_ends_once_the_disk_lets_go(tmp_path):
