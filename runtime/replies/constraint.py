@@ -83,8 +83,8 @@ class Constraints:
             raise WoodstarError(f"{self._tokenizer.name} has no stop token to end such a reply")
         program = None
         if rules.need_grammar:
-            lark = grammar(self._format, opening, rules)
-            program = Program(self._trie, self._vocabulary.markers, lark, rules.widest_choice)
+            lark, widest_choice = grammar(self._format, opening, rules)
+            program = Program(self._trie, self._vocabulary.markers, lark, widest_choice)
 
         def constraint() -> Constraint:
             matcher = Matcher(program) if program else None

@@ -36,13 +36,6 @@ class Rules:
     def need_grammar(self) -> bool:
         return self.force_a_form or any(tool.strict for tool in self.tools)
 
-    @property
-    def widest_choice(self) -> int:
-        """The most tools, members or alternatives from which a reply picks at one place."""
-        schemas = subschemas([self.schema, *(tool.parameters for tool in self.tools)])
-        choices = (each.get(key) for each in schemas for key in ("properties", "anyOf", "oneOf"))
-        return max(len(self.tools), 0, *(len(c) for c in choices if isinstance(c, dict | list)))
-
     def within(self, room: int) -> Self:
         """For a reply of at most `room` tokens: reasoning must leave some to a forced form."""
         budget = self.thinking_budget
@@ -51,8 +44,13 @@ class Rules:
         return replace(self, thinking_budget=int(REASONING_SHARE * room))
 
 
-def grammar(format: ReplyFormat, opening: Opening, rules: Rules) -> str:
-    return _Grammar(format, opening, rules).text()
+def grammar(format: ReplyFormat, opening: Opening, rules: Rules) -> tuple[str, int]:
+    """Its text, and the most lexemes from which a reply picks at one place."""
+    built = _Grammar(format, opening, rules)
+    schemas = subschemas([rules.schema, *(tool.parameters for tool in rules.tools)])
+    choices = (each.get(key) for each in schemas for key in ("properties", "anyOf", "oneOf"))
+    widths = [len(choice) for choice in choices if isinstance(choice, dict | list)]
+    return built.text(), max(built.widest_choice, len(rules.tools), *widths)
 
 
 class _Grammar:
@@ -62,6 +60,10 @@ class _Grammar:
         self._format, self._opening, self._rules = format, opening, rules
         self._lark = Lark()
         self._arguments = {tool.name: self._arguments_of(tool) for tool in rules.tools}
+
+    @property
+    def widest_choice(self) -> int:
+        return self._lark.widest_choice
 
     def text(self) -> str:
         return self._lark.text(self._forced() if self._rules.force_a_form else self._free())

@@ -24,6 +24,7 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
         self._count = self._characters = 0
+        self.widest_choice = 0  # The most lexemes from which a reply picks at one place.
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -138,6 +138,7 @@ def _long_bare_string(lark: Lark, run: Run, closer: str) -> str:
         _Stretch(lark.lexeme(text(BLOCK, BLOCK, guard)), partial(ending, guard))
         for guard in (unfinished if run.least else "", "")
     )
+    lark.widest_choice = max(lark.widest_choice, 3 * BLOCK)  # Each length has its own lexemes.
     return lark.rule(_blocks(run, early, late))
 
 

@@ -106,7 +106,8 @@ class _Value:
         end, closed = yield from self._find_end()
         text = source.text(self._start, end)
         if self._tagging.on_own_lines or not closed:
-            text = self._without_padding(text, 1 if closed else self._tagging.newlines)
+            # Closers that were dropped may have left their line breaks behind.
+            text = self._without_padding(text, 1 if closed else 2 * self._tagging.newlines)
         self._call.repaired |= not closed
         if self._told == self._start:
             value = typed(text, self._types)

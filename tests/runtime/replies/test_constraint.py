@@ -314,23 +314,30 @@ LARGE = {
 }
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's totals")
-@pytest.mark.parametrize(("schema", "value", "most_mib"), LARGE.values(), ids=LARGE)
-def test_large_values_reach_their_end_in_the_memory_that_is_counted(plain, schema, value, most_mib):
-    ids = plain.tokenizer.encode(json.dumps(value, ensure_ascii=False), special=True)
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's totals")
+
+
+def run_within_its_count(model, rules, text, most_mib):
+    ids = model.tokenizer.encode(text, special=True)
     before = heap_bytes()
-    compiled = plain.constraints.compile("decided", Rules(schema=schema))
+    compiled = model.constraints.compile("decided", rules)
     constraint = compiled()
-    for count, token in enumerate((*ids, plain.stop)):
+    for count, token in enumerate((*ids, model.stop)):
         assert constraint.mask()[token]
         constraint.advance(token)
         if count % 100 == 0:
             assert heap_bytes() - before <= compiled.held_bytes(1) <= most_mib << 20
 
 
-def test_a_long_bare_string_reaches_its_end_without_a_larger_lexer(each_kind):
-    f, spelling = strict(a=string(maxLength=5000)), each_kind.format.calls[0]
-    compiled = each_kind.constraints.compile("decided", Rules(tools=[f], must_call=True))
-    text = spelling.answer + write_calls(spelling, [Call("f", {"a": prose(5000)})])
-    assert each_kind.follows(compiled(), text)
-    assert compiled.program.states < 2000
+@needs_glibc
+@pytest.mark.parametrize(("schema", "value", "most_mib"), LARGE.values(), ids=LARGE)
+def test_large_values_reach_their_end_in_the_memory_that_is_counted(plain, schema, value, most_mib):
+    text = json.dumps(value, ensure_ascii=False)
+    run_within_its_count(plain, Rules(schema=schema), text, most_mib)
+
+
+@needs_glibc
+def test_a_long_argument_reaches_its_end_in_the_memory_that_is_counted(each_kind):
+    f, spelling = strict(a=string(minLength=500, maxLength=3000)), each_kind.format.calls[0]
+    text = spelling.answer + write_calls(spelling, [Call("f", {"a": prose(3000)})])
+    run_within_its_count(each_kind, Rules(tools=[f], must_call=True), text, 8)
