@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from woodstar.runtime.replies.formats import Calls, ReplyFormat, type_fields
 from woodstar.runtime.replies.parser import ReplyParser
 from woodstar.runtime.replies.parts import JSON_TYPES, Call, Tool, as_json
-from woodstar.runtime.replies.parts import NAME as NAME
 
 
 def write_calls(spelling: Calls, calls: Sequence[Call]) -> str:
