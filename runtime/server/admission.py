@@ -1,13 +1,18 @@
 """Counts the requests that are in the server, and the memory that they hold.
 
-Invariant: a request is refused before it would pass either limit.
+A request holds some memory from its arrival, and is refused if that does not fit. What it needs to
+run, it waits for, in order of arrival. The oldest never waits, so all are answered in the end.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import anyio
+
 from woodstar.runtime.options import format_size
 from woodstar.runtime.server.refusals import Refusal
+
+RUNNING_SHARE = 0.75  # The rest is for requests to wait in, and for answers to grow into.
 
 
 def stopping() -> Refusal:
@@ -18,27 +23,69 @@ class Ticket:
     def __init__(self, admission: "Admission") -> None:
         self._admission = admission
         self.held = 0
+        self.needs = 0  # to run, beside `held`
+        self.running = False
         self.on_close: Callable[[], None] | None = None  # called if the server closes meanwhile
+        self._abandoned = False
 
-    def hold(self, size: int, *, refusable: bool = True) -> None:
-        """Hold `size` bytes in place of what was held."""
+    def hold(self, size: int, needs: int = 0) -> None:
+        """Hold `size` bytes in place of what was held, or refuse the request."""
         admission = self._admission
-        others = admission.held - self.held
-        if refusable and size > admission.capacity:
-            message = f"this request needs more than the {format_size(admission.capacity)} for all"
-            advice = "send fewer prompts, lower n or logprobs, or raise --max-body"
-            raise Refusal(f"{message}: {advice}", 413, code="request_too_large")
-        if refusable and size > self.held and others + size > admission.capacity:
+        admission.check_size(size + needs)
+        others = [ticket for ticket in admission.tickets if ticket is not self]
+        # Whichever is the oldest must be able to run once those before it have left.
+        waiting = [ticket for ticket in others if not ticket.running]
+        later = sum(t.held for t in waiting) + max([needs, *(t.needs for t in waiting)])
+        if size + max(admission.held - self.held, later) > admission.capacity:
             raise Refusal("the requests in progress fill their memory: try again soon", 429)
-        admission.held, self.held = others + size, size
+        self._add(size - self.held)
+        self.needs = needs
+
+    async def take_turn(self) -> None:
+        admission = self._admission
+        admission.line.append(self)
+
+        def fits() -> bool:
+            is_next = self is next(ticket for ticket in admission.line if not ticket.running)
+            return is_next and admission.held + self.needs <= RUNNING_SHARE * admission.capacity
+
+        await self._until(fits)
+        if not self._abandoned:
+            self.running = True
+            self._add(self.needs)
+            admission.announce()
+
+    async def grow(self, size: int) -> None:
+        """Hold `size` bytes more, which are in use already. Pause while the memory is full."""
+        self._add(size)
+        await self._until(lambda: self._admission.held <= self._admission.capacity)
+
+    def abandon(self) -> None:
+        """Wait no longer, since the request is ending."""
+        self._abandoned = True
+        self._admission.announce()
+
+    async def _until(self, fits: Callable[[], bool]) -> None:
+        while not (self._abandoned or self is self._admission.line[0] or fits()):
+            await self._admission.changed.wait()
+
+    def _add(self, size: int) -> None:
+        self.held += size
+        self._admission.held += size
 
 
 class Admission:
     def __init__(self, most_requests: int, capacity: int) -> None:
         self.most_requests, self.capacity = most_requests, capacity
         self.tickets: set[Ticket] = set()
+        self.line: list[Ticket] = []  # those that run or wait to, oldest first
         self.held = 0
         self.closed = False
+        self.changed = anyio.Event()
+
+    @property
+    def waiting(self) -> int:
+        return sum(not ticket.running for ticket in self.line)
 
     @contextmanager
     def enter(self) -> Iterator[Ticket]:
@@ -49,9 +96,21 @@ class Admission:
         try:
             yield ticket
         finally:
-            ticket.hold(0)
-            ticket.on_close = None  # which would keep the request in memory until a collection
+            ticket.on_close = None  # It would keep the request in memory until a collection.
+            self.held -= ticket.held
             self.tickets.remove(ticket)
+            self.line = [each for each in self.line if each is not ticket]
+            self.announce()
+
+    def announce(self) -> None:
+        self.changed.set()
+        self.changed = anyio.Event()
+
+    def check_size(self, size: int) -> None:
+        if size > self.capacity:
+            message = f"this request needs more than the {format_size(self.capacity)} for all"
+            advice = "send fewer prompts, lower n or logprobs, or raise --max-body"
+            raise Refusal(f"{message}: {advice}", 413, code="request_too_large")
 
     def check_open(self) -> None:
         if self.closed:

@@ -2,7 +2,7 @@
 
 Invariant: a request leaves the engine when its client leaves or the server stops, whether it is
 queued, in prefill or decoding; and until then its client hears something every few seconds. One
-that is accepted is never refused later for its memory, and is told why if it fails.
+that fails after its status has gone out is told why.
 """
 
 from collections.abc import Iterator
@@ -62,9 +62,9 @@ class Exchange(Response):
         if await request.is_disconnected():
             raise _client_left()
         service.admission.check_open()
-        size, prompts_at_once = footprint(job, len(body), service.admission.capacity)
-        ticket.hold(size)
-        return job, prompts_at_once
+        needs = footprint(job, len(body), service.admission.capacity)
+        ticket.hold(needs.held, needs.running)
+        return job, needs.prompts_at_once
 
     def _prepare(self, body: bytes) -> Job:
         self._service.admission.check_open()

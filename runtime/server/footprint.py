@@ -1,5 +1,7 @@
 """The memory that a request holds, as far as it can be known before it runs."""
 
+from typing import NamedTuple
+
 from woodstar.runtime.server.logprobs import IN_MEMORY_BYTES
 from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.scoring import row_type
@@ -13,16 +15,21 @@ SAMPLE_BYTES, CHOICE_BYTES = 12 << 10, 4 << 10  # in the engine, and in the writ
 SCORE_BYTES, ALTERNATIVE_BYTES = 220, 150  # as the engine returns them, before they are packed
 
 
-def footprint(job: Job, body_bytes: int, capacity: int) -> tuple[int, int]:
-    """Its bytes, and how many of its prompts run together within a quarter of `capacity`."""
+class Footprint(NamedTuple):
+    held: int  # from its arrival
+    running: int  # more, once it runs
+    prompts_at_once: int
+
+
+def footprint(job: Job, body_bytes: int, capacity: int) -> Footprint:
+    """A request's prompts run together as far as a quarter of `capacity` allows."""
     ask, samples, top = job.ask, job.ask.sampling.n, job.ask.sampling.top_logprobs
     tokens = sum(map(len, job.prompts))
     held = 2 * body_bytes + PROMPT_TOKEN_BYTES * tokens + CHOICE_BYTES * samples * len(job.prompts)
     running = SAMPLE_BYTES * samples + (job.constraint.held_bytes(samples) if job.constraint else 0)
-    if ask.logprobs:
-        held += IN_MEMORY_BYTES + 4 * CHUNK_CHARACTERS
+    written = IN_MEMORY_BYTES + 4 * CHUNK_CHARACTERS if ask.logprobs else 0
     if ask.scores_prompts:
-        held += row_type(top).itemsize * tokens
+        written += row_type(top).itemsize * tokens
         running += (SCORE_BYTES + ALTERNATIVE_BYTES * top) * max(map(len, job.prompts))
     at_once = max(min(len(job.prompts), MOST_PROMPTS_AT_ONCE, capacity // 4 // running), 1)
-    return held + at_once * running, at_once
+    return Footprint(held, written + at_once * running, at_once)

@@ -31,10 +31,12 @@ class Generations:
         self._service, self._path, self._job = service, path, job
         self._ticket, self._writer, self._wire = ticket, writer, wire
         self._running: dict[Generation, Record] = {}
+        self._grammar_bytes = self._measure_grammar()
         self.total: Result | None = None  # of the generations that have ended
         self.refusal: Refusal | None = None  # the first reason to end early
 
     async def run(self, prompts_at_once: int) -> None:
+        await self._ticket.take_turn()
         numbers = iter(range(len(self._job.prompts)))
         async with anyio.create_task_group() as group:
             for _ in range(prompts_at_once):
@@ -42,6 +44,7 @@ class Generations:
 
     def end(self, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal
+        self._ticket.abandon()
         for generation in self._running:
             generation.cancel()
 
@@ -120,11 +123,17 @@ class Generations:
 
     async def _forward(self, number: int, event: Event, more_is_ready: bool) -> None:
         if isinstance(event, Token):
-            self._ticket.hold(self._ticket.held + ANSWER_TOKEN_BYTES, refusable=False)
+            before, self._grammar_bytes = self._grammar_bytes, self._measure_grammar()
+            self._service.admission.check_size(self._grammar_bytes)
+            await self._ticket.grow(ANSWER_TOKEN_BYTES + self._grammar_bytes - before)
         self._wire.queue(self._writer.take(event, number))
         # A burst of tokens is one write, since each write wakes a client beside the engine.
         if self._job.ask.stream and (isinstance(event, Finished) or not more_is_ready):
             await self._wire.flush()
+
+    def _measure_grammar(self) -> int:
+        constraint = self._job.constraint
+        return constraint.held_bytes(self._job.ask.sampling.n) if constraint else 0
 
     def _count(self, result: Result, again: bool) -> None:
         """Tokens and reads add up. The times are those of the last generation to end."""

@@ -139,7 +139,8 @@ class Monitor(Collector):
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"woodstar_{name}", meaning, getattr(overall, name))
         yield GaugeMetricFamily("woodstar_requests_running", "Requests with state", engine.running)
-        yield GaugeMetricFamily("woodstar_requests_queued", "Requests not started", engine.queued)
+        queued = engine.queued + self._admission.waiting
+        yield GaugeMetricFamily("woodstar_requests_queued", "Requests not started", queued)
         memory = GaugeMetricFamily("woodstar_memory_bytes", "Memory, by use", labels=["kind"])
         for kind, size in self._memory().items():
             memory.add_metric([kind], size)

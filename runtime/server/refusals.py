@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from starlette.responses import Response
 from starlette.types import Scope
 
-from woodstar.runtime.replies.constraint import Unenforceable
+from woodstar.runtime.replies.lark import Unenforceable
 from woodstar.runtime.server.log import Outcome
 from woodstar.traces.errors import WoodstarError
 

@@ -1,6 +1,8 @@
 import copy
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,6 +21,8 @@ from tests.runtime.server.support import (
 )
 from tests.support import tiny
 from tests.support.server import running, until
+from woodstar.runtime.replies.lark import Unenforceable
+from woodstar.runtime.replies.matcher import Matcher
 from woodstar.runtime.server.guard import Guard
 from woodstar.runtime.server.settings import Settings
 from woodstar.traces.errors import WoodstarError
@@ -172,10 +176,10 @@ def test_a_body_of_too_many_or_too_deep_values_is_refused(server):
 
 
 def test_a_schema_that_fails_part_way_is_the_clients_error(server):
-    schema = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(1000)}}
-    format = {"response_format": {"schema": schema}, "reasoning_effort": "none", "stream": True}
-    (event,) = events(server.http.post(CHAT, json=LEAST[CHAT] | format | {"max_tokens": 9}))[-1:]
-    assert event["error"]["type"] == "invalid_request_error"
+    body = LEAST[CHAT] | {"json_schema": CITY, "stream": True}
+    with patch.object(Matcher, "advance", side_effect=Unenforceable("it is too complex")):
+        error = events(server.http.post(CHAT, json=body))[-1]["error"]
+    assert (error["type"], error["message"]) == ("invalid_request_error", "it is too complex")
 
 
 def test_a_full_queue_is_refused_while_the_engine_is_busy():
@@ -190,12 +194,37 @@ def test_a_full_queue_is_refused_while_the_engine_is_busy():
 
 
 def test_requests_are_refused_when_they_fill_their_memory(server, monkeypatch):
-    monkeypatch.setattr(server.service.admission, "capacity", 140_000)
+    monkeypatch.setattr(server.service.admission, "capacity", 135_000)
     long = {"messages": [{"role": "user", "content": "y" * 2000}], "max_tokens": 1}
     with Gate(server) as gate, server.send(CHAT, long):
         gate.reached.wait()
         assert server.http.post(CHAT, json=LEAST[CHAT]).status_code == 429
     until(lambda: server.service.admission.held == 0)
+
+
+def test_requests_wait_for_the_memory_to_run_and_may_leave_meanwhile(server, monkeypatch):
+    admission = server.service.admission
+    monkeypatch.setattr(admission, "capacity", 2 << 20)
+    schema = {"type": "string", "minLength": 900, "maxLength": 3000}
+    body = {"messages": HELLO, "json_schema": schema, "think": False, "max_tokens": 40}
+    with ThreadPoolExecutor(6) as pool, Gate(server) as gate:
+        answers = pool.map(lambda _: server.http.post(CHAT, json=body), range(6))
+        until(lambda: len(admission.line) == 6)
+        with server.send(CHAT, body):
+            until(lambda: len(admission.line) == 7)
+        until(lambda: len(admission.line) == 6)
+        assert admission.waiting >= 4 and admission.held <= admission.capacity
+        gate.open()
+        assert [answer.json()["usage"]["completion_tokens"] for answer in answers] == [40] * 6
+    until(lambda: admission.held == 0)
+
+
+def test_answers_that_outgrow_the_memory_take_turns_and_all_end(server, monkeypatch):
+    monkeypatch.setattr(server.service.admission, "capacity", 100_000)
+    body = {"messages": HELLO, "max_tokens": 300, "ignore_eos": True}
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda _: server.http.post(CHAT, json=body), range(4)))
+    assert [answer.json()["usage"]["completion_tokens"] for answer in answers] == [300] * 4
 
 
 def test_what_can_never_fit_is_refused_before_it_runs(server):
