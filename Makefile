@@ -3,8 +3,9 @@ BIN := .venv/bin
 FOLDERS := kv pager runtime tools traces
 DEVICE ?= cuda
 BENCH ?= --vram 3GiB --ram 4GiB
+CLIENTS ?= build/clients
 
-.PHONY: demo test test-real test-gpu lint chromium
+.PHONY: demo test test-real test-clients test-gpu lint chromium
 
 demo: .venv/.installed
 	$(BIN)/woodstar run --ram 1GiB --temperature 0 --max-tokens 200 \
@@ -15,6 +16,12 @@ test: .venv/.installed-dev chromium
 
 test-real: .venv/.installed-dev
 	$(BIN)/pytest -m real --timeout 3600
+
+# The clients and the server run in a network namespace that has only loopback. Linux only.
+test-clients: .venv/.installed-dev $(CLIENTS)/.installed
+	$(BIN)/woodstar run --max-tokens 1 -p Hello > /dev/null
+	WOODSTAR_CLIENTS=$(abspath $(CLIENTS)) HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c \
+		'ip link set lo up && $(BIN)/pytest -m real --timeout 3600 -rP --show-capture stdout tests/clients'
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest --device $(DEVICE) tests/runtime/backends/test_torch.py \
@@ -45,6 +52,18 @@ chromium:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 			apt-get install -qq --no-install-recommends chromium > /dev/null; \
 	else echo "Install Chromium to run the live page's test, which is skipped without it."; fi
+
+# Their pins conflict, so they have three environments. The harness borrows our torch.
+$(CLIENTS)/.installed: | .venv/.installed-dev
+	mkdir -p $(CLIENTS)
+	npm install --silent --prefix $(CLIENTS) @openai/codex opencode-ai
+	for name in libraries aider harness; do $(PYTHON) -m venv $(CLIENTS)/$$name; done
+	$(CLIENTS)/libraries/bin/pip install --quiet llm langchain-openai litellm "pydantic-ai-slim[openai]"
+	$(CLIENTS)/aider/bin/pip install --quiet aider-chat
+	echo $(abspath .venv)/lib/python*/site-packages \
+		> "$$(echo $(CLIENTS)/harness/lib/python*/site-packages)/borrowed.pth"
+	$(CLIENTS)/harness/bin/pip install --quiet "lm-eval[api]"
+	touch $@
 
 # mypy and import-linter cannot follow the package-dir mapping, so they read these links.
 .links:
