@@ -12,7 +12,8 @@ import anyio
 from woodstar.runtime.options import format_size
 from woodstar.runtime.server.refusals import Refusal
 
-RUNNING_SHARE = 0.75  # The rest is for requests to wait in, and for answers to grow into.
+# The shares of the memory up to which requests start, and answers grow. The rest is to wait in.
+RUNNING_SHARE, GROWING_SHARE = 0.7, 0.85
 
 
 def stopping() -> Refusal:
@@ -58,7 +59,8 @@ class Ticket:
     async def grow(self, size: int) -> None:
         """Hold `size` bytes more, which are in use already. Pause while the memory is full."""
         self._add(size)
-        await self._until(lambda: self._admission.held <= self._admission.capacity)
+        admission = self._admission
+        await self._until(lambda: admission.held <= GROWING_SHARE * admission.capacity)
 
     def abandon(self) -> None:
         """Wait no longer, since the request is ending."""
