@@ -1,1 +1,1 @@
-"""An HTTP server for clients of OpenAI's and Anthropic's protocols. `serving.serve` runs it."""
+"""An HTTP server for clients of OpenAI's and Anthropic's protocols. `run.serve` runs it."""

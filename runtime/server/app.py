@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from woodstar.runtime.server.exchange import Exchange
 from woodstar.runtime.server.guard import Guard
+from woodstar.runtime.server.handler import Handler
 from woodstar.runtime.server.log import RequestLog
 from woodstar.runtime.server.protocols import tokens
 from woodstar.runtime.server.protocols.chat import ChatParameters, ChatWriter
@@ -60,19 +60,19 @@ def build_app(service: Service) -> ASGIApp:
 def _add_protocols(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, ChatParameters, ChatWriter)
+        return Handler(service, ChatParameters, ChatWriter)
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, CompletionParameters, CompletionWriter)
+        return Handler(service, CompletionParameters, CompletionWriter)
 
     @app.post("/v1/responses")
     async def responses() -> Response:
-        return Exchange(service, ResponseParameters, ResponseWriter)
+        return Handler(service, ResponseParameters, ResponseWriter)
 
     @app.post("/v1/messages")
     async def messages() -> Response:
-        return Exchange(service, MessageParameters, MessageWriter)
+        return Handler(service, MessageParameters, MessageWriter)
 
 
 def _add_tokenizer(app: FastAPI, service: Service) -> None:
@@ -86,7 +86,7 @@ def _add_tokenizer(app: FastAPI, service: Service) -> None:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         def count(body: bytes) -> Json:
-            ids, _ = service.prompter.encode(MessageParameters.parse(body).ask())
+            ids, _ = service.prompter.encode(MessageParameters.parse(body).to_request())
             return {"input_tokens": len(ids)}
 
         return await answer(request, count)

@@ -23,12 +23,12 @@ class Footprint(NamedTuple):
 
 def footprint(job: Job, body_bytes: int, capacity: int) -> Footprint:
     """A request's prompts run together as far as a quarter of `capacity` allows."""
-    ask, samples, top = job.ask, job.ask.sampling.n, job.ask.sampling.top_logprobs
+    request, samples, top = job.request, job.request.sampling.n, job.request.sampling.top_logprobs
     tokens = sum(map(len, job.prompts))
     held = 2 * body_bytes + PROMPT_TOKEN_BYTES * tokens + CHOICE_BYTES * samples * len(job.prompts)
     running = SAMPLE_BYTES * samples + (job.constraint.held_bytes(samples) if job.constraint else 0)
-    written = IN_MEMORY_BYTES + 4 * CHUNK_CHARACTERS if ask.logprobs else 0
-    if ask.scores_prompts:
+    written = IN_MEMORY_BYTES + 4 * CHUNK_CHARACTERS if request.logprobs else 0
+    if request.scores_prompts:
         written += row_type(top).itemsize * tokens
         running += (SCORE_BYTES + ALTERNATIVE_BYTES * top) * max(map(len, job.prompts))
     at_once = max(min(len(job.prompts), MOST_PROMPTS_AT_ONCE, capacity // 4 // running), 1)

@@ -59,28 +59,28 @@ class Generations:
             self.end(self._service.explain(error, accepted=True))
 
     async def _answer(self, number: int) -> None:
-        job, ask = self._job, self._job.ask
+        job, request = self._job, self._job.request
         ids, forward = job.prompts[number], partial(self._forward, number)
-        if ask.scores_prompts:
+        if request.scores_prompts:
             # Scores come last from the engine and go first to the client. One token can wait for
             # them. A longer answer cannot, and is a second generation that reuses the first.
-            held: list[Event] | None = [] if ask.sampling.max_tokens in (0, 1) else None
+            held: list[Event] | None = [] if request.sampling.max_tokens in (0, 1) else None
             compute = partial(self._score, ids, held)
-            scores = await self._service.scorer.score(ids, ask.sampling.top_logprobs, compute)
+            scores = await self._service.scorer.score(ids, request.sampling.top_logprobs, compute)
             self._wire.queue(self._writer.take_prompt(number, scores))
             if held is not None:
                 for event in held:
                     await forward(event, event is not held[-1])
                 return
-        elif ask.echo:
+        elif request.echo:
             self._wire.queue(self._writer.take_prompt(number, None))
         await self._generate(
             ids,
-            ask.sampling,
+            request.sampling,
             forward,
-            again=ask.scores_prompts,
+            again=request.scores_prompts,
             constraint=job.constraint,
-            stop_when=(lambda: job.reply().ends_at) if ask.stop else None,
+            stop_when=(lambda: job.reply().ends_at) if request.stop else None,
         )
 
     async def _score(
@@ -93,7 +93,7 @@ class Generations:
             if events is not None:
                 events.append(event)
 
-        sampling = self._job.ask.sampling
+        sampling = self._job.request.sampling
         sampling = replace(sampling, max_tokens=0, n=1) if events is None else sampling
         result = await self._generate(ids, sampling, hold, again=again, score_from=start)
         return result.prompt_scores
@@ -128,12 +128,12 @@ class Generations:
             await self._ticket.grow(ANSWER_TOKEN_BYTES + self._grammar_bytes - before)
         self._wire.queue(self._writer.take(event, number))
         # A burst of tokens is one write, since each write wakes a client beside the engine.
-        if self._job.ask.stream and (isinstance(event, Finished) or not more_is_ready):
+        if self._job.request.stream and (isinstance(event, Finished) or not more_is_ready):
             await self._wire.flush()
 
     def _measure_grammar(self) -> int:
         constraint = self._job.constraint
-        return constraint.held_bytes(self._job.ask.sampling.n) if constraint else 0
+        return constraint.held_bytes(self._job.request.sampling.n) if constraint else 0
 
     def _count(self, result: Result, again: bool) -> None:
         """Tokens and reads add up. The times are those of the last generation to end."""

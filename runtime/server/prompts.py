@@ -9,9 +9,9 @@ from woodstar.runtime.replies import ReplyParser, detect
 from woodstar.runtime.replies.constraint import Compiled, Constraints
 from woodstar.runtime.replies.formats import FORMATS, Opening
 from woodstar.runtime.replies.history import History
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.refusals import Refusal
 from woodstar.runtime.server.reply import Reply
+from woodstar.runtime.server.request import ParsedRequest
 from woodstar.runtime.server.settings import Settings
 from woodstar.runtime.text import Message
 from woodstar.runtime.text.messages import normalise
@@ -23,7 +23,7 @@ _MARKER_TOKENS = 16  # enough of a prompt's end to hold a marker and its padding
 
 @dataclass(frozen=True)
 class Job:
-    ask: Ask  # without its messages, which are no longer needed
+    request: ParsedRequest  # without its messages, which are no longer needed
     prompts: list[list[int]]
     constraint: Compiled | None
     reply: Callable[[], Reply]  # makes the reader of one sample
@@ -36,21 +36,21 @@ class Prompter:
         self._history = History(engine.chat_format, self.format)
         self._constraints = Constraints(engine.tokenizer, self.format)
 
-    def prepare(self, ask: Ask) -> Job:
+    def prepare(self, request: ParsedRequest) -> Job:
         """Whatever the engine would refuse is refused here, before a status is sent."""
-        engine, rules, stop = self._engine, ask.rules, ask.stop
-        if ask.prompts:
-            prompts, format = list(map(engine.encode, ask.prompts)), FORMATS["plain"]
+        engine, rules, stop = self._engine, request.rules, request.stop
+        if request.prompts:
+            prompts, format = list(map(engine.encode, request.prompts)), FORMATS["plain"]
             opening: Opening = "answering"
         else:
-            ids, opening = self.encode(ask)
+            ids, opening = self.encode(request)
             prompts, format = [ids], self.format
-        room = min(self._room_after(ids, ask.sampling.max_tokens) for ids in prompts)
-        engine.check(prompts[0], ask.sampling)
+        room = min(self._room_after(ids, request.sampling.max_tokens) for ids in prompts)
+        engine.check(prompts[0], request.sampling)
         # Some templates cannot switch thinking off. A grammar can.
-        allowed = "decided" if opening == "free" and self._thinks(ask) is False else opening
+        allowed = "decided" if opening == "free" and self._thinks(request) is False else opening
         return Job(
-            replace(ask, messages=()),
+            replace(request, messages=()),
             prompts,
             self._constraints.compile(allowed, rules.within(room)),
             lambda: Reply(ReplyParser(format, opening, rules.tools), stop, rules.parallel),
@@ -66,27 +66,27 @@ class Prompter:
             raise Refusal(f"{message}, in a context of {context}", code="context_length_exceeded")
         return min(context - len(ids), max_tokens or context)
 
-    def encode(self, ask: Ask) -> tuple[list[int], Opening]:
+    def encode(self, request: ParsedRequest) -> tuple[list[int], Opening]:
         """The prompt for a request's messages."""
         settings, tokenizer = self._settings, self._engine.tokenizer
-        messages = list(map(_without_billing_line, ask.messages))
+        messages = list(map(_without_billing_line, request.messages))
         if settings.system and messages and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": settings.system})
-        variables = {**(settings.template_kwargs or {}), **ask.template_kwargs}
-        think = self._thinks(ask)
-        ids = self._history.encode(messages, ask.tools, think, variables, effort=ask.effort)
+        variables = {**(settings.template_kwargs or {}), **request.template_kwargs}
+        think = self._thinks(request)
+        ids = self._history.encode(messages, request.tools, think, variables, effort=request.effort)
         opening = self.format.opening(tokenizer.decode(ids[-_MARKER_TOKENS:]))
-        if not ask.answer_start:
+        if not request.answer_start:
             return ids, opening
         reasoning, answers = self.format.reasoning, self.format.answers
         markers = reasoning.end if reasoning and opening == "reasoning" else ""
         markers += answers[0].begin if answers and opening != "answering" else ""
-        start = tokenizer.encode_shielded(markers + tokenizer.shield(ask.answer_start))
+        start = tokenizer.encode_shielded(markers + tokenizer.shield(request.answer_start))
         return ids + start, "answering"
 
-    def _thinks(self, ask: Ask) -> bool | None:
-        choices = (ask.think, self._settings.think, ask.think_by_default)
-        return False if ask.answer_start else next((c for c in choices if c is not None), None)
+    def _thinks(self, request: ParsedRequest) -> bool | None:
+        choices = (request.think, self._settings.think, request.think_by_default)
+        return False if request.answer_start else next((c for c in choices if c is not None), None)
 
 
 def _without_billing_line(message: Message) -> Message:

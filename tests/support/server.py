@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.command import PROGRAM
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.options import Options
-from woodstar.runtime.server import serving
+from woodstar.runtime.server.run import listen, serve, url_of
 from woodstar.runtime.server.settings import Settings
 
 
@@ -72,17 +72,17 @@ def running(model, options=None, **settings):
     async def opened():
         async with (
             Engine.open(model, options) as engine,
-            serving.serve(engine, settings, listener) as service,
+            serve(engine, settings, listener) as service,
         ):
             engine.checkpoint.generation["do_sample"] = False
             yield service
 
     with (
-        serving.listen(settings) as listener,
+        listen(settings) as listener,
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(opened()) as service,
     ):
-        client = Client(serving.url_of(listener), settings.api_key or "none")
+        client = Client(url_of(listener), settings.api_key or "none")
         client.service = service
         yield client
 

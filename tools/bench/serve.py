@@ -21,7 +21,7 @@ from anyio.to_thread import run_sync
 from woodstar.runtime.events import Token
 from woodstar.runtime.options import Options
 from woodstar.runtime.sampling import Sampling
-from woodstar.runtime.server import serving
+from woodstar.runtime.server.run import listen, serve, with_room_to_serve
 from woodstar.runtime.server.settings import Settings
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
@@ -84,7 +84,7 @@ def decode_rates(
 ) -> dict[str, list[float]]:
     """Tokens a second, from the first token's arrival to the answer's end."""
     messages = [{"role": "user", "content": question}]
-    options = serving.with_room_to_serve(subject.model, subject.options, Settings())
+    options = with_room_to_serve(subject.model, subject.options, Settings())
 
     async def over_http() -> list[float]:
         async with our_server(subject) as port:
@@ -181,11 +181,11 @@ async def our_server(subject: Subject) -> AsyncIterator[int]:
 async def _serve(emit: Callable[[int], None], model: str, options: Options) -> None:
     """As `woodstar serve` runs by default: with the automatic store, here in an empty folder."""
     settings = Settings(port=0)
-    with serving.listen(settings) as listener, _with_store(options) as options:
-        options = serving.with_room_to_serve(model, options, settings)
+    with listen(settings) as listener, _with_store(options) as options:
+        options = with_room_to_serve(model, options, settings)
         async with (
             open_engine(model, options, announce=False) as engine,
-            serving.serve(engine, settings, listener),
+            serve(engine, settings, listener),
         ):
             emit(listener.getsockname()[1])
             await anyio.sleep_forever()

@@ -76,11 +76,11 @@ def serve(
     options = replace(options, persist=options.persist is None, reuse=not no_reuse, needs="chat")
     unwind_on_sigterm()
     with suppress(KeyboardInterrupt):  # a signal is how a server ends
-        from woodstar.runtime.server import serving
+        from woodstar.runtime.server.run import listen, with_room_to_serve
 
-        with serving.listen(settings) as listener:
+        with listen(settings) as listener:
             # This may wait for the Hub. Inside the event loop it would keep signals waiting too.
-            options = serving.with_room_to_serve(model, options, settings)
+            options = with_room_to_serve(model, options, settings)
             logging.getLogger("woodstar.server").setLevel(
                 logging.WARNING if quiet else logging.INFO
             )
@@ -90,11 +90,11 @@ def serve(
 async def _serve(model: str, options: Options, settings: Settings, listener: socket) -> None:
     import anyio
 
-    from woodstar.runtime.server import serving
+    from woodstar.runtime.server import run
 
-    async with open_engine(model, options) as engine, serving.serve(engine, settings, listener):
+    async with open_engine(model, options) as engine, run.serve(engine, settings, listener):
         notify(
-            f"Serving {engine.name} at {serving.url_of(listener)} with a context of "
+            f"Serving {engine.name} at {run.url_of(listener)} with a context of "
             f"{engine.plan.context} in {format_size(engine.plan.budget)}"
         )
         await anyio.sleep_forever()

@@ -1,1 +1,1 @@
-"""One module a protocol: its parameters, which become an `Ask`, and the writer of its answers."""
+"""One module for each protocol, which reads a `ParsedRequest` and writes its answer."""

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from woodstar.runtime.replies import INPUT, Call, CallDelta, CallStart, Piece, Text, Thought
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.protocols.choices import ChoiceWriter, SampleCount
 from woodstar.runtime.server.protocols.conversation import Conversation, read_schema
 from woodstar.runtime.server.protocols.tools import Toolbox
 from woodstar.runtime.server.refusals import Json, unsupported
 from woodstar.runtime.server.reply import Placed
+from woodstar.runtime.server.request import ParsedRequest
 from woodstar.runtime.server.wire import Frame
 from woodstar.runtime.text import Tokenizer
 
@@ -35,13 +35,13 @@ class ChatParameters(Conversation):
     response_format: Json | None = None
     stream_options: Json = {}
 
-    def ask(self) -> Ask:
+    def to_request(self) -> ParsedRequest:
         for name in ("function_call", "audio"):
             if any(message.get(name) for message in self.messages):
                 raise unsupported("messages", f"with {name}")
         toolbox, last = Toolbox(), self.messages[-1] if self.messages else {}
         toolbox.add(self.tools)
-        return self.asking_of(
+        return self.chat_request(
             list(map(_with_function_calls, self.messages)),
             toolbox,
             choice=self.tool_choice,
@@ -111,9 +111,9 @@ class ChatWriter(ChoiceWriter):
                 message[field] = message.get(field, "") + piece.text
             elif isinstance(piece, Call | CallStart | CallDelta):
                 self._calls_begun[index] += not isinstance(piece, CallDelta)
-                number = {"index": self._calls_begun[index] - 1} if self.ask.stream else {}
+                number = {"index": self._calls_begun[index] - 1} if self.request.stream else {}
                 message.setdefault("tool_calls", []).append(number | self._call(piece))
-        if self.ask.stream:
+        if self.request.stream:
             return {"delta": message}
         empty = None if "tool_calls" in message else ""
         return {"message": {"role": "assistant", "content": empty, **message}}

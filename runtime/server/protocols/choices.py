@@ -35,7 +35,7 @@ class ChoiceWriter(Writer):
         yield self.envelope([self.choice(index, [], ended=True)])
 
     def on_result(self, result: Result) -> Iterator[Frame]:
-        if self.ask.for_writer.get("include_usage"):
+        if self.request.for_writer.get("include_usage"):
             yield self.envelope([]) | {"usage": self._usage(result)}
         yield "data: [DONE]\n\n"
 
@@ -52,14 +52,14 @@ class ChoiceWriter(Writer):
         return {
             "index": index,
             **self.said(index, pieces),
-            "logprobs": self.logprobs(index) if self.ask.logprobs else None,
+            "logprobs": self.logprobs(index) if self.request.logprobs else None,
             "finish_reason": reason if ended else None,
         }
 
     def envelope(self, choices: list[Json] | Iterator[Json]) -> Json:
         return {
             "id": self.id,
-            "object": self.CHUNK if self.ask.stream else self.OBJECT,
+            "object": self.CHUNK if self.request.stream else self.OBJECT,
             "created": self.created,
             "model": self.model,
             "choices": choices,

@@ -10,13 +10,13 @@ from typing import Annotated, Any
 from pydantic import Field, StrictInt
 
 from woodstar.runtime.replies import Text
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.logprobs import Scored
 from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.protocols.choices import ChoiceWriter, SampleCount
 from woodstar.runtime.server.protocols.parameters import Parameters
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
 from woodstar.runtime.server.reply import Placed
+from woodstar.runtime.server.request import ParsedRequest
 from woodstar.runtime.server.scoring import Scores, unpacked
 from woodstar.runtime.server.settings import MAX_CHOICES
 from woodstar.runtime.server.wire import Frame
@@ -32,7 +32,7 @@ class CompletionParameters(Parameters):
     echo: bool = False
     stream_options: Json = {}
 
-    def ask(self) -> Ask:
+    def to_request(self) -> ParsedRequest:
         several = isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if several else [self.prompt]
         if len(prompts) * self.n > MAX_CHOICES:
@@ -41,7 +41,7 @@ class CompletionParameters(Parameters):
             )
         if not all(isinstance(prompt, str) or _is_ids(prompt) for prompt in prompts):
             raise unsupported("prompt", "other than text or token ids")
-        return self.asking(
+        return self.request(
             prompts=prompts,
             top_logprobs=int(self.logprobs),
             logprobs=self.logprobs is not False,
@@ -79,13 +79,13 @@ class CompletionWriter(ChoiceWriter):
         self._echoes: dict[int, _Echo] = {}  # by sample, until they are written
 
     def take_prompt(self, prompt: int, scores: Scores | None) -> Iterable[Frame]:
-        given, ids, n = self.ask.prompts[prompt], self.prompts[prompt], self.ask.sampling.n
+        given, ids, n = self.request.prompts[prompt], self.prompts[prompt], self.request.sampling.n
         text = given if isinstance(given, str) else self.tokenizer.decode(ids)
         indices = range(prompt * n, (prompt + 1) * n)
         for index in indices:
             self._echoes[index] = _Echo(text, ids, scores, self.tokenizer)
             self.samples[index].characters = len(text)
-        return [self.envelope([self.choice(index, [])]) for index in indices if self.ask.stream]
+        return [self.envelope([self.choice(index, [])]) for index in indices if self.request.stream]
 
     def choice(self, index: int, pieces: list[Placed], *, ended: bool = False) -> Json:
         choice = super().choice(index, pieces, ended=ended)

@@ -5,11 +5,11 @@
 from typing import Any, Literal, TypeAlias
 
 from woodstar.runtime.replies.parts import Schema
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.protocols.content import as_text
 from woodstar.runtime.server.protocols.parameters import Nested, Parameters
 from woodstar.runtime.server.protocols.tools import Toolbox
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.runtime.server.request import ParsedRequest
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -47,7 +47,7 @@ class Conversation(Parameters):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def asking_of(
+    def chat_request(
         self,
         messages: list[Json],
         toolbox: Toolbox,
@@ -58,7 +58,7 @@ class Conversation(Parameters):
         continues: bool = False,
         effort: Effort | None = None,
         **own: Any,
-    ) -> Ask:
+    ) -> ParsedRequest:
         """With `continues` the answer goes on from the last message, which is the assistant's.
 
         `effort` is a level for when thinking is on. Unlike the fields, it does not switch it on.
@@ -78,7 +78,7 @@ class Conversation(Parameters):
         )
         if start and rules.force_a_form:
             raise unsupported("messages", "ending with the assistant's, with a forced format")
-        return self.asking(
+        return self.request(
             messages=messages,
             answer_start=start,
             tools=toolbox.listed(rules),

@@ -7,7 +7,6 @@ from typing import Any
 
 from woodstar.runtime.events import Result, Started
 from woodstar.runtime.replies import Call, CallDelta, CallStart, Text, Thought
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.protocols.content import text_of
 from woodstar.runtime.server.protocols.conversation import (
     Conversation,
@@ -20,6 +19,7 @@ from woodstar.runtime.server.protocols.tools import Toolbox
 from woodstar.runtime.server.protocols.writer import BlockWriter, accounts
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
 from woodstar.runtime.server.reply import Block
+from woodstar.runtime.server.request import ParsedRequest
 from woodstar.runtime.server.wire import Frame
 
 SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
@@ -40,7 +40,7 @@ class MessageParameters(Conversation):
     output_format: Json | None = None
     context_management: dict[str, list[Json]] = {}
 
-    def ask(self) -> Ask:
+    def to_request(self) -> ParsedRequest:
         if any(edit.get("keep") != "all" for edit in self.context_management.get("edits", ())):
             raise unsupported("context_management", "that clears anything")
         # A hosted search for tools is left out, so those that it would have found are listed.
@@ -52,7 +52,7 @@ class MessageParameters(Conversation):
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
         messages += [each for message in self.messages for each in _translate(message, toolbox)]
         format = self.output_config.format or self.output_format
-        return self.asking_of(
+        return self.chat_request(
             messages,
             toolbox,
             choice=self.tool_choice,
@@ -161,7 +161,7 @@ class MessageWriter(BlockWriter):
     def _stop_reason(self) -> Json:
         (sample,), stop = self.samples, self.reply.stop
         if sample.out_of_room:
-            wanted = self.ask.sampling.max_tokens == sample.tokens
+            wanted = self.request.sampling.max_tokens == sample.tokens
             reason = "max_tokens" if wanted else "model_context_window_exceeded"
         elif self.reply.calls:
             reason = "tool_use"

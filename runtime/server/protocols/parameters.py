@@ -13,9 +13,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from woodstar.runtime.sampling import Sampling
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.protocols.spellings import HINTS, IDLE, respelled
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.runtime.server.request import ParsedRequest
 from woodstar.traces.errors import WoodstarError
 
 MAX_VALUES, MAX_DEPTH = 32_768, 32
@@ -92,12 +92,12 @@ class Parameters(Body):
     ignore_eos: bool = False
     min_tokens: int = 0
 
-    def ask(self) -> Ask:
+    def to_request(self) -> ParsedRequest:
         raise NotImplementedError
 
-    def asking(self, top_logprobs: int = 0, **own: Any) -> Ask:
-        """An `Ask` with the fields here, and a protocol's `own`."""
-        return Ask(
+    def request(self, top_logprobs: int = 0, **own: Any) -> ParsedRequest:
+        """A `ParsedRequest` with the fields here, and a protocol's `own`."""
+        return ParsedRequest(
             sampling=self._sampling(top_logprobs), stop=self._stops(), stream=self.stream, **own
         )
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from woodstar.runtime.events import Result, Started
 from woodstar.runtime.replies import Call, CallDelta, CallStart, Text, Thought
-from woodstar.runtime.server.ask import Ask
 from woodstar.runtime.server.logprobs import Scored
 from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.protocols.conversation import Conversation, read_schema
@@ -18,6 +17,7 @@ from woodstar.runtime.server.protocols.tools import Toolbox
 from woodstar.runtime.server.protocols.writer import BlockWriter, accounts
 from woodstar.runtime.server.refusals import Json, Refusal
 from woodstar.runtime.server.reply import Block
+from woodstar.runtime.server.request import ParsedRequest
 from woodstar.runtime.server.wire import Frame
 from woodstar.runtime.text import Tokenizer
 
@@ -49,14 +49,14 @@ class ResponseParameters(Conversation):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
 
-    def ask(self) -> Ask:
+    def to_request(self) -> ParsedRequest:
         items = [{"role": "system", "content": self.instructions}] if self.instructions else []
         given = self.input
         items += [{"role": "user", "content": given}] if isinstance(given, str) else given
         toolbox = Toolbox()
         toolbox.add(self.tools)
         repeated = {name: getattr(self, name) for name in _REPEATED}
-        return self.asking_of(
+        return self.chat_request(
             read_items(items, toolbox),
             toolbox,
             choice=self.tool_choice,
@@ -136,9 +136,9 @@ class ResponseWriter(BlockWriter):
     def failure(self, refusal: Refusal) -> Iterator[Frame]:
         code = "invalid_prompt" if refusal.status == 400 else "server_error"
         response = self._response("failed") | {"error": {"code": code, "message": str(refusal)}}
-        if self.ask.stream:
+        if self.request.stream:
             yield from self.ping()
-        yield self._event("failed", response=response) if self.ask.stream else response
+        yield self._event("failed", response=response) if self.request.stream else response
 
     def ping(self) -> Iterator[Frame]:
         names = ("in_progress",) if self._created else ("created", "in_progress")
@@ -151,7 +151,7 @@ class ResponseWriter(BlockWriter):
     def _response(self, status: str) -> Json:
         named = {"id": self.id, "object": "response", "created_at": self.created}
         state = {"status": status, "output": [], "store": False}
-        return {**named, "model": self.model, **self.ask.for_writer, **state}
+        return {**named, "model": self.model, **self.request.for_writer, **state}
 
     def _type(self, block: Block) -> str:
         if isinstance(block, Text | Thought):
@@ -188,7 +188,7 @@ class ResponseWriter(BlockWriter):
         return () if any(isinstance(each, Text) for each in earlier) else self.samples[0].logprobs
 
     def _logprobs(self, tokens: Iterable[Scored]) -> Iterable[Json]:
-        return map(self.logprob, tokens) if self.ask.logprobs else []
+        return map(self.logprob, tokens) if self.request.logprobs else []
 
     def _content(self, part: Text | Thought, tokens: Iterable[Scored]) -> Json:
         if isinstance(part, Thought):

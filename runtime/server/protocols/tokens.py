@@ -29,7 +29,7 @@ class _Tokens(Body):
 def tokenize(engine: Engine, prompter: Prompter, body: bytes) -> Json:
     given = read_json(body)
     if "messages" in given:
-        ids, _ = prompter.encode(ChatParameters.read(given).ask())
+        ids, _ = prompter.encode(ChatParameters.read(given).to_request())
     else:
         ids = _encode(engine, _Text.read(given))
     return {"tokens": ids, "count": len(ids), "max_model_len": engine.plan.context}

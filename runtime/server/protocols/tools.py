@@ -6,9 +6,9 @@ from typing import Any
 from woodstar.runtime.replies import InputGrammar, Tool
 from woodstar.runtime.replies.grammar import Rules
 from woodstar.runtime.replies.parts import NAME, as_json
-from woodstar.runtime.server.ask import ToolAddress
 from woodstar.runtime.server.protocols.parameters import kind_of
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
+from woodstar.runtime.server.request import ToolAddress
 
 TOOL_SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"

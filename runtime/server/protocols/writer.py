@@ -9,11 +9,11 @@ from typing import ClassVar
 
 from woodstar.runtime.events import Event, Finished, Result, Started, Token
 from woodstar.runtime.replies import Call, CallBroken, CallDelta, CallStart, Text, Thought
-from woodstar.runtime.server.ask import ToolAddress
 from woodstar.runtime.server.logprobs import IN_MEMORY_BYTES, Logprobs, Scored
 from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.refusals import Json, Refusal
 from woodstar.runtime.server.reply import Placed, Reply
+from woodstar.runtime.server.request import ToolAddress
 from woodstar.runtime.server.scoring import Scores
 from woodstar.runtime.server.wire import Frame
 from woodstar.runtime.text import Tokenizer
@@ -36,18 +36,23 @@ class Writer:
     REPEATS_LOGPROBS: ClassVar[bool] = False  # whether a stream's last events hold them all again
 
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        self.ask, self.prompts, self.model, self.tokenizer = job.ask, job.prompts, model, tokenizer
+        self.request, self.prompts, self.model, self.tokenizer = (
+            job.request,
+            job.prompts,
+            model,
+            tokenizer,
+        )
         self.id, self.created = self.ID_PREFIX + secrets.token_hex(12), int(time.time())
         self._file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
-        file = self._file if self.REPEATS_LOGPROBS or not job.ask.stream else None
-        count = len(job.prompts) * job.ask.sampling.n
+        file = self._file if self.REPEATS_LOGPROBS or not job.request.stream else None
+        count = len(job.prompts) * job.request.sampling.n
         self.samples = [Sample(job.reply(), Logprobs(file)) for _ in range(count)]
 
     def close(self) -> None:
         self._file.close()
 
     def take(self, event: Event, prompt: int) -> Iterable[Frame]:
-        first = prompt * self.ask.sampling.n
+        first = prompt * self.request.sampling.n
         frames: Iterable[Frame] = ()
         if isinstance(event, Token):
             frames = self.on_pieces(first + event.index, self._push(first + event.index, event))
@@ -55,7 +60,7 @@ class Writer:
             frames = self._finish(first + event.choice.index, event)
         elif isinstance(event, Started):
             frames = self.on_start(event)
-        return frames if self.ask.stream else ()
+        return frames if self.request.stream else ()
 
     def take_prompt(self, prompt: int, scores: Scores | None) -> Iterable[Frame]:
         """Called before a prompt's events, if the request asks for an echo."""
@@ -63,7 +68,7 @@ class Writer:
 
     def ending(self, result: Result) -> Iterator[Frame]:
         """A stream's last frames, or the one document of an answer that is not streamed."""
-        return self.on_result(result) if self.ask.stream else iter([self.whole(result)])
+        return self.on_result(result) if self.request.stream else iter([self.whole(result)])
 
     def failure(self, refusal: Refusal) -> Iterator[Frame]:
         """What takes the place of `ending`."""
@@ -89,7 +94,7 @@ class Writer:
         raise NotImplementedError
 
     def address(self, call: Call | CallStart) -> ToolAddress:
-        return self.ask.addresses.get(call.name) or ToolAddress(call.name)
+        return self.request.addresses.get(call.name) or ToolAddress(call.name)
 
     def logprob(self, token: Scored) -> Json:
         def entry(id: int, logprob: float | None) -> Json:
@@ -102,13 +107,13 @@ class Writer:
         return self.tokenizer.token_bytes(id).decode(errors="backslashreplace")
 
     def _stops(self, id: int | None) -> bool:
-        return id in self.tokenizer.stop_ids and not self.ask.sampling.ignore_eos
+        return id in self.tokenizer.stop_ids and not self.request.sampling.ignore_eos
 
     def _push(self, index: int, token: Token) -> list[Placed]:
         sample = self.samples[index]
         # A client that scores an echo drops one last token unseen, so a stop token must be there.
-        shown = self.ask.echo or not (self._stops(token.id) or sample.reply.reasoning)
-        if self.ask.logprobs and shown:
+        shown = self.request.echo or not (self._stops(token.id) or sample.reply.reasoning)
+        if self.request.logprobs and shown:
             sample.logprobs.add(Scored(token.id, token.logprob, token.top, sample.characters))
         sample.tokens += 1
         sample.characters += len(token.text)

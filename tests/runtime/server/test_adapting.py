@@ -34,7 +34,7 @@ def written(name, **arguments):
 
 
 def ask(**given):
-    return ChatParameters.read({"messages": HELLO, **given}).ask()
+    return ChatParameters.read({"messages": HELLO, **given}).to_request()
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,9 @@ def test_a_free_form_call_in_chat_completions_comes_whole(server):
 def test_tools_whose_flat_names_collide_stay_apart():
     tools = [NOTES, {"name": "notes__weather"}, {**NOTES, "name": "notes__"}, FUNCTION]
     choice = {"type": "function", "namespace": "notes__", "name": "weather"}
-    asked = ResponseParameters.read({"input": "Hi", "tools": tools, "tool_choice": choice}).ask()
+    asked = ResponseParameters.read(
+        {"input": "Hi", "tools": tools, "tool_choice": choice}
+    ).to_request()
     assert len({tool.name for tool in asked.tools}) == len(set(asked.addresses.values())) == 4
     assert asked.addresses[asked.rules.tools[0].name].namespace == "notes__"
 

@@ -11,9 +11,9 @@ from tests.runtime.server.support import CHAT, HELLO, TOOLS, Gate, events
 from tests.support import tiny
 from tests.support.command import SLOWLY, woodstar  # noqa: F401
 from tests.support.server import running, spawned, until
-from woodstar.runtime.server import serving
 from woodstar.runtime.server.generations import Generations
 from woodstar.runtime.server.monitor import RECENT
+from woodstar.runtime.server.run import listen
 from woodstar.runtime.server.settings import Settings
 from woodstar.traces.events import NO_REQUEST
 
@@ -204,7 +204,7 @@ def test_sigterm_tells_clients_and_saves_what_was_running(tmp_path):
 
 
 def test_a_port_in_use_is_named_before_the_model_is_looked_for(woodstar):  # noqa: F811
-    with serving.listen(Settings(port=0)) as taken:
+    with listen(Settings(port=0)) as taken:
         port = taken.getsockname()[1]
         assert f":{port}: Address already in use" in woodstar("serve", "none", "--port", port).error
 

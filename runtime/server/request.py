@@ -20,7 +20,7 @@ class ToolAddress:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ask:
+class ParsedRequest:
     messages: Sequence[Message] = ()
     answer_start: str = ""  # words that the answer goes on from
     prompts: Sequence[str | Sequence[int]] = ()  # in place of messages, with no template

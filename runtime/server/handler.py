@@ -26,7 +26,7 @@ from woodstar.runtime.server.service import Service
 from woodstar.runtime.server.wire import Frame, Wire
 
 
-class Exchange(Response):
+class Handler(Response):
     def __init__(
         self, service: Service, parameters: type[Parameters], writer: type[Writer]
     ) -> None:
@@ -38,7 +38,7 @@ class Exchange(Response):
         service, engine = self._service, self._service.engine
         with service.admission.enter() as ticket:
             job, prompts_at_once = await self._read(Request(scope, receive), ticket)
-            wire = Wire(send, stream=job.ask.stream)
+            wire = Wire(send, stream=job.request.stream)
             with closing(self._writer_type(job, engine.name, engine.tokenizer)) as writer:
                 work = Generations(service, scope["path"], job, ticket, writer, wire)
                 ticket.on_close = lambda: work.end(stopping())
@@ -69,7 +69,7 @@ class Exchange(Response):
     def _prepare(self, body: bytes) -> Job:
         self._service.admission.check_open()
         parameters = self._parameters.parse(body, self._service.settings.sampling)
-        return self._service.prompter.prepare(parameters.ask())
+        return self._service.prompter.prepare(parameters.to_request())
 
     async def _conclude(self, work: Generations, writer: Writer, wire: Wire) -> Refusal | None:
         """Write the end of the answer. If it failed after its status went out, write why."""
@@ -91,7 +91,7 @@ class Exchange(Response):
 
     async def _keep_alive(self, work: Generations, writer: Writer, wire: Wire) -> None:
         """An unstreamed answer waits twice as long, since its status goes out with this."""
-        stream, interval = writer.ask.stream, self._service.settings.keep_alive_s
+        stream, interval = writer.request.stream, self._service.settings.keep_alive_s
         await anyio.sleep(0 if stream else interval)
         while True:
             await anyio.sleep(interval)
@@ -111,5 +111,5 @@ def _notes(job: Job, work: Generations) -> Iterator[str]:
         usage = work.total.usage
         prompt = f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} reused)"
         yield f"{prompt}, {usage.completion_tokens} generated"
-    if job.ask.left_out:
-        yield f"left out {', '.join(job.ask.left_out):.100}"
+    if job.request.left_out:
+        yield f"left out {', '.join(job.request.left_out):.100}"
