@@ -154,11 +154,12 @@ class Pager:
         loader.judge_guesses(layer, experts)
         return loader.fetch(needed)
 
-    def wants_lookahead(self, layer: int) -> bool:
-        """Whether a prediction of `layer`'s routes would pay for itself."""
-        paging = self._prefetch and not self._cache.fits and layer in self._cache.entries
-        step, rows = self._steps.number, self._cache.rows
-        return paging and self._loader.lookahead.wanted(step, rows, self._disk.rate)
+    def wants_lookahead(self) -> bool:
+        """Whether predictions of routes would pay for themselves in the step that has begun."""
+        if not self._prefetch or self._cache.fits:
+            return False
+        step, rows = self._steps.number, sum(span.rows for span in self._steps.spans)
+        return self._loader.lookahead.wanted(step, rows, self._disk.rate)
 
     def lookahead(self, layer: int, predicted: Ints, above: Collection[int] = ()) -> None:
         """Read `layer`'s likely experts in idle disk time. Call right after the fetch before it."""

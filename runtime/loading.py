@@ -128,7 +128,7 @@ def load(
     stack.callback(reuse.close)
 
     system.trim_heap()
-    untouched = later_bytes(model.layout, options, plan.threads) + pager.ring.size
+    untouched = later_bytes(architecture, options, plan.threads) + pager.ring.size
     memory = Memory(plan, architecture, pager, pool, untouched)
     pager.warm()
     turn_ends = chat_format.turn_ends if pool.layout.carried else ()

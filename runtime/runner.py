@@ -1,7 +1,8 @@
 """Runs a step's plan through the model, as one ragged batch. It knows no request or sequence."""
 
 from collections.abc import Callable
-from itertools import accumulate, count, pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from woodstar.kv.pool import PagePool
 from woodstar.pager.pager import Pager
 from woodstar.runtime.audio.frames import Frame
 from woodstar.runtime.backends.base import Floats, Placement
+from woodstar.runtime.memory.plan import MOST_BATCH
 from woodstar.runtime.models import Batch, Model
 from woodstar.runtime.scheduling.step import StepOutput, StepPlan
 from woodstar.traces.events import Span
@@ -22,13 +24,14 @@ class _GivenUp(Exception):
 class Runner:
     def __init__(self, model: Model, pager: Pager, pool: PagePool, layers: int) -> None:
         self._model, self._pager, self._pool, self._layers = model, pager, pool, layers
+        # The same views for the same slot, which tells a compiled step that nothing has moved.
+        self._carried = lru_cache(MOST_BATCH)(pool.carried)
 
     def run(self, plan: StepPlan, go_on: Callable[[float], bool]) -> StepOutput:
         """`go_on` is asked before each layer, with the share done. A failure is in the output."""
-        layers = count()
 
-        def between_layers() -> None:
-            if not go_on(next(layers) / self._layers):
+        def between_layers(layer: int) -> None:
+            if not go_on(layer / self._layers):
                 raise _GivenUp
 
         try:
@@ -45,14 +48,14 @@ class Runner:
         ends = accumulate((chunk.wanted for chunk in plan), initial=0)
         return StepOutput([len(c.keys) for c in plan], [logits[a:b] for a, b in pairwise(ends)])
 
-    def _batch(self, plan: StepPlan, between_layers: Callable[[], None]) -> Batch:
+    def _batch(self, plan: StepPlan, between_layers: Callable[[int], None]) -> Batch:
         ids: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
         wanted: list[int] = []
         embeddings: dict[int, Floats] = {}
         frames: dict[int, bytes] = {}
-        snapshots, pool = {}, self._pool
+        snapshots = {}
         tables = np.zeros((len(plan), max(len(chunk.pages) for chunk in plan)), np.int32)
         for sequence, chunk in enumerate(plan):
             first, span = len(ids), range(chunk.start, chunk.start + len(chunk.keys))
@@ -60,7 +63,7 @@ class Runner:
                 embeddings |= {row: given[at] for row, at in enumerate(span, first) if at in given}
             frames |= {r: k.codes for r, k in enumerate(chunk.keys, first) if isinstance(k, Frame)}
             for length, slot in chunk.snapshots.items():
-                snapshots[first + length - chunk.start] = pool.carried(slot)
+                snapshots[first + length - chunk.start] = self._carried(slot)
             ids += map(token_of, chunk.keys)
             positions += span
             sequences += [sequence] * len(span)
@@ -70,11 +73,11 @@ class Runner:
         return Batch(
             ids=np.array(ids, np.int32),
             placement=placement,
-            pages=pool.array,
+            pages=self._pool.array,
             wanted=np.array(wanted, np.int32),
             embeddings=embeddings,
             frames=frames,
-            carried=[pool.carried(chunk.slot) for chunk in plan],
+            carried=[self._carried(chunk.slot) for chunk in plan],
             snapshots=snapshots,
             between_layers=between_layers,
         )

@@ -5,17 +5,19 @@ contiguous; models may slice it and split an axis with `reshape`, and do all ari
 the backend. Every operation treats a row the same way whatever its neighbours are.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from math import inf
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.kv.layout import Plane, StateLayout
 
+T = TypeVar("T")
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any  # resident weights, from `Backend.matrix`
 KvView: TypeAlias = Any  # one step's view of the KV pages, from `Backend.cache`
@@ -122,7 +124,8 @@ class Experts(Protocol):
     def start(self, shape: ExpertShape, x: Array, routes: Routes, rows: Ints | None) -> Pending:
         """Begin reads or uploads. `rows` says which of the step's rows `x` holds, if not all."""
 
-    def wants_lookahead(self, layer: int) -> bool: ...
+    def wants_lookahead(self) -> bool:
+        """Whether guesses would pay for themselves in the step that is about to run."""
 
     def lookahead(self, layer: int, predicted: Ints) -> None:
         """A guess at the next layer's `Routes.experts`, given between `start` and `finish`."""
@@ -136,9 +139,45 @@ class Placement:
     sequences: Ints  # [rows], an index into `page_tables`
     page_tables: Ints  # [sequences, pages]
 
+    def runs(self) -> Iterator[tuple[slice, int]]:
+        """The rows of each sequence."""
+        start = 0
+        for sequence, members in groupby(self.sequences.tolist()):
+            yield slice(start, start := start + len(list(members))), sequence
+
+
+def selects_all(positions: Ints, every: int, top_k: int) -> bool:
+    """Whether no row sees more than `top_k` rows of a plane, so that a selection is needless."""
+    return (int(positions.max()) + 1) // every <= top_k
+
+
+class Tape(Protocol):
+    """The operations of one step, recorded so that they can run again with no Python."""
+
+    playable: bool  # False if the layers did something that it could not record
+
+    def variable(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A copy to record the step with. Write each later step's values into it."""
+
+    def record(self, run: Callable[[], None], carried: Sequence[Floats]) -> None:
+        """Run the step. `carried` lists the parts of its carried state."""
+
+    def mark(self, layer: int) -> None:
+        """Note that a layer begins."""
+
+    def move_carried(self, carried: Sequence[Floats]) -> None:
+        """Use these parts from now on."""
+
+    def refresh(self) -> bool:
+        """Derive everything again. Returns False if the step must be recorded anew."""
+
+    def play(self, between_layers: Callable[[int], None]) -> None:
+        """`between_layers` is called before layer 0, and then every few milliseconds."""
+
 
 class Backend(Protocol):
     precision: Precision
+    new_tape: Callable[[], Tape] | None  # None if its steps cannot be recorded
 
     @property
     def arithmetic(self) -> str:
@@ -157,6 +196,21 @@ class Backend(Protocol):
     def numpy(self, x: Array) -> Floats: ...
 
     def empty(self, *shape: int) -> Array: ...
+
+    def zeros(self, *shape: int) -> Array: ...
+
+    def clear(self, x: Array) -> None:
+        """Set [rows, width] to zero."""
+
+    def derive(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, on the host, for what follows from a step's positions or ids.
+
+        A recorded step calls it again each time. It is recorded anew if the result is an array of
+        another shape, or any other value that has changed.
+        """
+
+    def host(self, function: Callable[..., object], *arguments: Any) -> None:
+        """`function(*arguments)`, which a recorded step also stops to call each time."""
 
     def dequantise(self, stored: Stored) -> Floats:
         """The exact float32 values, on the host, in the stored shape."""
@@ -184,8 +238,8 @@ class Backend(Protocol):
     def linear_heads(self, x: Array, matrix: Matrix, out: Array) -> None:
         """out[:, h] = x[:, h] @ matrix[h].T, for x [rows, heads, inputs]."""
 
-    def swiglu(self, gate_up: Array, gate: Gate = SWIGLU) -> Array:
-        """The left half gates the right half."""
+    def swiglu(self, gate_up: Array, gate: Gate = SWIGLU, *, interleaved: bool = False) -> Array:
+        """The left half gates the right half, or each even column the one after it."""
 
     def rope(self, x: Array, turns: Array, *, interleaved: bool, out: Array | None = None) -> None:
         """Rotate [rows, heads, width] by `turns` [rows, width]: cosines, then sines.
@@ -214,6 +268,7 @@ class Backend(Protocol):
         distance_bias: Array | None = None,
         sinks: Array | None = None,
         log_totals: Array | None = None,
+        out: Array | None = None,
         add_to: Array | None = None,
     ) -> Array:
         """Causal attention over stored rows: [rows, heads, width] to [rows, heads, value_width].

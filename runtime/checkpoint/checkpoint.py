@@ -76,13 +76,12 @@ class Checkpoint:
         if distinct and not 0 <= distinct[0] <= distinct[-1] < tensor.shape[0]:
             raise IndexError(f"{tensor.name} has only {tensor.shape[0]} entries")
         offsets = [tensor.extent.offset + index * size for index in distinct]
-        items = np.empty((len(distinct), size), np.uint8)
-        with self._file(tensor.extent.path).open() as file:
-            for offset in offsets if len(offsets) > 1 else ():
-                system.read_soon(file.fileno(), offset, size)
-            for offset, item in zip(offsets, items, strict=True):
-                system.read_into(file, item, offset)  # If the file was cut, closing it raises.
-        return items[np.searchsorted(distinct, indices)]
+        items = dict(
+            zip(distinct, self._file(tensor.extent.path).read_each(offsets, size), strict=True)
+        )
+        return np.frombuffer(bytearray().join(map(items.__getitem__, indices)), np.uint8).reshape(
+            -1, size
+        )
 
     def check_unchanged(self) -> None:
         """Raises if a weights file was cut, rewritten, replaced or removed since it was opened."""

@@ -7,13 +7,16 @@ since then raises, so that no answer comes from mixed weights.
 import json
 import os
 import stat
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from woodstar.pager.formats.headers import Source, refuse_lfs_pointer
+from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
 
@@ -44,13 +47,36 @@ class LocalFile:
     def open(self) -> Iterator[BufferedReader]:
         with _reading(self.path), self.path.open("rb") as file:
             yield file
-            if _stamp(os.fstat(file.fileno())) != self._stamp:
-                raise WoodstarError(f"{self.path} changed while in use: open the model again")
+            self._check(file.fileno())
 
     def read(self, offset: int, length: int) -> bytes:
         with self.open() as file:
             file.seek(offset)
             return file.read(length)
+
+    def read_each(self, offsets: Sequence[int], length: int) -> list[bytearray]:
+        """Ranges that the disk may read together. The file stays open, as each token needs some."""
+        file, ranges = self._held, [bytearray(length) for _ in offsets]
+        try:
+            for offset in offsets if len(offsets) > 1 else ():
+                system.read_soon(file.fileno(), offset, length)
+            for offset, buffer in zip(offsets, ranges, strict=True):
+                system.read_into(file, buffer, offset)
+        except OSError as error:
+            raise WoodstarError(f"{self.path} cannot be read: {error.strerror}") from None
+        self._check(file.fileno())  # which also notices a file that was cut
+        return ranges
+
+    @cached_property
+    def _held(self) -> BufferedReader:
+        with _reading(self.path):
+            file = self.path.open("rb")
+        weakref.finalize(self, file.close)
+        return file
+
+    def _check(self, descriptor: int) -> None:
+        if _stamp(os.fstat(descriptor)) != self._stamp:
+            raise WoodstarError(f"{self.path} changed while in use: open the model again")
 
     def source(self) -> Source:
         return Source(self.path, self.size, self.read)

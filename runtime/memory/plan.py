@@ -13,7 +13,7 @@ from math import inf
 from pathlib import Path
 
 from woodstar.kv.format.records import buffer_bytes
-from woodstar.kv.layout import PAGE, StateLayout, pages_for
+from woodstar.kv.layout import PAGE, pages_for
 from woodstar.pager.dense import pagings
 from woodstar.pager.readers import READERS
 from woodstar.pager.slots import geometry_of
@@ -137,7 +137,9 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     }
 
     resident = system.resident_bytes()
-    beside_process = _opening_bytes(architecture, options) + later_bytes(layout, options, threads)
+    beside_process = _opening_bytes(architecture, options) + later_bytes(
+        architecture, options, threads
+    )
     beside_process += device.ram_bytes if device else 0
     runtime = max(PROCESS_BYTES, resident) + beside_process
     least = runtime + min(by_dense_bytes) + least_shared
@@ -214,11 +216,12 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     )
 
 
-def later_bytes(layout: StateLayout, options: Options, threads: int) -> int:
+def later_bytes(architecture: Architecture, options: Options, threads: int) -> int:
     """What a process that has just opened an engine has yet to touch, experts and state apart."""
-    load_and_save = 2 * buffer_bytes(layout)
+    load_and_save = 2 * buffer_bytes(architecture.state_layout(options.precision))
+    compiled = architecture.compiled_bytes if options.backend == "cpu" else 0
     backend = backends.scratch_bytes(options.backend, threads, options.device)
-    return backend + load_and_save + options.set_aside + SLACK_BYTES
+    return backend + compiled + load_and_save + options.set_aside + SLACK_BYTES
 
 
 def _device(name: str, architecture: Architecture, options: Options) -> DevicePlan | None:

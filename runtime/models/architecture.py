@@ -8,6 +8,7 @@ from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Experts, Precision
 from woodstar.runtime.checkpoint import Checkpoint
 from woodstar.runtime.checkpoint.checkpoint import collector_paused
+from woodstar.runtime.models.compiled import MOST_ROWS, TAPES_LAYER_BYTES
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.families import from_gguf, from_json
 from woodstar.runtime.models.family import Family
@@ -64,6 +65,11 @@ class Architecture:
     def step_bytes(self, rows: int, wanted: int) -> int:
         """The most activation memory of a step of `rows`, with logits for `wanted` of them."""
         return self._outline.step_bytes(rows, wanted)
+
+    @property
+    def compiled_bytes(self) -> int:
+        """What compiled steps keep: the arena, whose blocks are powers of two, and the tapes."""
+        return 2 * self.step_bytes(MOST_ROWS, 0) + self.layers * TAPES_LAYER_BYTES
 
     def load(
         self,

@@ -34,7 +34,7 @@ class _Snapshotting(dict[Carried, Floats]):
         return self[part]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     """A ragged batch: any number of new rows for each of several sequences."""
 
@@ -46,7 +46,7 @@ class Batch:
     frames: Mapping[int, bytes] = field(default_factory=dict)  # likewise: the codes of audio
     carried: Sequence[CarriedState] = ()  # for each sequence, updated in place
     snapshots: Mapping[int, CarriedState] = field(default_factory=dict)  # its copies, by row
-    between_layers: Callable[[], None] = lambda: None  # It raises to cancel the step.
+    between_layers: Callable[[int], None] = lambda layer: None  # may raise, to cancel
 
     def tiles(self, size: int) -> Iterator[tuple[slice, Sequence[CarriedState]]]:
         """Runs of at most `size` rows, cut at each snapshot, with the carried state to use."""

@@ -101,14 +101,14 @@ class Decoder:
 
     def embed(self, backend: Backend, ids: Ints, given: Mapping[int, Floats]) -> Array:
         """The residual stream of these ids, with `given` rows in place of their tokens."""
-        x = np.empty((len(ids), self.streams, self.hidden), np.float32)
-        for start in range(0, len(ids), TILE):
-            rows = backend.dequantise(self._rows(ids[start : start + TILE]))
-            x[start : start + TILE] = rows[:, None]
+        tiles = (ids[start : start + TILE] for start in range(0, len(ids), TILE))
+        rows = [backend.dequantise(self._rows(tile)) for tile in tiles]
+        x = rows[0] if len(rows) == 1 else np.concatenate(rows)
         for row, vector in given.items():
             x[row] = vector
-        x *= np.float32(self.embedding_scale)
-        return backend.array(x.reshape(len(ids), -1))
+        if self.embedding_scale != 1:
+            x *= np.float32(self.embedding_scale)
+        return backend.array(x if self.streams == 1 else np.tile(x, self.streams))
 
     def _rows(self, ids: Ints) -> Stored:
         if self._resident_table is None:

@@ -8,6 +8,7 @@ from woodstar.kv.layout import Plane
 from woodstar.pager.dense import Ring
 from woodstar.runtime.backends.base import Array, Backend, Experts, Floats, Ints, Placement
 from woodstar.runtime.models.batch import Batch, check_ids
+from woodstar.runtime.models.compiled import CompiledSteps
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.step import Step, Tile
 
@@ -20,33 +21,44 @@ class Model:
     ) -> None:
         self._decoder, self._backend, self._experts, self._ring = decoder, backend, experts, ring
         self.layout = decoder.state_layout(backend.precision)
+        self._compiled = CompiledSteps(backend.new_tape) if backend.new_tape else None
 
     def forward(self, batch: Batch) -> Floats:
         """Store the state of every row, and return logits [wanted rows, vocabulary].
 
         If it raises, the batch's positions hold nothing of use; earlier positions are untouched.
         """
-        decoder, backend, ring = self._decoder, self._backend, self._ring or None  # if empty
+        decoder, backend = self._decoder, self._backend
         batch.check(self.layout, decoder.hidden)
         x = self._embed(batch.ids, batch.embeddings)
         if decoder.audio:
             decoder.audio.embed(backend, batch.frames, x)
-        step = Step(backend, self._experts, self.layout, batch, x)
-        for layer, block in enumerate(decoder.blocks):
-            batch.between_layers()
-            if ring is not None:
-                ring.turn_to(layer)
-            if block is decoder.blocks[-1] and block.drops_unwanted and step.has_unwanted:
+        looks_ahead = self._experts.wants_lookahead()
+        if self._compiled and self._compiled.suits(batch):
+            x = self._compiled.run(self._run_layers, batch, x, looks_ahead)
+        else:
+            x = self._run_layers(batch, x, looks_ahead)
+        if not len(x):
+            return np.empty((0, decoder.vocabulary), np.float32)
+        return backend.numpy(decoder.logits(backend, x))
+
+    def _run_layers(self, batch: Batch, x: Array, looks_ahead: bool) -> Array:
+        """Returns the residual stream of the wanted rows."""
+        blocks, backend = self._decoder.blocks, self._backend
+        step = Step(backend, self._experts, self.layout, batch, x, looks_ahead)
+        for layer, block in enumerate(blocks):
+            batch.between_layers(layer)
+            if self._ring:
+                backend.host(self._ring.turn_to, layer)
+            if block is blocks[-1] and block.drops_unwanted and step.has_unwanted:
                 block.finish(step)
             else:
                 block(step)
-        if ring is not None:
-            ring.turn_to(len(decoder.blocks))
+        if self._ring:
+            backend.host(self._ring.turn_to, len(blocks))
         if step.has_unwanted:
             step.keep_wanted()
-        if not step.tiles:
-            return np.empty((0, decoder.vocabulary), np.float32)
-        return backend.numpy(decoder.logits(backend, step.x))
+        return step.x
 
     def first_rows(self, ids: Ints, positions: Ints) -> dict[Plane, Floats]:
         """What layer 0 stores for a few ids at these positions: [rows, heads, width], unrounded.

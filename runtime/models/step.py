@@ -6,7 +6,6 @@ over tiles, which bounds its activations however long the chunk is.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -36,15 +35,13 @@ class Tile:
     def turns(self, rope: Rope, block: int = 1) -> Array:
         """The rotation of the first position of each row's block."""
         if (turns := self._turns.get((rope, block))) is None:
-            positions = self.placement.positions // block * block
-            turns = self._turns[rope, block] = self.backend.array(rope.turns(positions))
+            values = self.backend.derive(rope.turns, self.placement.positions, block)
+            turns = self._turns[rope, block] = self.backend.array(values)
         return turns
 
     def runs(self) -> Iterator[tuple[slice, CarriedState]]:
         """The rows of each sequence, with its carried state."""
-        start = 0
-        for sequence, members in groupby(self.placement.sequences.tolist()):
-            yield slice(start, start := start + len(list(members))), self.carried[sequence]
+        return ((rows, self.carried[sequence]) for rows, sequence in self.placement.runs())
 
     def scratch(self, name: str, *shape: int) -> Array:
         """A buffer [rows, *shape] that the step's layers and tiles share."""
@@ -57,9 +54,16 @@ class Tile:
 
 class Step:
     def __init__(
-        self, backend: Backend, experts: Experts, layout: StateLayout, batch: Batch, x: Array
+        self,
+        backend: Backend,
+        experts: Experts,
+        layout: StateLayout,
+        batch: Batch,
+        x: Array,
+        looks_ahead: bool,
     ) -> None:
         self.backend, self.experts, self.batch, self.x = backend, experts, batch, x
+        self.looks_ahead = looks_ahead  # whether each mixture predicts the next one's experts
         self.rows: Ints | None = None  # which of the batch's rows `x` holds, if not all
         self._layout = layout
         self._scratch: dict[Any, Array] = {}

@@ -114,7 +114,8 @@ class Scheduler:
             self._end(group)
         ready, short_of_room = self._reserve()
         # Prompts that waited for a restore go first, or a stream of arrivals could starve them.
-        if not short_of_room and not (ready and self._prompts_held) and self._admit():
+        admitting = self._waiting and not short_of_room and not (ready and self._prompts_held)
+        if admitting and self._admit():
             ready, _ = self._reserve()
         self._prompts_held = bool(self._restoring) and perf_counter() < self._held_until
         try:

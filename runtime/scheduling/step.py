@@ -1,8 +1,7 @@
 """What the scheduler and the runner say to each other. It is all plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +11,7 @@ from woodstar.traces.events import Phase
 Floats: TypeAlias = NDArray[np.float32]
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The next positions of one sequence: one in decode, and many in prefill."""
 
     request: int
@@ -31,8 +29,7 @@ class Chunk:
 StepPlan: TypeAlias = list[Chunk]
 
 
-@dataclass(frozen=True, slots=True)
-class StepOutput:
+class StepOutput(NamedTuple):
     """Each list has an entry for each chunk. A step that was given up accepts no row."""
 
     accepted: list[int]  # how many of the chunk's first rows are to be kept

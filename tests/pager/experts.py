@@ -95,7 +95,7 @@ class Experts:
         try:
             for layer, chosen in routes.items():
                 waves = pager.fetch(layer, chosen)
-                if predicted and pager.wants_lookahead(layer + 1):
+                if layer + 1 in (predicted or ()) and pager.wants_lookahead():
                     pager.lookahead(layer + 1, predicted[layer + 1])
                 self.consume(layer, chosen, waves)
         finally:

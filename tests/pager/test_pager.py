@@ -114,7 +114,7 @@ def test_a_model_that_fits_is_warmed_and_never_consults_policy_or_lookahead(mode
         pager.warm()
         finish_reads(pager)
         model.step(pager, model.routes(random, 100))
-        assert not pager.wants_lookahead(2)
+        assert not pager.wants_lookahead()
         totals = pager.hooks.totals
         assert totals.request(0).expert_bytes_read == totals.request(0).expert_misses == 0
         assert totals.by_phase["idle"].reads == 4 * 8 * 3

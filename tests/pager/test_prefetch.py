@@ -115,7 +115,7 @@ def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_p
             routes = {layer: row(*random.permutation(8)[:4]) for layer in model.extents}
             predicted = {layer: chosen + 8 * (not right) for layer, chosen in routes.items()}
             model.step(pager, routes, predicted)
-            wanted.append(pager.wants_lookahead(2))
+            wanted.append(pager.wants_lookahead())
         return np.mean(wanted[-16:])
 
     with Pager(model.extents, model.share(0.1)) as pager:
@@ -148,7 +148,7 @@ def test_no_lookahead_is_wanted_while_everything_hits(model, monkeypatch):
     with Pager(model.extents, model.share(0.5)) as pager:
         for _ in range(97):
             model.step(pager, dict.fromkeys(model.extents, row(0, 1)))
-        assert not pager.wants_lookahead(2)
+        assert not pager.wants_lookahead()
 
 
 def test_the_read_limit_holds_for_each_drive_and_a_mirror_takes_its_part(model, tmp_path):

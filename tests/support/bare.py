@@ -45,7 +45,7 @@ class MappedExperts:
         waves = np.array_split(self._rng.permutation(np.unique(routes)), self._rng.integers(1, 4))
         return ([self._resident(layer, e) for e in wave.tolist()] for wave in waves if len(wave))
 
-    def wants_lookahead(self, layer):
+    def wants_lookahead(self):
         return self.looks_ahead
 
     def lookahead(self, layer, predicted):

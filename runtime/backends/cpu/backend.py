@@ -1,7 +1,7 @@
 """The backend's operations on NumPy arrays. Each is one compiled call, or one for each wave."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -21,30 +21,39 @@ from woodstar.runtime.backends.base import (
     Router,
     Routes,
     Stored,
+    T,
+    Tape,
     Waves,
+    selects_all,
 )
+from woodstar.runtime.backends.cpu.arena import Arena
 from woodstar.runtime.backends.cpu.codegen.library import Library, Target, Unit
 from woodstar.runtime.backends.cpu.codegen.rows import ROUTINES
 from woodstar.runtime.backends.cpu.kernels import (
     attention,
     experts,
     indexer,
+    jit,
     matmul,
     pages,
     routing,
     rowwise,
 )
+from woodstar.runtime.backends.cpu.kernels.pages import CACHE
 from woodstar.runtime.backends.cpu.kernels.thread_pool import ThreadPool
 from woodstar.runtime.backends.cpu.kv_view import CpuKvView, Planes
 from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
+from woodstar.runtime.backends.cpu.tape import CpuTape
 from woodstar.runtime.backends.cpu.weights import CpuMatrix, ExpertRecord, Formats, gate_settings
 
-_FLOAT = np.dtype(np.float32)
+_FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
 _ABSENT, _NO_ROWS, _NO_HEADS = (np.empty((0,) * axes, _FLOAT) for axes in (1, 2, 3))
 _EVERY_POSITION = np.empty((0, 0), np.int32)
 
 
 class CpuBackend:
+    host = staticmethod(jit.host)
+
     def __init__(
         self,
         precision: Precision,
@@ -64,6 +73,7 @@ class CpuBackend:
         self._pool = ThreadPool(threads, {name: rows[name] for name in ROUTINES})
         self.leader = self._pool.leader
         self._extension = functools.cache(lambda name: load_extension(name).Operations(self))
+        self.new_tape: Callable[[], Tape] | None = functools.partial(CpuTape, Arena())
         self._planes: dict[int, Planes] = {}  # by the id of the layout, which they keep
         self._experts: dict[ExpertShape, ExpertRecord] = {}
         self._routers: dict[int, tuple[int, NDArray[Any], Router]] = {}  # by id, so each is kept
@@ -81,7 +91,23 @@ class CpuBackend:
         return x
 
     def empty(self, *shape: int) -> Floats:
-        return np.empty(shape, _FLOAT)
+        return self.new(shape, _FLOAT)
+
+    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Every array of a step comes from here, so that a recorded one lies in the arena."""
+        tape: CpuTape | None = jit.recording.tape
+        return tape.empty(shape, dtype) if tape else np.empty(shape, dtype)
+
+    def zeros(self, *shape: int) -> Floats:
+        self.clear((x := self.empty(*shape)).reshape(1, -1))
+        return x
+
+    def clear(self, x: Floats) -> None:
+        rowwise.clear_rows(x)
+
+    def derive(self, function: Callable[..., T], *arguments: Any) -> T:
+        tape: CpuTape | None = jit.recording.tape
+        return tape.derive(function, arguments) if tape else function(*arguments)
 
     def dequantise(self, stored: Stored) -> Floats:
         return self._formats.dequantise(self.leader, stored)
@@ -92,7 +118,7 @@ class CpuBackend:
         return matrix
 
     def norm(self, x: Floats, norm: Norm, out: Floats | None = None) -> Floats:
-        out = np.empty(x.shape, _FLOAT) if out is None else out
+        out = self.empty(*x.shape) if out is None else out
         source, target = (x, out) if x.ndim == 3 else (x[:, None], out[:, None])
         bias = _ABSENT if norm.bias is None else norm.bias
         rowwise.norm(self.leader, source, norm.weight, bias, norm.eps, target)
@@ -110,7 +136,7 @@ class CpuBackend:
         if norm is not None and norm.bias is not None:
             x, norm = self.norm(x, norm), None
         weight, eps = (_ABSENT, 0.0) if norm is None else (norm.weight, norm.eps)
-        out = np.empty((len(x), matrix.outputs), _FLOAT) if add_to is None else add_to
+        out = self.empty(len(x), matrix.outputs) if add_to is None else add_to
         parts, count = matrix.address, matrix.count
         matmul.linear(self.leader, x, parts, count, weight, eps, scale, add_to is not None, out)
         return out
@@ -118,9 +144,9 @@ class CpuBackend:
     def linear_heads(self, x: Floats, matrix: CpuMatrix, out: Floats) -> None:
         matmul.linear_heads(self.leader, x, matrix.address, out)
 
-    def swiglu(self, gate_up: Floats, gate: Gate = SWIGLU) -> Floats:
-        out = np.empty((len(gate_up), gate_up.shape[1] // 2), _FLOAT)
-        rowwise.swiglu(self.leader, gate_settings(gate), gate_up, out)
+    def swiglu(self, gate_up: Floats, gate: Gate = SWIGLU, *, interleaved: bool = False) -> Floats:
+        out = self.empty(len(gate_up), gate_up.shape[1] // 2)
+        rowwise.swiglu(self.leader, gate_settings(gate), gate_up, interleaved, out)
         return out
 
     def rope(
@@ -130,7 +156,8 @@ class CpuBackend:
 
     def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> CpuKvView:
         planes = self._planes.get(id(layout)) or self._planes.setdefault(id(layout), Planes(layout))
-        return CpuKvView(planes, pages, placement, *self._page_loops[layout.dtype])
+        record = self.new((1,), CACHE)
+        return CpuKvView(record, planes, pages, placement, *self._page_loops[layout.dtype])
 
     def store(self, cache: CpuKvView, plane: Plane, x: Floats) -> None:
         pages.store(self.leader, cache.address, cache.planes[plane], x)
@@ -149,11 +176,15 @@ class CpuBackend:
         distance_bias: Floats | None = None,
         sinks: Floats | None = None,
         log_totals: Floats | None = None,
+        out: Floats | None = None,
         add_to: Floats | None = None,
     ) -> Floats:
         rows, heads, _ = queries.shape
-        out = np.empty((rows, heads, value_width), _FLOAT) if add_to is None else add_to
-        if selected is None or cache.longest // keys.every <= selected.shape[1]:
+        out = out if add_to is None else add_to
+        out = self.empty(rows, heads, value_width) if out is None else out
+        if selected is None or self.derive(
+            selects_all, cache.positions, keys.every, selected.shape[1]
+        ):
             selected = _EVERY_POSITION
         attention.attend(
             self.leader,
@@ -168,7 +199,7 @@ class CpuBackend:
             _ABSENT if sinks is None else sinks,
             _NO_ROWS if log_totals is None else log_totals,
             add_to is not None,
-            np.empty(2 * rows * heads, _FLOAT),
+            self.empty(2 * rows * heads),
             out,
         )
         return out
@@ -176,18 +207,16 @@ class CpuBackend:
     def select(
         self, cache: CpuKvView, queries: Floats, weights: Floats, keys: Plane, top_k: int
     ) -> Ints:
-        out = np.empty((len(queries), top_k), np.int32)
+        out = self.new((len(queries), top_k), _INT)
         indexer.select(self.leader, cache.address, cache.planes[keys], queries, weights, out)
         return out
 
     def route(self, x: Floats, router: Router, given: Ints | None = None) -> Routes:
         address = (self._routers.get(id(router)) or self._describe_router(router))[0]
-        shape, logits = (len(x), router.top_k), np.empty((len(x), router.matrix.outputs), _FLOAT)
-        chosen, weights = np.empty(shape, np.int32), np.empty(shape, _FLOAT)
+        shape, logits = (len(x), router.top_k), self.empty(len(x), router.matrix.outputs)
+        chosen, weights = self.new(shape, _INT), self.empty(*shape)
         if given is not None:
-            chosen[:] = given
-            if chosen.size and not 0 <= chosen.min() <= chosen.max() < logits.shape[1]:
-                raise ValueError("route: a given expert does not exist")
+            chosen = self.derive(_checked_experts, given, logits.shape[1])
         routing.route(self.leader, x, address, logits, given is not None, chosen, weights)
         return Routes(chosen, weights)
 
@@ -214,7 +243,21 @@ class CpuBackend:
     ) -> NDArray[np.float64]:
         if (layer := self._experts.get(shape)) is None:
             layer = self._experts[shape] = self._formats.expert(shape)
-        sums, picks = np.zeros(x.shape), 0
+        sums = self.new(x.shape, np.dtype(np.float64))
+        self.host(self._add_waves, x, *routes, layer, waves, sums)
+        return sums
+
+    def _add_waves(
+        self,
+        x: Floats,
+        chosen: Ints,
+        weights: Floats,
+        elsewhere: Collection[int],
+        layer: ExpertRecord,
+        waves: Waves,
+        sums: NDArray[np.float64],
+    ) -> None:
+        sums[:], picks, routes = 0, 0, Routes(chosen, weights, elsewhere)
         for wave in waves:
             words: list[int] = []
             for resident in wave:
@@ -228,7 +271,12 @@ class CpuBackend:
             picks += int(np.isin(routes.experts, list(routes.elsewhere)).sum())
         if picks != routes.experts.size:
             raise RuntimeError("the waves did not hold each routed expert once")
-        return sums
 
     def add_sums(self, sums: NDArray[np.float64], scale: float, add_to: Floats) -> None:
         experts.finish(self.leader, sums, scale, add_to)
+
+
+def _checked_experts(given: Ints, count: int) -> Ints:
+    if given.size and not 0 <= given.min() <= given.max() < count:
+        raise ValueError("route: a given expert does not exist")
+    return np.ascontiguousarray(given, np.int32)

@@ -26,18 +26,23 @@ class Planes:
 
 class CpuKvView:
     def __init__(
-        self, planes: Planes, pages: NDArray[Any], placement: Placement, multiply: int, mix: int
+        self,
+        record: NDArray[Any],
+        planes: Planes,
+        pages: NDArray[Any],
+        placement: Placement,
+        multiply: int,
+        mix: int,
     ) -> None:
         layout = planes.layout
         if pages.dtype != layout.dtype or pages.shape[1] < PAGE * layout.position_elements:
             raise ValueError("the pages don't match the layout")
         indices = placement.positions, placement.sequences, placement.page_tables
         positions, sequences, tables = (np.ascontiguousarray(array, np.int32) for array in indices)
-        self._record = np.empty(1, kernels.CACHE)
-        self._referents = planes, pages, positions, sequences, tables
-        self.address = self._record.ctypes.data
+        self._referents = record, planes, pages, sequences, tables
+        self.address, self.positions = record.ctypes.data, positions
         self.planes: dict[Plane, int] = planes.addresses
-        self.longest = kernels.bind(
+        kernels.bind(
             *(self.address, pages.ctypes.data, len(pages), pages.strides[0], pages.itemsize),
             *(multiply, mix, positions, sequences, tables),
         )

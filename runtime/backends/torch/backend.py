@@ -33,6 +33,8 @@ from woodstar.runtime.backends.base import (
     Router,
     Routes,
     Stored,
+    T,
+    Tape,
     Waves,
 )
 from woodstar.runtime.backends.torch.device import on_host
@@ -69,6 +71,8 @@ def _soften(x: Tensor, limit: float) -> Tensor:
 
 
 class TorchBackend:
+    new_tape: Callable[[], Tape] | None = None
+
     def __init__(self, precision: Precision, device: str | None = None, threads: int = 0) -> None:
         """With no `device` it computes on the CPU, from weights where they lie."""
         if threads:
@@ -99,6 +103,17 @@ class TorchBackend:
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.device)
+
+    def clear(self, x: Tensor) -> None:
+        x.zero_()
+
+    def derive(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+    host = derive
 
     def dequantise(self, stored: Stored) -> Floats:
         values = np.empty(stored.shape, np.float32)
@@ -154,7 +169,9 @@ class TorchBackend:
             own = weights.rows(head * outputs, (head + 1) * outputs)
             out[:, head] = self._multiply(x[:, head], own)
 
-    def swiglu(self, gate_up: Tensor, gate: Gate = SWIGLU) -> Tensor:
+    def swiglu(self, gate_up: Tensor, gate: Gate = SWIGLU, *, interleaved: bool = False) -> Tensor:
+        if interleaved:
+            gate_up = torch.cat((gate_up[:, 0::2], gate_up[:, 1::2]), dim=-1)
         g, u = gate_up.clamp(max=gate.limit).chunk(2, dim=-1)
         u = _soften(u.clamp(min=-gate.limit), gate.soft_up_limit)
         return _soften(g, gate.soft_gate_limit) * torch.sigmoid(gate.alpha * g) * (u + gate.offset)
@@ -189,10 +206,13 @@ class TorchBackend:
         distance_bias: Tensor | None = None,
         sinks: Tensor | None = None,
         log_totals: Tensor | None = None,
+        out: Tensor | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
         count, heads, _ = queries.shape
-        mixed = queries.new_zeros(count, heads, value_width) if add_to is None else add_to
+        mixed = add_to
+        if mixed is None:
+            mixed = self.zeros(count, heads, value_width) if out is None else out.zero_()
         totals = self.empty(count, heads) if log_totals is None else log_totals
         if add_to is None:
             totals[:] = -inf if sinks is None else sinks

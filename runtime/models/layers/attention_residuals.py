@@ -56,7 +56,7 @@ class PooledAttention(Attention):
     def __call__(self, tile: Tile) -> None:
         own = self.pool.stream(tile.x, self.pool.streams - 1 + self.begins)
         if self.begins:
-            own[:] = 0
+            tile.backend.clear(own)
         self.inner.mix(replace(tile, x=self.pool.read(tile.x)), own)
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
@@ -101,7 +101,7 @@ class PooledMixture(Mixture):
         self.mix(step, self.pool.read(step.x), self.pool.latest(step.x))
 
     def add_routed(self, backend: Backend, sums: Sums, add_to: Array) -> None:
-        total = backend.array(np.zeros(sums.shape, np.float32))
+        total = backend.zeros(*sums.shape)
         super().add_routed(backend, sums, total)
         backend.linear(total, self.widen, norm=self.routed_norm, add_to=add_to)
 

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from woodstar.kv.layout import Carried, Plane
-from woodstar.runtime.backends.base import Array, Norm
+from woodstar.runtime.backends.base import Array, Norm, selects_all
 from woodstar.runtime.backends.extensions.compression import RUNNING, Compression
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Attention
@@ -76,7 +76,7 @@ class CompressedIndexer:
         """Store keys from the outputs of `parts`, and select. None stands for every block."""
         backend, plane = tile.backend, self.keys.plane
         self.keys(tile, projected[:, : -self.heads])
-        if (tile.placement.positions.max() + 1) // plane.every <= self.top_k:
+        if backend.derive(selects_all, tile.placement.positions, plane.every, self.top_k):
             return None
         # The reference also scales every score by one positive constant, which changes no choice.
         queries = backend.linear(query, self.queries).reshape(len(query), self.heads, -1)

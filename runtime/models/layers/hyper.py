@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from woodstar.runtime.backends.base import Array, Backend, Gate, Router
+from woodstar.runtime.backends.base import Array, Backend, Gate, Ints, Router
 from woodstar.runtime.backends.extensions.hyper import MAX_STREAMS, Gating, Hyper
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
@@ -75,8 +75,8 @@ class HyperMixture(Mixture):
     def __call__(self, step: Step) -> None:
         x, gates = self.connection.read(step.backend, step.x)
         ids = step.batch.ids if step.rows is None else step.batch.ids[step.rows]
-        output = step.backend.array(np.zeros(x.shape, np.float32))
-        self.mix(step, x, output, None if self.table is None else self.table[ids])
+        output = step.backend.zeros(*x.shape)
+        self.mix(step, x, output, self._given(step.backend, ids))
         self.connection.write(step.x, output, gates)
 
     def predict(self, step: Step) -> None:
@@ -85,10 +85,13 @@ class HyperMixture(Mixture):
             ids, x = ids[step.batch.wanted], x[step.batch.wanted]
         if not len(ids):
             return
-        if self.table is None:
+        if (experts := self._given(backend, ids)) is None:
             x = backend.norm(self.connection.read(backend, x)[0], self.norm)
-        experts = backend.route(x, self.router).experts if self.table is None else self.table[ids]
+            experts = backend.route(x, self.router).experts
         step.experts.lookahead(self.layer, experts)
+
+    def _given(self, backend: Backend, ids: Ints) -> Ints | None:
+        return None if self.table is None else backend.derive(self.table.take, ids, 0)
 
 
 class HyperDecoder(Decoder):

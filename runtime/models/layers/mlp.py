@@ -123,7 +123,7 @@ class Mixture(FeedForward):
         routes = backend.route(normed, self.router, given)
         own = normed if self.narrow is None else backend.linear(normed, self.narrow)
         pending = step.experts.start(self.shape, own, routes, step.rows)
-        if self.following and step.experts.wants_lookahead(self.following.layer):
+        if self.following and step.looks_ahead:
             self.following.predict(step)
         if self.shared:
             for tile in step.tiles:

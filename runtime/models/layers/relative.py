@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from woodstar.kv.layout import Plane
-from woodstar.runtime.backends.base import Array, Router
+from woodstar.runtime.backends.base import Array, Floats, Ints, Router
 from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import FeedForward
@@ -25,6 +25,14 @@ def _convolution(config: Config, weights: Weights, columns: int, *roles: str) ->
     taps = np.vstack([weights.floats(f"{role}.weight", columns, positions) for role in roles])
     taps[:, -1] += 1
     return ShortConvolution(weights, roles[0], taps, silu=False)
+
+
+def _sharpening(positions: Ints, floor: float, growth: float) -> Floats | None:
+    """Past the floor, scores grow with the log of the length. Before it there is no factor."""
+    lengths = (positions + 1) / floor
+    if lengths.max() <= 1:
+        return None
+    return np.asarray(1 + growth * np.log(lengths.clip(1)), np.float32)[:, None, None]
 
 
 class _Branch:
@@ -76,20 +84,15 @@ class RelativeAttention(GroupedAttention):
         end = (heads + 2 * self.groups) * width
         self.convolve(tile, projected[:, heads * width : end])
         queries, keys, values = self.split(tile, projected[:, :end].reshape(rows, -1, width))
-        mixes = projected[:, end:].reshape(rows, heads, -1)
-        self._sharpen(tile, queries, mixes)
+        mixes = backend.zeros(rows, heads, (projected.shape[1] - end) // heads)
+        self.elementwise.add(projected[:, end:].reshape(mixes.shape), mixes)  # side by side
+        factors = backend.derive(_sharpening, tile.placement.positions, self.floor, self.growth)
+        if factors is not None:
+            for x in queries, mixes:
+                self.elementwise.multiply(x, backend.array(factors), out=x)
         bias = backend.linear(mixes.reshape(rows * heads, -1), self.bank).reshape(rows, heads, -1)
         mixed = self.cache.attend(tile, queries, keys, values, scale=1 / width, distance_bias=bias)
         self.branch.add(tile, backend.linear(mixed.reshape(rows, -1), self.output))
-
-    def _sharpen(self, tile: Tile, *factors_of_scores: Array) -> None:
-        """Past the floor, scores grow with the log of the length. Before it the factor is 1."""
-        lengths = (tile.placement.positions + 1) / self.floor
-        if lengths.max() > 1:
-            growth = 1 + self.growth * np.log(lengths.clip(1))
-            factors = tile.backend.array(growth.astype(np.float32)[:, None, None])
-            for x in factors_of_scores:
-                self.elementwise.multiply(x, factors, out=x)
 
     def stored_rows(self, tile: Tile) -> dict[Plane, Array]:
         return {}  # The convolution makes each stored row depend on the rows before it.
@@ -109,9 +112,8 @@ class ConvolvedDense(FeedForward):
     def __call__(self, step: Step) -> None:
         backend = step.backend
         for tile in step.tiles:
-            rows = len(tile.x)
-            pairs = backend.linear(tile.x, self.gate_up, norm=self.norm).reshape(rows, -1, 2)
-            inner = backend.swiglu(pairs.swapaxes(1, 2).reshape(rows, -1))
+            pairs = backend.linear(tile.x, self.gate_up, norm=self.norm)
+            inner = backend.swiglu(pairs, interleaved=True)
             self.branch.add(tile, backend.linear(inner, self.down, scale=self.scale))
 
 
@@ -140,7 +142,7 @@ class ConvolvedMixture(Mixture):
         self.chunk_floats += config.hidden + 4 * shared
 
     def __call__(self, step: Step) -> None:
-        output = step.backend.array(np.zeros(step.x.shape, np.float32))
+        output = step.backend.zeros(*step.x.shape)
         self.mix(step, step.x, output)
         for tile in step.tiles:
             self.branch.add(tile, output[tile.rows])

@@ -38,8 +38,9 @@ class Rope:
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
-    def turns(self, positions: Ints) -> Floats:
+    def turns(self, positions: Ints, block: int = 1) -> Floats:
         """[rows, width]: cosines, then sines. Angles round to float32, as they did in training."""
+        positions = positions if block == 1 else positions // block * block
         angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
         turns = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
         return np.asarray(turns * self.amplitude, np.float32)

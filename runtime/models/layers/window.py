@@ -7,6 +7,7 @@ row's bits do not depend on where the pieces were cut.
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -28,6 +29,21 @@ def _wrapping_table(ring: int, doublings: int) -> Ints:
     return np.arange(2**doublings, dtype=np.int32)[None] % np.int32(ring)
 
 
+def _doublings(positions: Ints) -> int:
+    """How long a page table these positions need, as a power of two."""
+    return max(int(positions[-1]) // PAGE, 8).bit_length()
+
+
+def _cuts(positions: Ints, size: int, ring: int) -> tuple[int, ...]:
+    """Where to cut one sequence's rows, so that the ring holds each piece with all that it sees."""
+    cuts = [0]
+    while cuts[-1] < len(positions):
+        position = int(positions[cuts[-1]])
+        oldest_page = max(position - size + 1, 0) // PAGE
+        cuts.append(min(len(positions), cuts[-1] + (oldest_page + ring) * PAGE - position))
+    return tuple(cuts)
+
+
 class Window:
     """The latest `size` positions, a row's own included. With `shared`, the values are the keys."""
 
@@ -39,15 +55,10 @@ class Window:
         self.state = Carried(weights.layer, "window", self.pages * self._layout.page_bytes // 4)
 
     def _pieces(self, tile: Tile) -> Iterator[tuple[slice, Floats]]:
-        """Runs of one sequence's rows that its ring can hold with all that they see."""
         for rows, carried in tile.runs():
-            start = rows.start
-            while start < rows.stop:
-                position = int(tile.placement.positions[start])
-                oldest_page = max(position - self.size + 1, 0) // PAGE
-                stop = min(rows.stop, start + (oldest_page + self.pages) * PAGE - position)
-                yield slice(start, stop), carried[self.state]
-                start = stop
+            cuts = tile.backend.derive(_cuts, tile.placement.positions[rows], self.size, self.pages)
+            for start, stop in pairwise(cuts):
+                yield slice(rows.start + start, rows.start + stop), carried[self.state]
 
     def attend(
         self,
@@ -63,19 +74,18 @@ class Window:
     ) -> Array:
         """Store the tile's keys and values, and do what `Backend.attend` does over the window."""
         backend, layout, planes = tile.backend, self._layout, self._layout.planes
-        pieces = list(self._pieces(tile))
-        mixed = backend.empty(*queries.shape) if len(pieces) > 1 else None
-        for rows, ring in pieces:
+        mixed = backend.empty(*queries.shape)
+        for rows, ring in self._pieces(tile):
             positions = tile.placement.positions[rows]
-            table = _wrapping_table(self.pages, (int(positions[-1]) // PAGE).bit_length())
-            placement = Placement(positions, np.zeros_like(positions), table)
+            table = _wrapping_table(self.pages, backend.derive(_doublings, positions))
+            placement = Placement(positions, backend.derive(np.zeros_like, positions), table)
             bound = backend.cache(
                 layout, ring.view(layout.dtype).reshape(self.pages, -1), placement
             )
             backend.store(bound, planes[0], keys[rows])
             if values is not None:
                 backend.store(bound, planes[1], values[rows])
-            piece = backend.attend(
+            backend.attend(
                 bound,
                 queries[rows],
                 planes[0],
@@ -86,8 +96,6 @@ class Window:
                 sinks=sinks,
                 distance_bias=None if distance_bias is None else distance_bias[rows],
                 log_totals=None if log_totals is None else log_totals[rows],
+                out=mixed[rows],
             )
-            if mixed is None:
-                return piece
-            mixed[rows] = piece
         return mixed

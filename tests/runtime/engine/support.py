@@ -137,12 +137,10 @@ def at_layer(layer, action):
     """For `watch`: run `action` before that layer of each step."""
 
     def before(batch):
-        reached = iter(range(1000))
-
-        def between_layers():
-            if next(reached) == layer:
+        def between_layers(reached):
+            if reached == layer:
                 action(batch)
-            batch.between_layers()
+            batch.between_layers(reached)
 
         return replace(batch, between_layers=between_layers)
 

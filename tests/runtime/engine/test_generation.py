@@ -269,10 +269,12 @@ async def test_a_model_replaced_while_in_use_never_mixes_its_weights_or_its_stat
         engine.path = tiny.safetensors()
         other.replace(model / "model.safetensors")
         await run(engine, prompt(50))
-        with pytest.raises(WoodstarError, match="changed"):
-            await Chat.open(engine, tmp_path / "chat.coli_kv")
+        async with Chat.open(engine, tmp_path / "chat.coli_kv") as chat:
+            await chat.send("one", sampling()).result()
     async with opened(model, cache_dir=tmp_path / "store") as engine:
         assert (await run(engine, prompt(50))).usage.cached_tokens == 0
+        with pytest.raises(WoodstarError, match="left untouched"):
+            await Chat.open(engine, tmp_path / "chat.coli_kv")
 
 
 async def test_closing_cancels_what_runs_and_leaves_no_thread():

@@ -105,7 +105,7 @@ async def test_a_named_conversation_retries_and_undoes_from_its_own_snapshots(mo
 
 async def test_a_cancel_between_the_layers_of_a_decoded_token_keeps_the_answer(model):
     async with opened(model) as engine:
-        watch(engine, at_layer(2, lambda batch: 30 in batch.placement.positions and first.cancel()))
+        watch(engine, at_layer(0, lambda batch: 30 in batch.placement.positions and first.cancel()))
         first = engine.generate(IDS[:10], sampling(60))
         answer = (await checked(engine, first, IDS[:10])).choices[0]
         assert answer.finish_reason == "cancelled"

@@ -71,7 +71,7 @@ def test_embeddings_stand_in_for_tokens():
 def test_a_step_cancelled_between_layers_can_be_run_again():
     bare, ids = Bare(tiny.safetensors()), prompt(70)
 
-    def cancel_after_one_layer():
+    def cancel_after_one_layer(_):
         if bare.pager.calls:
             raise InterruptedError
 
@@ -117,7 +117,8 @@ def test_a_step_stays_within_its_stated_memory(family, precision):
     for rows, wanted in ((1, 1), (200, 200), (1024, 1), (1024, 1023)):
         batch = bare.batch([(0, 0, prompt(rows))], range(rows - wanted, rows))
         peak = traced_peak(lambda batch=batch: bare.model.forward(batch))
-        assert peak <= bare.architecture.step_bytes(rows, wanted)
+        recorded = bare.architecture.compiled_bytes if rows == 1 else 0
+        assert peak <= bare.architecture.step_bytes(rows, wanted) + recorded
     assert peak > bare.architecture.step_bytes(rows, wanted) / 4
 
 

@@ -1,7 +1,6 @@
 import random
 import threading
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -42,7 +41,7 @@ def test_the_stand_in_notices_a_wrong_page():
     stepped = Stepped()
     id = stepped.add(ids(2 * PAGE + 1), length=2)
     stepped.step()
-    stepped.step(lambda plan: stepped.runner.run([replace(plan[0], pages=plan[0].pages[::-1])]))
+    stepped.step(lambda plan: stepped.runner.run([plan[0]._replace(pages=plan[0].pages[::-1])]))
     assert stepped.answers(id) != [answer_to(ids(2 * PAGE + 1), 2)]
 
 
@@ -60,7 +59,7 @@ def test_streams_get_a_row_in_every_step_and_short_prompts_go_first():
 def test_commit_keeps_only_the_accepted_rows_and_the_rest_is_fed_again(layout, kept):
     stepped, prompt = Stepped(layout), [*ids(41), TURN_END, *ids(58, 1)]
     id = stepped.add(prompt)
-    stepped.step(lambda plan: replace(stepped.runner.run(plan), accepted=[70]))
+    stepped.step(lambda plan: stepped.runner.run(plan)._replace(accepted=[70]))
     assert not stepped.of(id, Token)
     assert shape(stepped.step()) == [("prefill", kept, 100 - kept, 1)]
     stepped.finish()
@@ -216,7 +215,7 @@ def test_under_pressure_every_request_ends_with_a_cold_runs_answer(layout, persi
     def sometimes_short(plan):
         output = stepped.runner.run(plan)
         accepted = [draw.randint(0, n) if draw.random() < 0.05 else n for n in output.accepted]
-        return replace(output, accepted=accepted)
+        return output._replace(accepted=accepted)
 
     for _ in range(200):
         if (move := draw.random()) < 0.15:

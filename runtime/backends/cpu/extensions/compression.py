@@ -12,11 +12,11 @@ import numpy as np
 from woodstar.runtime.backends.base import Floats, Placement
 from woodstar.runtime.backends.cpu.kernels.emitted import exp
 from woodstar.runtime.backends.cpu.kernels.jit import (
-    Addresses,
     Heads,
     Indices,
     Record,
     Rows,
+    Vector,
     address,
     ceil_div,
     copy,
@@ -54,8 +54,7 @@ def _pool(
     x: Heads,
     bias: Heads,
     positions: Indices,
-    sequences: Indices,
-    states: Addresses,
+    states: int,
     out: Rows,
 ) -> None:
     block, series, width = bias.shape
@@ -64,7 +63,7 @@ def _pool(
         index, place = divmod(positions[row], block)
         for s in range(series):  # unfinished rows take turns in the state's slots
             slot = (index + series - 1 - s) % series
-            state = states[sequences[row]] + 4 * RUNNING * width * slot + skip
+            state = states + 4 * RUNNING * width * slot + skip
             top, total, pooled = floats(state), floats(state + 4 * width), floats(state + 8 * width)
             if place == 0 and (s == 0 or index == 0):
                 for i in range(count):
@@ -83,19 +82,17 @@ def pool(
     x: Heads,
     bias: Heads,
     positions: Indices,
-    sequences: Indices,
-    states: Addresses,
+    states: Vector,
     out: Rows,
 ) -> None:
-    rows, (block, series, width) = len(x), bias.shape
-    if x.shape != (len(positions), 2 * series, width) or len(sequences) != rows or not block:
+    block, series, width = bias.shape
+    if x.shape != (len(positions), 2 * series, width) or not block:
         raise ValueError("pool: shapes differ")
-    for row in range(rows):
-        if not 0 <= sequences[row] < len(states):
-            raise ValueError("pool: a row has no state")
+    if len(states) != series * RUNNING * width:
+        raise ValueError("pool: a state has the wrong size")
     address(x), address(bias)
     tasks = ceil_div(width, _CHANNELS)
-    _pool(thread_at(leader, 0), tasks, x, bias, positions, sequences, states, out)
+    _pool(thread_at(leader, 0), tasks, x, bias, positions, address(states), out)
 
 
 @parallel
@@ -121,18 +118,18 @@ def unrotate(leader: int, x: Heads, turns: Rows) -> None:
 
 class Operations:
     def __init__(self, backend: "CpuBackend") -> None:
-        self._leader = backend.leader
+        self._backend, self._leader = backend, backend.leader
 
     def pool(
         self, x: Floats, bias: Floats, placement: Placement, states: Sequence[Floats]
     ) -> Floats:
-        size = RUNNING * bias[0].size
-        if any(s.shape != (size,) or s.strides != (4,) for s in states):
-            raise ValueError("pool: a state has the wrong size")
-        addresses = np.array([state.ctypes.data for state in states], np.int64)
-        out = np.zeros((len(x), bias.shape[2]), np.float32)
-        x = x.reshape(len(x), -1, x.shape[-1])
-        pool(self._leader, x, bias, placement.positions, placement.sequences, addresses, out)
+        out, x = self._backend.zeros(len(x), bias.shape[2]), x.reshape(len(x), -1, x.shape[-1])
+        for rows, sequence in placement.runs():
+            if sequence >= len(states):
+                raise ValueError("pool: a row has no state")
+            pool(
+                self._leader, x[rows], bias, placement.positions[rows], states[sequence], out[rows]
+            )
         return out[:, None]
 
     def unrotate(self, x: Floats, turns: Floats) -> None:

@@ -1,5 +1,6 @@
 """Kernels for `backends.extensions.elementwise`: one loop, which a row's place never changes."""
 
+from functools import cache
 from typing import get_args
 
 import numpy as np
@@ -92,13 +93,18 @@ def multiply(
     _multiply(thread_at(leader, 0), len(x), x, factors, activation, norm, eps, adds, out)
 
 
+@cache
+def _constant(value: float) -> Floats:
+    return np.array([[value]], np.float32)
+
+
 def _by_head(x: Floats) -> Floats:
     return x if x.ndim == 3 else x[:, None]
 
 
 class Operations(Elementwise):
     def __init__(self, backend: CpuBackend) -> None:
-        self._leader = backend.leader
+        self._backend, self._leader = backend, backend.leader
 
     def multiply(
         self,
@@ -114,7 +120,7 @@ class Operations(Elementwise):
         if add_to is not None:
             out = add_to
         elif out is None:
-            out = np.empty(x.shape, np.float32)
+            out = self._backend.empty(*x.shape)
         weight, eps = (norm.weight, norm.eps) if norm else (_ABSENT, 0.0)
         code = _CODES[activation]
         multiply(
@@ -123,4 +129,4 @@ class Operations(Elementwise):
         return out
 
     def add(self, x: Floats, add_to: Floats, scale: float = 1.0) -> None:
-        self.multiply(x, np.array([[scale]], np.float32), add_to=add_to)
+        self.multiply(x, _constant(scale), add_to=add_to)

@@ -155,12 +155,12 @@ def scatter(leader: int, streams: Heads, x: Rows, gates: Rows) -> None:
 
 class Operations:
     def __init__(self, backend: "CpuBackend") -> None:
-        self._leader = backend.leader
+        self._backend, self._leader = backend, backend.leader
 
     def gather(self, streams: Floats, projected: Floats, gating: Gating) -> tuple[Floats, Floats]:
         rows, _, hidden = streams.shape
-        out = np.empty((rows, hidden), np.float32)
-        gates = np.empty((rows, len(gating.bias)), np.float32)
+        out = self._backend.empty(rows, hidden)
+        gates = self._backend.empty(rows, len(gating.bias))
         settings = gating.scale, gating.bias, gating.norm_eps, gating.eps, gating.iterations
         gather(self._leader, streams, projected, *settings, out, gates)
         return out, gates

@@ -64,9 +64,9 @@ def pool(leader: int, streams: Heads, query: Vector, eps: float, out: Rows) -> N
 
 class Operations(Residuals):
     def __init__(self, backend: CpuBackend) -> None:
-        self._leader = backend.leader
+        self._backend, self._leader = backend, backend.leader
 
     def pool(self, streams: Floats, query: Floats, eps: float) -> Floats:
-        out = np.empty((len(streams), len(query)), np.float32)
+        out = self._backend.empty(len(streams), len(query))
         pool(self._leader, streams, query, eps, out)
         return out

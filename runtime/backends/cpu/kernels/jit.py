@@ -1,6 +1,9 @@
 """The little that the kernels need beyond Numba: typed entry points and raw memory."""
 
+import threading
+import time
 from collections.abc import Callable
+from functools import wraps
 from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
 
 import numba
@@ -27,12 +30,34 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _WORD = ir.IntType(64)
 
 
+class _Recording(threading.local):
+    tape: Any = None  # hears of this thread's calls
+
+
+recording = _Recording()
+
+
 def kernel(function: Function) -> Function:
     """An entry point, compiled now for its annotated types and never again for others."""
     hints = get_type_hints(function, include_extras=True)
     del hints["return"]
     signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
-    return cast(Function, numba.njit([signature], nogil=True, cache=True, **_OPTIONS)(function))
+    compiled = numba.njit([signature], nogil=True, cache=True, **_OPTIONS)(function)
+
+    @wraps(compiled)
+    def call(*arguments: Any) -> Any:
+        tape = recording.tape
+        return tape.call_kernel(compiled, arguments) if tape else compiled(*arguments)
+
+    return cast(Function, call)
+
+
+def host(function: Callable[..., object], *arguments: Any) -> None:
+    """Call Python now, and at this place whenever a step that is being recorded is played."""
+    if recording.tape:
+        recording.tape.call_python(function, arguments)
+    else:
+        function(*arguments)
 
 
 def inner(function: Function) -> Function:
@@ -118,6 +143,18 @@ def optional(vector: Vector, width: int) -> int:
     if len(vector) and len(vector) != width:
         raise ValueError("a vector has the wrong length")
     return address(vector) if len(vector) else 0
+
+
+_clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
+_MONOTONIC = time.CLOCK_MONOTONIC
+_stack = _primitive(types.int64, lambda b: b.ptrtoint(cgutils.alloca_once(b, _WORD, 2), _WORD))
+
+
+@inner
+def now() -> float:
+    at = _stack()
+    _clock_gettime(np.int32(_MONOTONIC), at)
+    return words(at)[0] + words(at)[1] * 1e-9
 
 
 @inner

@@ -47,9 +47,9 @@ def bind(
     positions: Indices,
     sequences: Indices,
     tables: IndexRows,
-) -> int:
-    """Fill in a `CACHE` record, and return the most positions that any row sees."""
-    cache, rows, longest = cache_at(at, 0), len(positions), 0
+) -> None:
+    """Fill in a `CACHE` record."""
+    cache, rows = cache_at(at, 0), len(positions)
     cache.pages, cache.page_bytes, cache.element_bytes = pages, page_bytes, element_bytes
     cache.multiply, cache.mix, cache.rows = multiply, mix, rows
     cache.positions, cache.sequences = address(positions), address(sequences)
@@ -64,11 +64,9 @@ def bind(
             if positions[row + 1] <= position:
                 raise ValueError("cache: a sequence's positions must ascend")
             continue
-        longest = max(longest, position + 1)
         for index in range(position // PAGE + 1):
             if not 0 <= tables[sequence, index] < page_count:
                 raise ValueError("cache: a page lies outside the pool")
-    return longest
 
 
 @inner

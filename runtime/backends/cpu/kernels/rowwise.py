@@ -104,14 +104,20 @@ def stage_swiglu(me: Record, gate: int, gate_up: int, width: int, interleaved: b
 
 
 @parallel
-def _swiglu(me: Record, row: int, gate: int, gate_up: Rows, out: Rows) -> None:
-    stage_swiglu(me, gate, address(gate_up[row]), out.shape[1], False)
+def _swiglu(me: Record, row: int, gate: int, gate_up: Rows, interleaved: bool, out: Rows) -> None:
+    stage_swiglu(me, gate, address(gate_up[row]), out.shape[1], interleaved)
     copy(address(out[row]), me.row, 4 * out.shape[1])
 
 
 @kernel
-def swiglu(leader: int, gate: Vector, gate_up: Rows, out: Rows) -> None:
+def swiglu(leader: int, gate: Vector, gate_up: Rows, interleaved: bool, out: Rows) -> None:
     if gate_up.shape != (len(out), 2 * out.shape[1]) or out.shape[1] > MAX_WIDTH:
         raise ValueError("swiglu: shapes differ")
     address(gate_up), address(out)
-    _swiglu(thread_at(leader, 0), len(out), address(gate), gate_up, out)
+    _swiglu(thread_at(leader, 0), len(out), address(gate), gate_up, interleaved, out)
+
+
+@kernel
+def clear_rows(x: Rows) -> None:
+    for row in range(len(x)):
+        clear(address(x[row]), 4 * x.shape[1])

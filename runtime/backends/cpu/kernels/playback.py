@@ -1,0 +1,51 @@
+"""Plays a tape: a list of kernel calls, with the words that each was called with.
+
+An entry is the kernel's address, the entry's length, `FLOATS` float arguments, and then the other
+arguments. An address of 0 marks a place where Python may, or must, take over.
+
+The C conventions of x86-64 and Arm count floats apart from other arguments, give each of those a
+word, and let a caller pass more than the callee takes. So one call serves every kernel.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from woodstar.runtime.backends.cpu.kernels.jit import Addresses, address, kernel, now
+
+FLOATS, WORDS = 4, 80
+HEADER = 2 + FLOATS
+
+
+@intrinsic
+def _call(_: Any, entry: Any) -> Any:
+    """Call an entry's kernel as Numba would, so that what it raises reaches Python."""
+    kinds = [types.float64] * FLOATS + [types.int64] * WORDS
+
+    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        def load(index: int, kind: Any) -> Any:
+            at = builder.add(given[0], context.get_constant(types.int64, 8 * index))
+            return builder.load(builder.inttoptr(at, kind.as_pointer()))
+
+        convention = context.call_conv
+        function = load(0, convention.get_function_type(types.int64, kinds).as_pointer())
+        arguments = [load(2 + i, context.get_value_type(kind)) for i, kind in enumerate(kinds)]
+        status, _ = convention.call_function(builder, function, types.int64, kinds, arguments)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return context.get_dummy_value()
+
+    return types.none(types.int64), generate
+
+
+@kernel
+def play(tape: Addresses, at: int, seconds: float) -> int:
+    """Play from `at` to a mark that must stop, or to any after `seconds`. Returns its place."""
+    deadline = now() + seconds
+    while tape[at] or not (tape[at + 2] or now() > deadline):
+        if tape[at]:
+            _call(address(tape) + 8 * at)
+        at += tape[at + 1]
+    return at

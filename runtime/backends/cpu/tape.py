@@ -1,0 +1,200 @@
+"""Records the kernel calls of one step, so that compiled code can make them again.
+
+The layers run once as they are written, on arrays that keep their addresses. From one step to the
+next only three things change: the contents of the variables, whatever `derive` works out from
+them, and where the carried state lies.
+
+A tape holds no Python, so it would be wrong if a layer did arithmetic in NumPy, or looked at a
+value itself. Both are noticed while recording, and such a step goes on running in Python.
+"""
+
+import struct
+import weakref
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.runtime.backends.base import Floats
+from woodstar.runtime.backends.cpu.arena import Arena
+from woodstar.runtime.backends.cpu.kernels import jit
+from woodstar.runtime.backends.cpu.kernels.playback import FLOATS, HEADER, WORDS, play
+
+T = TypeVar("T")
+
+UNHEEDING_S = 0.003  # after this long, Python is asked at the next layer whether to go on
+
+
+def _spoils(name: str) -> Callable[..., Any]:
+    def method(self: NDArray[Any], *given: Any, **named: Any) -> Any:
+        result = getattr(np.ndarray, name)(self, *given, **named)
+        sliced = name == "__getitem__" and isinstance(result, np.ndarray)
+        if (tape := jit.recording.tape) and not sliced:
+            tape.playable = False
+        return result
+
+    return method
+
+
+class _Watched(np.ndarray[Any, Any]):
+    """An array whose values change from step to step. Only views of it can be recorded."""
+
+    __getitem__, __setitem__ = _spoils("__getitem__"), _spoils("__setitem__")
+    tolist, item, fill = _spoils("tolist"), _spoils("item"), _spoils("fill")
+    __bool__, __array_function__ = _spoils("__bool__"), _spoils("__array_function__")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *given: Any, **named: Any) -> Any:
+        if tape := jit.recording.tape:
+            tape.playable = False
+        named |= {"out": _plain(named["out"])} if "out" in named else {}
+        return getattr(ufunc, method)(*_plain(given), **named)
+
+
+def _plain(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(np.asarray(value) if isinstance(value, _Watched) else value for value in values)
+
+
+def _owner(view: NDArray[Any]) -> NDArray[Any]:
+    while isinstance(view.base, np.ndarray):
+        view = view.base
+    return view
+
+
+def _outline(value: object) -> object:
+    """As much of a derived value as the calls that follow may depend on."""
+    return (np.ndarray, value.shape) if isinstance(value, np.ndarray) else value
+
+
+class CpuTape:
+    """See `base.Tape`."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.playable = True
+        self._arena = arena
+        self._entries = array("q")
+        self._variables: list[NDArray[Any]] = []
+        self._derived: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
+        self._stops: dict[int, int | Callable[[], object]] = {}  # by place: a layer, or a call
+        self._outside: list[Callable[[], object]] = []  # other arrays that were passed
+
+    def variable(self, values: NDArray[Any]) -> NDArray[Any]:
+        self._variables.append(buffer := np.array(values, order="C"))
+        return buffer.view(_Watched)
+
+    def record(self, run: Callable[[], None], carried: Sequence[Floats]) -> None:
+        jit.recording.tape = self
+        try:
+            self.mark(0)
+            run()
+            self._mark(True, lambda: None)
+        finally:
+            jit.recording.tape = None
+        # An array that did not outlive the step was made by NumPy, from who knows what.
+        self._constants = [outside() for outside in self._outside]
+        self.playable &= not any(constant is None for constant in self._constants)
+        self._tape = np.pad(self._entries, (0, WORDS))  # since each call reads that many
+        self._end = max(self._stops)
+        self._find_carried(carried)
+        del self._entries, self._outside
+
+    def mark(self, layer: int) -> None:
+        self._mark(False, layer)
+
+    def refresh(self) -> bool:
+        for derive, recorded in self._derived.values():
+            value = derive()
+            if _outline(value) != _outline(recorded):
+                return False
+            if isinstance(recorded, np.ndarray):
+                recorded[...] = value
+        return True
+
+    def move_carried(self, carried: Sequence[Floats]) -> None:
+        starts = np.array([part.ctypes.data for part in carried], np.int64)
+        places, parts, offsets = self._carried
+        self._tape[places] = starts[parts] + offsets
+
+    def play(self, between_layers: Callable[[int], None]) -> None:
+        at = 0
+        while at != self._end:
+            if isinstance(stop := self._stops[at], int):
+                between_layers(stop)
+            else:
+                stop()
+            at = play(self._tape, at + HEADER, UNHEEDING_S)
+
+    # The backend calls the rest while the step is recorded.
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = int(np.prod(shape)) * dtype.itemsize
+        return self._arena.take(size).view(dtype).reshape(shape).view(_Watched)
+
+    def derive(self, function: Callable[..., T], arguments: Sequence[Any]) -> T:
+        arguments = _plain(arguments)
+        arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+        self.playable &= all(any(_owner(a) is each for each in self._variables) for a in arrays)
+        known = ((a.ctypes.data, a.shape) if isinstance(a, np.ndarray) else a for a in arguments)
+        if (key := (function, *known)) not in self._derived:
+            value = function(*arguments)
+            value = np.asarray(self.variable(value)) if isinstance(value, np.ndarray) else value
+            self._derived[key] = partial(function, *arguments), value
+        value = self._derived[key][1]
+        return cast(T, value.view(_Watched) if isinstance(value, np.ndarray) else value)
+
+    def call_kernel(self, compiled: Any, arguments: Sequence[Any]) -> Any:
+        (result,), arguments = compiled.overloads.values(), _plain(arguments)
+        floats, words = [], []
+        for kind, value in zip(result.signature.args, arguments, strict=True):
+            if isinstance(value, np.ndarray):
+                self._note(value)
+                # Numba's form: two pointers that only Python needs, and then the description.
+                words += 0, 0, value.size, value.itemsize, value.ctypes.data
+                words += *value.shape, *value.strides
+            elif kind.name == "float64":
+                floats += struct.unpack("q", struct.pack("d", value))
+            else:
+                words.append(int(value))
+        self.playable &= len(floats) <= FLOATS and len(words) <= WORDS
+        function = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+        header = function, HEADER + len(words), *(floats + [0] * FLOATS)[:FLOATS]
+        self._entries.extend((*header, *words))
+        return compiled(*arguments)
+
+    def call_python(self, function: Callable[..., object], arguments: Sequence[Any]) -> None:
+        def unheld(value: Any) -> Any:
+            """The same memory, which the arena may lend again once the layer is done with it."""
+            if not isinstance(value, np.ndarray):
+                return value
+            self._note(value)
+            return np.asarray(SimpleNamespace(__array_interface__=value.__array_interface__))
+
+        self._mark(True, call := partial(function, *map(unheld, arguments)))
+        jit.recording.tape = None
+        try:
+            call()
+        finally:
+            jit.recording.tape = self
+
+    def _mark(self, must_stop: bool, stop: int | Callable[[], object]) -> None:
+        self._stops[len(self._entries)] = stop
+        self._entries.extend((0, HEADER, must_stop, *[0] * (FLOATS - 1)))
+
+    def _note(self, view: NDArray[Any]) -> None:
+        if view.size and not self._arena.lent(owner := _owner(view)):
+            self._outside.append(weakref.ref(owner))
+
+    def _find_carried(self, carried: Sequence[Floats]) -> None:
+        """Which words point into a part of the carried state, and how far."""
+        spans = sorted((part.ctypes.data, part.nbytes, index) for index, part in enumerate(carried))
+        starts, found = [start for start, _, _ in spans], []
+        for place in np.flatnonzero(self._tape >= starts[0]).tolist() if spans else ():
+            word = self._entries[place]
+            start, size, index = spans[bisect_right(starts, word) - 1]
+            if word < start + size:
+                found.append((place, index, word - start))
+        self._carried = np.array(found, np.int64).reshape(-1, 3).T
