@@ -11,7 +11,7 @@ from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.checkpoint import Checkpoint
@@ -36,6 +36,15 @@ KEEP_REASONING = {
 }
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = f"probe{uuid.uuid4().hex}"  # text that no message holds
+
+
+class TemplateOptions(TypedDict, total=False):
+    """What a template is given beside the messages. None leaves a setting as it has it."""
+
+    tools: Sequence[Any] | None
+    think: bool | None
+    effort: str | None  # one of `EFFORTS`, which selects the template's nearest level
+    template_kwargs: Mapping[str, Any] | None
 
 
 class ChatFormat:
@@ -69,49 +78,26 @@ class ChatFormat:
     def turn_ends(self) -> frozenset[int]:
         """The stop ids, and the control token that closes a user's turn, such as gpt-oss's."""
         try:
-            text = self._render([{"role": "user", "content": _PROBE}], None, None, None, None)
+            text = self._render([{"role": "user", "content": _PROBE}])
             closing = self.tokenizer.encode_shielded(text.partition(_PROBE)[2])[:1]
         except WoodstarError:
             closing = []
         return self.tokenizer.stop_ids | self.tokenizer.control_ids.intersection(closing)
 
-    def encode(
-        self,
-        messages: Sequence[Message],
-        *,
-        tools: Sequence[Any] | None = None,
-        think: bool | None = None,
-        effort: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """The prompt for the next answer. `think=None` leaves thinking as the template has it.
+    def encode(self, messages: Sequence[Message], **options: Unpack[TemplateOptions]) -> list[int]:
+        """The prompt for the next answer."""
+        return self._encode(self._render(messages, **options), messages)
 
-        `effort` is one of `EFFORTS`, and selects the nearest level that the template has.
-        """
-        return self._encode(self._render(messages, tools, think, effort, template_kwargs), messages)
-
-    def render(
-        self,
-        messages: Sequence[Message],
-        *,
-        tools: Sequence[Any] | None = None,
-        think: bool | None = None,
-        effort: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
+    def render(self, messages: Sequence[Message], **options: Unpack[TemplateOptions]) -> str:
         """The text that `encode` encodes, for reading."""
-        return self._render(messages, tools, think, effort, template_kwargs).replace(SHIELD, "")
+        return self._render(messages, **options).replace(SHIELD, "")
 
     def extend(
         self,
         ids: Sequence[int],
         transcript: Sequence[Message],
         new: Sequence[Message],
-        *,
-        tools: Sequence[Any] | None = None,
-        think: bool | None = None,
-        effort: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[TemplateOptions],
     ) -> list[int]:
         """The prompt that goes on from `ids`, which end with the transcript's last answer.
 
@@ -123,10 +109,10 @@ class ChatFormat:
             raise WoodstarError("a conversation can only go on after an answer")
         calls = transcript[-1].get("tool_calls")
         answer = {"role": "assistant", "content": _PROBE, "tool_calls": calls}
-        text = self._render([*transcript[:-1], answer, *new], tools, think, effort, template_kwargs)
-        _, found, rest = text.partition(_PROBE)
+        _, found, rest = self._render([*transcript[:-1], answer, *new], **options).partition(_PROBE)
         if not found:
-            raise WoodstarError(f"{self._template(tools).origin} leaves out the model's answers")
+            origin = self._template(options.get("tools")).origin
+            raise WoodstarError(f"{origin} leaves out the model's answers")
         following = self._encode(rest, new)
         stops = self.tokenizer.stop_ids
         stopped = bool(ids) and ids[-1] in stops
@@ -135,17 +121,13 @@ class ChatFormat:
         return [*(ids[:-1] if stopped else ids), *following]
 
     def before_answers(
-        self,
-        messages: Sequence[Message],
-        *,
-        think: bool | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], **options: Unpack[TemplateOptions]
     ) -> list[list[int]]:
         """For each answer in a history, the ids between the last answer's text and its own."""
         answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         probed = [{**m, "content": _PROBE} if m["role"] == "assistant" else m for m in messages]
-        text = self._render([*probed, _QUESTION], None, think, None, template_kwargs)
-        if len(pieces := text.split(_PROBE)[:-1]) != len(answers):
+        *pieces, _ = self._render([*probed, _QUESTION], **options).split(_PROBE)
+        if len(pieces) != len(answers):
             raise WoodstarError(f"{self._template(None).origin} leaves out the model's answers")
         spans = zip(pieces, [0, *answers], answers, strict=False)
         return [self._encode(piece, messages[start:end]) for piece, start, end in spans]
@@ -166,10 +148,11 @@ class ChatFormat:
     def _render(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Any] | None,
-        think: bool | None,
-        effort: str | None,
-        template_kwargs: Mapping[str, Any] | None,
+        *,
+        tools: Sequence[Any] | None = None,
+        think: bool | None = None,
+        effort: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         template, extra = self._template(tools), template_kwargs or {}
         if not messages:

@@ -91,16 +91,14 @@ def _content(content: Any, audio: bool) -> str | list[Any]:
 
 def _result_as_text(content: Any) -> Any:
     """Some clients send what a tool returned as it is, and not as text or parts."""
-    if isinstance(content, list | tuple):
-        if all(isinstance(part, str) or _is_part(part) for part in content):
-            return content
-    elif isinstance(content, str):
+    is_parts = isinstance(content, list | tuple) and all(map(_is_part, content))
+    if is_parts or isinstance(content, str):
         return content
     return json.dumps(map_text(content, str), ensure_ascii=False)
 
 
 def _is_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and "type" in part
+    return isinstance(part, str) or (isinstance(part, Mapping) and "type" in part)
 
 
 def _parse_arguments(arguments: Any) -> Mapping[str, Any]:

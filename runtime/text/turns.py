@@ -68,10 +68,8 @@ class Turns:
                     yield last
             last = turn
         yield last
-        if (
-            last["role"] == "assistant" and self._refuses_two_answers
-        ):  # The next is being asked for.
-            yield _empty("user")
+        if last["role"] == "assistant" and self._refuses_two_answers:
+            yield _empty("user")  # The prompt asks for another answer.
 
     def _joined(self, first: Turn, second: Turn) -> Turn:
         contents = [first["content"], second["content"]]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.runtime.replies.support import chat_format
 from tests.support import peer
-from woodstar.runtime.text import EFFORTS
+from woodstar.runtime.text.thinking import EFFORTS
 from woodstar.traces.errors import WoodstarError
 
 HELLO = [{"role": "user", "content": "Hi"}]
