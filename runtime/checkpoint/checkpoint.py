@@ -27,6 +27,8 @@ from woodstar.runtime.checkpoint.naming import WHOLE, weight_map
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
+Progress = Callable[[str, int, int], None]  # (stage, done, total)
+
 # Sampling defaults under transformers' names, with GGUF's name for each.
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",

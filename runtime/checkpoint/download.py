@@ -21,6 +21,7 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from woodstar.runtime.checkpoint.checkpoint import Progress
 from woodstar.runtime.checkpoint.retry import with_retries
 from woodstar.traces.atomic import publish
 from woodstar.traces.errors import WoodstarError
@@ -38,11 +39,12 @@ def partial_of(blob: str) -> Path:
     return Path(f"{blob}.incomplete")
 
 
-def download(repo: str, revision: str, shards: Sequence[Shard], report: Report) -> None:
-    """Into the Hub's cache. `report` hears the bytes done, and may raise to stop the download."""
+def download(repo: str, revision: str, shards: Sequence[Shard], progress: Progress) -> None:
+    """Fills the Hub's cache. `progress` hears the bytes done, and may raise to stop it."""
     command = [sys.executable, "-P", "-m", __name__, constants.HF_HUB_CACHE, repo, revision]
     command += map(json.dumps, shards)
-    cause, done = "it was stopped", 0
+    cause, done, total = "it was stopped", 0, sum(shard.size for shard in shards)
+    progress("download", 0, total)
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
     ) as child:
@@ -50,7 +52,7 @@ def download(repo: str, revision: str, shards: Sequence[Shard], report: Report) 
             for line in map(str.strip, child.stdout or ()):
                 if line.isdecimal():
                     done = max(done, int(line))  # Xet counts twice: as received, and as written
-                    report(done)
+                    progress("download", min(done, total), total)
                 elif line:
                     cause = line
         except BaseException:
@@ -64,8 +66,9 @@ def download(repo: str, revision: str, shards: Sequence[Shard], report: Report) 
         raise WoodstarError(f"the download of {repo} failed: {cause}")
 
 
-def fetch(repo: str, revision: str, file: str, report: Report | None = None) -> None:
-    with_retries(partial(hf_hub_download, repo, file, revision=revision, tqdm_class=_bar(report)))
+def fetch(repo: str, revision: str, file: str, report: Report = lambda _: None) -> None:
+    bar: Any = partial(_Bar, report)
+    with_retries(partial(hf_hub_download, repo, file, revision=revision, tqdm_class=bar))
 
 
 def _fetch_blob(url: str, blob: Path, size: int, report: Report) -> None:
@@ -89,25 +92,21 @@ def _fetch_blob(url: str, blob: Path, size: int, report: Report) -> None:
 
 def _append_rest(url: str, file: BinaryIO, size: int, report: Report) -> None:
     if (kept := file.tell()) < size:
-        headers, bar = build_hf_headers(), _bar(report)
+        bar: Any = partial(_Bar, report)
+        headers = build_hf_headers()
         http_get(url, file, resume_size=kept, headers=headers, expected_size=size, tqdm_class=bar)
-
-
-def _bar(report: Report | None) -> Any:
-    return partial(_Bar, report)
 
 
 class _Bar(tqdm):
     """Takes the place of the Hub's progress bar: draws nothing, and reports the bytes so far."""
 
-    def __init__(self, report: Report | None, **options: Any) -> None:
+    def __init__(self, report: Report, **options: Any) -> None:
         super().__init__(initial=options.get("initial", 0), disable=True)  # type: ignore[no-untyped-call]
         self._report = report
 
     def update(self, n: float | None = 1) -> None:
         self.n: int = self.n + int(n or 0)
-        if self._report:
-            self._report(self.n)
+        self._report(self.n)
 
 
 def _main(cache: str, repo: str, revision: str, *shards: str) -> None:

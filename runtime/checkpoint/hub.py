@@ -6,7 +6,7 @@ come first, so a snapshot whose weights are complete is complete.
 
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -30,7 +30,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from woodstar.pager.formats.headers import Source
 from woodstar.runtime.checkpoint import naming
-from woodstar.runtime.checkpoint.checkpoint import Checkpoint, from_disk, from_sources
+from woodstar.runtime.checkpoint.checkpoint import Checkpoint, Progress, from_disk, from_sources
 from woodstar.runtime.checkpoint.download import Shard, download, fetch, partial_of
 from woodstar.runtime.checkpoint.retry import with_retries
 from woodstar.traces.errors import WoodstarError
@@ -63,7 +63,7 @@ def open_repo(
     quant: str | None,
     cache: Path,
     weights: bool,
-    progress: Callable[[str, int, int], None] | None,
+    progress: Progress,
     *,
     patient: bool,
 ) -> Checkpoint:
@@ -71,7 +71,8 @@ def open_repo(
     with _hub_errors(name):
         repo = _Repo(name, cache, _list(name, patient))
         if quant is None and naming.holds_safetensors(repo.files):
-            repo.fetch_small(SMALL_FILES)
+            for file in repo.files.keys() & SMALL_FILES:
+                fetch(name, repo.revision, file)
             shards = naming.safetensors_files(repo.snapshot, repo.files)
         else:
             shards = naming.gguf_files(name, repo.files, quant)
@@ -113,21 +114,10 @@ class _Repo:
     def source(self, file: str) -> Source:
         return Source(self.snapshot / file, self._size(file), partial(self._read, file))
 
-    def fetch_small(self, files: Iterable[str]) -> None:
-        for file in self.files.keys() & files:
-            fetch(self.name, self.revision, file)
-
-    def download(self, files: list[str], progress: Callable[[str, int, int], None] | None) -> None:
+    def download(self, files: list[str], progress: Progress) -> None:
         shards = list(map(self._shard, files))
         self._check_space(shards)
-        total = sum(shard.size for shard in shards)
-
-        def report(done: int) -> None:
-            if progress:
-                progress("download", min(done, total), total)
-
-        report(0)
-        download(self.name, self.revision, shards, report)
+        download(self.name, self.revision, shards, progress)
 
     def _size(self, file: str) -> int:
         entry = self.files[file]

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from woodstar.runtime.checkpoint import naming
-from woodstar.runtime.checkpoint.checkpoint import Checkpoint, from_disk
+from woodstar.runtime.checkpoint.checkpoint import Checkpoint, Progress, from_disk
 from woodstar.traces.errors import WoodstarError
 
 _HUB_NAME = re.compile(
@@ -19,10 +19,7 @@ _TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 
 
 def open_checkpoint(
-    model: str | Path,
-    *,
-    weights: bool = True,
-    progress: Callable[[str, int, int], None] | None = None,
+    model: str | Path, *, weights: bool = True, progress: Progress = lambda *_: None
 ) -> Checkpoint:
     """Opens a folder, a GGUF (any shard), or a Hub id; a folder or an id may end in `:QUANT`.
 
@@ -84,9 +81,7 @@ def _snapshots(repo: Path) -> list[Path]:
     return sorted(repo.glob("snapshots/*/"), key=lambda s: (s.name != revision, -s.stat().st_mtime))
 
 
-def _open_hub(
-    name: re.Match[str], weights: bool, progress: Callable[[str, int, int], None] | None
-) -> Checkpoint:
+def _open_hub(name: re.Match[str], weights: bool, progress: Progress) -> Checkpoint:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repo, quant = name["repo"], name["quant"]

@@ -1,13 +1,11 @@
 """What a checkpoint's headers say about its model: enough to plan memory, and to refuse it."""
 
-from collections.abc import Callable
-
 from woodstar.kv.layout import StateLayout
 from woodstar.pager.dense import Ring
 from woodstar.runtime.audio.frames import AudioFormat
 from woodstar.runtime.backends.base import Backend, Experts, Precision
 from woodstar.runtime.checkpoint import Checkpoint
-from woodstar.runtime.checkpoint.checkpoint import collector_paused
+from woodstar.runtime.checkpoint.checkpoint import Progress, collector_paused
 from woodstar.runtime.models.compiled import MOST_ROWS, TAPES_LAYER_BYTES
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.families import from_gguf, from_json
@@ -75,21 +73,15 @@ class Architecture:
         self,
         backend: Backend,
         experts: Experts,
-        progress: Callable[[str, int, int], None] | None = None,
+        progress: Progress = lambda *_: None,
         ring: Ring | None = None,
     ) -> Model:
         """Read the resident weights. Embedding rows and the layers in `ring` are read when used."""
-        total = self._weights.tally.kept_bytes
-
-        def report(done: int) -> None:
-            if progress:
-                progress("load", done, total)
-
         for name in sorted(self.extensions):  # before the weights, so that the budget counts them
             backend.extension(name)
-        weights = Loader(self._weights, self._checkpoint, backend, ring, report)
+        weights = Loader(self._weights, self._checkpoint, backend, ring, progress)
         decoder = self._family.build(self._config, weights)
-        report(total)
+        progress("load", weights.total_bytes, weights.total_bytes)
         return Model(decoder, backend, experts, ring)
 
 

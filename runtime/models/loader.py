@@ -10,6 +10,7 @@ from woodstar.pager.dense import Ring
 from woodstar.pager.formats.tensors import Tensor
 from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Matrix, Stored
 from woodstar.runtime.checkpoint import Checkpoint
+from woodstar.runtime.checkpoint.checkpoint import Progress
 from woodstar.runtime.models.weights import CACHE_LINE, HUGE, INTEGERS, Bytes, Weights, as_stored
 
 
@@ -22,11 +23,11 @@ class Loader(Weights):
         checkpoint: Checkpoint,
         backend: Backend,
         ring: Ring | None,
-        progress: Callable[[int], None],
+        progress: Progress,
     ) -> None:
         super().__init__(described.config, described.tensors, described.names, backend.precision)
         self._checkpoint, self._backend, self._ring = checkpoint, backend, ring
-        self._progress = progress
+        self._progress, self.total_bytes = progress, described.tally.kept_bytes
         pool = np.empty(described.tally.pooled_bytes + CACHE_LINE, np.uint8)
         self._pool = pool[-pool.ctypes.data % CACHE_LINE :]
 
@@ -91,5 +92,5 @@ class Loader(Weights):
 
     def _bytes(self, tensor: Tensor) -> Bytes:
         data = self._checkpoint.read(tensor)
-        self._progress(self.tally.kept_bytes)
+        self._progress("load", self.tally.kept_bytes, self.total_bytes)
         return data
