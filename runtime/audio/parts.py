@@ -1,12 +1,7 @@
 """Audio in messages. A part holds its clip's codes, so a saved transcript needs no sound file."""
 
-from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-
-def audio_part(codes: bytes) -> dict[str, str]:
-    return {"type": "audio", "codes": b64encode(codes).decode()}
 
 
 def audio_parts(messages: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:

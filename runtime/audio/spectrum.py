@@ -1,5 +1,6 @@
 """Samples to codes: a log-mel spectrogram, with each value rounded to one of a few levels."""
 
+from base64 import b64encode
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -8,7 +9,6 @@ from numpy.typing import NDArray
 
 from woodstar.runtime.audio.decode import RATE, Sound, samples
 from woodstar.runtime.audio.frames import AudioFormat
-from woodstar.runtime.audio.parts import audio_part
 from woodstar.runtime.backends.base import Floats
 
 HOP = RATE // 20  # a frame is 50 ms
@@ -24,7 +24,8 @@ def read_audio(sound: Sound, format: AudioFormat) -> dict[str, str]:
     levels = np.linspace(format.lowest, format.highest, format.levels)
     bounds = (levels[:-1] + levels[1:]) / 2
     blocks = (bounds.searchsorted(block) for block in log_mel(samples(sound), format.bands))
-    return audio_part(b"".join(block.astype(np.uint8).tobytes() for block in blocks))
+    codes = b"".join(block.astype(np.uint8).tobytes() for block in blocks)
+    return {"type": "audio", "codes": b64encode(codes).decode()}
 
 
 def log_mel(blocks: Iterable[Floats], bands: int) -> Iterator[NDArray[np.float64]]:

@@ -189,17 +189,14 @@ class TensorIndex:
         """Accept these tensors, if the file has them, without using them."""
         self.tally.names.update(name for role in roles for name in self._candidates(role))
 
-    def predicts_ahead(self) -> bool:
-        """Whether this layer is for multi-token prediction, as its first projection shows."""
-        return "nextn.eh_proj.weight" in self
-
     def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
         """A tensor that no layer asked for is arithmetic that would be silently left out."""
         if not self.config.gguf:  # Old files hold what every reader derives instead.
             for layer in range(layers):
                 self.of_layer(layer).ignore("rope_freqs.weight")
+        # Layers for multi-token prediction may follow, and their first projection shows them.
         beyond = map(self.of_layer, range(layers, layers + _MOST_PREDICTING_AHEAD))
-        for extra in takewhile(TensorIndex.predicts_ahead, beyond):
+        for extra in takewhile(lambda layer: "nextn.eh_proj.weight" in layer, beyond):
             ignored += tuple(extra._prefixes())
         for name in sorted(self.tensors.keys() - self.tally.names):
             if not name.startswith(ignored):

@@ -11,12 +11,7 @@ from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.families import deepseek
 from woodstar.runtime.models.family import Family, Settings
-from woodstar.runtime.models.layers.delta import (
-    DeltaAttention,
-    Projection,
-    read_rate,
-    read_sizes,
-)
+from woodstar.runtime.models.layers.delta import DeltaAttention, Projection, read_rate, read_sizes
 from woodstar.runtime.models.layers.mla import LatentAttention
 from woodstar.runtime.models.layers.mlp import read_router
 from woodstar.runtime.models.layers.rope import Rope

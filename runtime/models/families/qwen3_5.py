@@ -6,12 +6,7 @@ from woodstar.runtime.backends.extensions.recurrent import DeltaRule
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.decoder import Block, Decoder
 from woodstar.runtime.models.family import Family, Gguf, Settings
-from woodstar.runtime.models.layers.delta import (
-    DeltaAttention,
-    Projection,
-    read_rate,
-    read_sizes,
-)
+from woodstar.runtime.models.layers.delta import DeltaAttention, Projection, read_rate, read_sizes
 from woodstar.runtime.models.layers.grouped import GroupedAttention, gguf_widths
 from woodstar.runtime.models.layers.mlp import Mixture, SwiGLU, read_router
 from woodstar.runtime.models.layers.rope import Rope, read_rope

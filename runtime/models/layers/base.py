@@ -8,8 +8,8 @@ from woodstar.runtime.models.step import Step, Tile
 
 
 class Layer:
-    """The RAM budget rests on these bounds, in float32 values, which count the backend's share."""
-
+    carried: tuple[Carried, ...] = ()
+    # The RAM budget rests on these bounds, in float32 values, which count the backend's share.
     tile_floats = 0  # for each row of one tile, while the layer runs
     chunk_floats = 0  # for each row of the step, while the layer runs
     kept_floats = 0  # for each row of the step, until the step ends
@@ -19,7 +19,6 @@ class Attention(Layer, ABC):
     """Mixes positions, through stored rows or carried state."""
 
     planes: tuple[Plane, ...] = ()
-    carried: tuple[Carried, ...] = ()
 
     @abstractmethod
     def __call__(self, tile: Tile) -> None:
@@ -32,8 +31,6 @@ class Attention(Layer, ABC):
 
 class FeedForward(Layer, ABC):
     """Treats each row alone, unless it has carried state and its block drops no rows."""
-
-    carried: tuple[Carried, ...] = ()
 
     @abstractmethod
     def __call__(self, step: Step) -> None: ...

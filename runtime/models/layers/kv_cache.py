@@ -1,5 +1,7 @@
 """The keys and values that a grouped-query layer keeps, and attention over them."""
 
+from typing import Any
+
 from woodstar.kv.layout import Plane
 from woodstar.runtime.backends.base import Array
 from woodstar.runtime.models.layers.window import Window
@@ -20,33 +22,12 @@ class KvCache:
         self.planes = () if self._ring else (self._keys, self._values)
         self.carried = (self._ring.state,) if self._ring else ()
 
-    def attend(
-        self,
-        tile: Tile,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        *,
-        scale: float,
-        sinks: Array | None = None,
-        distance_bias: Array | None = None,
-    ) -> Array:
-        """Store the tile's keys and values, and do what `Backend.attend` does."""
+    def attend(self, tile: Tile, queries: Array, keys: Array, values: Array, **terms: Any) -> Array:
+        """Store the tile's keys and values, and attend. `terms` are `Backend.attend`'s."""
         if self._ring:
-            return self._ring.attend(
-                tile, queries, keys, values, scale=scale, sinks=sinks, distance_bias=distance_bias
-            )
+            return self._ring.attend(tile, queries, keys, values, **terms)
         backend, cache = tile.backend, tile.cache
         backend.store(cache, self._keys, keys)
         backend.store(cache, self._values, values)
-        return backend.attend(
-            cache,
-            queries,
-            self._keys,
-            self._values,
-            scale=scale,
-            value_width=self._width,
-            window=self._window,
-            sinks=sinks,
-            distance_bias=distance_bias,
-        )
+        terms |= {"value_width": self._width, "window": self._window}
+        return backend.attend(cache, queries, self._keys, self._values, **terms)
