@@ -12,16 +12,7 @@ from woodstar.runtime.audio.parts import text_of
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
 from woodstar.tools.cli.console import notify, show
-from woodstar.tools.cli.options import (
-    Framing,
-    Kv,
-    Model,
-    Rebuild,
-    framing_options,
-    model_options,
-    sampling_options,
-    shared,
-)
+from woodstar.tools.cli.options import Framing, Kv, Model, Rebuild, generates
 from woodstar.tools.cli.running import open_engine, run_async
 from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
@@ -46,7 +37,7 @@ COMMANDS = {
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 
-@shared(sampling=sampling_options, framing=framing_options, options=model_options)
+@generates
 def chat(
     sampling: "Sampling",
     framing: Framing,

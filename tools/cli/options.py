@@ -9,15 +9,13 @@ from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from typer import Argument, Option
 
+from woodstar import runtime
 from woodstar.runtime.options import Options
 from woodstar.traces.errors import WoodstarError
-
-if TYPE_CHECKING:
-    from woodstar.runtime.sampling import Sampling
 
 Command: TypeAlias = Callable[..., None]
 Switch: TypeAlias = Literal["on", "off"]
@@ -126,32 +124,11 @@ def model_options(
     trace_ids: Annotated[bool, Option("--trace-ids", help="Record token ids too.")] = False,
 ) -> Options:
     """`persist` stays None unless it is refused, so that a command can choose its default."""
-    return Options(
-        ram=ram,
-        threads=threads,
-        context=context,
-        precision=precision,
-        backend=backend,
-        device=device,
-        vram=vram,
-        chat_template=chat_template,
-        cache_dir=cache_dir,
-        cache_size=cache_size,
-        persist=False if no_persist else None,
-        trust_rows=trust_rows,
-        reader=reader,
-        policy=policy,
-        prefetch=prefetch == "on",
-        io_threads=io_threads,
-        chunk=chunk,
-        read_limit=read_limit,
-        mirrors=tuple(mirror or ()),
-        expert_cache=expert_cache,
-        kv_cache=kv_cache,
-        dense_cache=dense_cache,
-        trace=trace,
-        trace_ids=trace_ids,
-    )
+    fields = locals().copy()  # Each flag sets the field of its name, but for these three.
+    fields["persist"] = False if fields.pop("no_persist") else None
+    fields["mirrors"] = tuple(fields.pop("mirror") or ())
+    fields["prefetch"] = prefetch == "on"
+    return Options(**fields)
 
 
 def sampling_options(
@@ -170,22 +147,9 @@ def sampling_options(
         list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")
     ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past a stop token.")] = False,
-) -> "Sampling":
-    from woodstar.runtime.sampling import Sampling
-
-    return Sampling(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-    )
+) -> "runtime.Sampling":
+    fields: dict[str, Any] = locals() | {"stop": stop or ()}
+    return runtime.Sampling(**fields)
 
 
 class Framing(TypedDict):
@@ -211,3 +175,7 @@ def framing_options(
         raise WoodstarError('--template-kwargs takes a JSON object, such as {"name": "value"}')
     thinks = None if think is None else think == "on"
     return Framing(system=system, think=thinks, template_kwargs=variables)
+
+
+# The flags of a command that answers prompts.
+generates = shared(sampling=sampling_options, framing=framing_options, options=model_options)

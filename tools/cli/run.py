@@ -25,10 +25,7 @@ from woodstar.tools.cli.options import (
     Model,
     Rebuild,
     count,
-    framing_options,
-    model_options,
-    sampling_options,
-    shared,
+    generates,
     whole_numbers,
 )
 from woodstar.tools.cli.running import open_engine, run_async
@@ -43,7 +40,7 @@ if TYPE_CHECKING:
 SAMPLES_IN_FLIGHT = 32
 
 
-@shared(sampling=sampling_options, framing=framing_options, options=model_options)
+@generates
 def run(
     sampling: "Sampling",
     framing: Framing,
