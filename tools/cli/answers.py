@@ -1,21 +1,17 @@
 """Showing a generation: its text as it comes, and what it cost."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from woodstar import runtime
 from woodstar.runtime.events import Choice, Prefilled, Result, Started, Token
 from woodstar.runtime.options import format_size
 from woodstar.tools.cli.console import Meter, counted, notify, show
 from woodstar.tools.cli.running import on_interrupt
 from woodstar.tools.synth.label import weights_label
 
-if TYPE_CHECKING:
-    from woodstar.runtime.chat.chat import Chat
-    from woodstar.runtime.engine import Engine
-    from woodstar.runtime.generation import Generation
 
-
-async def follow(generation: "Generation", *, stream: bool) -> Result:
+async def follow(generation: "runtime.Generation", *, stream: bool) -> Result:
     """Ctrl-C or a failed write ends the answer where it stands, so that its turn is still saved."""
     tokens, last = 0, "\n"
     async with generation:
@@ -45,7 +41,7 @@ async def follow(generation: "Generation", *, stream: bool) -> Result:
     return result
 
 
-async def save(chat: "Chat") -> None:
+async def save(chat: "runtime.Chat") -> None:
     """The last try of a save that failed. If it fails too, so does the command."""
     if chat.unsaved:
         await chat.save()
@@ -56,7 +52,7 @@ def was_stopped(result: Result) -> bool:
     return any(choice.finish_reason == "cancelled" for choice in result.choices)
 
 
-def filled_context(engine: "Engine", result: Result) -> bool:
+def filled_context(engine: "runtime.Engine", result: Result) -> bool:
     room = engine.plan.context - result.usage.prompt_tokens
     return any(c.finish_reason == "length" and len(c.token_ids) >= room for c in result.choices)
 
@@ -65,7 +61,7 @@ def heading(choice: Choice) -> str:
     return f"sample {choice.index + 1}, mean logprob {choice.mean_logprob:.3f}"
 
 
-def as_json(engine: "Engine", result: Result) -> dict[str, Any]:
+def as_json(engine: "runtime.Engine", result: Result) -> dict[str, Any]:
     from woodstar.traces.system import peak_resident_bytes
 
     return {
@@ -85,7 +81,7 @@ def speed(result: Result) -> str:
     )
 
 
-def cost(engine: "Engine") -> str:
+def cost(engine: "runtime.Engine") -> str:
     """Of the whole process, so that reads which warmed the cache are counted too."""
     from woodstar.traces.system import peak_resident_bytes
 

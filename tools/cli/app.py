@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+import woodstar
 from woodstar.tools.cli import bench, chat, convert, eval, kv, plan, run, serve, synth, trace
 from woodstar.tools.cli.console import NoticeHandler, notify
 from woodstar.traces.errors import WoodstarError
@@ -29,15 +30,13 @@ app.add_typer(trace.app, name="trace")
 
 
 @app.callback(invoke_without_command=True)
-def woodstar(
+def top_level(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
     """Run Mixture-of-Experts models that are larger than RAM."""
     if version:
-        from importlib import metadata
-
-        print(f"woodstar {metadata.version('woodstar')}")
+        print(f"woodstar {woodstar.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

@@ -6,23 +6,17 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from textwrap import shorten
-from typing import TYPE_CHECKING
 
+from woodstar import runtime
 from woodstar.runtime.audio.parts import text_of
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
 from woodstar.tools.cli.console import notify, show
+from woodstar.tools.cli.keyboard import Editor, Piped
 from woodstar.tools.cli.options import Framing, Kv, Model, Rebuild, generates
 from woodstar.tools.cli.running import open_engine, run_async
 from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS
 from woodstar.traces.errors import WoodstarError
-
-if TYPE_CHECKING:
-    from woodstar.runtime.chat.chat import Chat
-    from woodstar.runtime.engine import Engine
-    from woodstar.runtime.generation import Generation
-    from woodstar.runtime.sampling import Sampling
-    from woodstar.tools.cli.keyboard import Editor, Piped
 
 COMMANDS = {
     "/undo": "forget the last turn",
@@ -39,7 +33,7 @@ _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 @generates
 def chat(
-    sampling: "Sampling",
+    sampling: "runtime.Sampling",
     framing: Framing,
     options: Options,
     model: Model = DEFAULT_MODEL,
@@ -50,37 +44,27 @@ def chat(
     if rebuild and not kv:
         raise WoodstarError("--rebuild needs --kv FILE")
     options = replace(options, persist=options.persist is None, needs="chat")
-    run_async(_converse, model, options, sampling, framing, kv, rebuild)
 
+    async def converse() -> None:
+        # Made first, so that the engine's plan counts the editor's memory.
+        keyboard = Editor(COMMANDS) if sys.stdin.isatty() and sys.stdout.isatty() else Piped()
+        async with (
+            open_engine(model, options) as engine,
+            runtime.Chat.open(engine, kv, rebuild=rebuild, **framing) as conversation,
+        ):
+            if isinstance(keyboard, Piped):
+                keyboard.longest = min(MAX_CHARACTERS, LONGEST_TOKEN * engine.plan.context)
+            await _Dialogue(engine, conversation, keyboard, sampling).run(kv, rebuild)
 
-async def _converse(
-    model: str,
-    options: Options,
-    sampling: "Sampling",
-    framing: Framing,
-    kv: Path | None,
-    rebuild: bool,
-) -> None:
-    from woodstar.runtime.chat.chat import Chat
-    from woodstar.tools.cli.keyboard import Editor, Piped
-
-    # Made first, so that the engine's plan counts the editor's memory.
-    keyboard = Editor(COMMANDS) if sys.stdin.isatty() and sys.stdout.isatty() else Piped()
-    async with (
-        open_engine(model, options) as engine,
-        Chat.open(engine, kv, rebuild=rebuild, **framing) as conversation,
-    ):
-        if isinstance(keyboard, Piped):
-            keyboard.longest = min(MAX_CHARACTERS, LONGEST_TOKEN * engine.plan.context)
-        await _Dialogue(engine, conversation, keyboard, sampling).run(kv, rebuild)
+    run_async(converse)
 
 
 @dataclass
 class _Dialogue:
-    engine: "Engine"
-    chat: "Chat"
-    keyboard: "Editor | Piped"
-    sampling: "Sampling"
+    engine: "runtime.Engine"
+    chat: "runtime.Chat"
+    keyboard: Editor | Piped
+    sampling: "runtime.Sampling"
     last_speed: str = "no answer yet"
 
     async def run(self, kv: Path | None, rebuild: bool) -> None:
@@ -173,16 +157,14 @@ class _Dialogue:
                 raise WoodstarError(f"there is no command {command}: see /help")
 
     async def _answer(self, text: str | None, *, retry: bool = False) -> None:
-        from woodstar.runtime import ContextFull
-
-        def ask() -> "Generation":
+        def ask() -> "runtime.Generation":
             if retry or text is None:
                 return self.chat.retry(self.sampling, text=text)
             return self.chat.send(text, self.sampling)
 
         try:
             generation = ask()
-        except ContextFull as full:
+        except runtime.ContextFull as full:
             if not (turns := self.chat.turns_to_drop(text, retry=retry)):
                 raise
             if not await self._offer_to_drop(full, turns):

@@ -1,10 +1,8 @@
 """Standard input: a chat's lines, from a line editor or a pipe, and text that is left unread."""
 
-import fcntl
 import io
 import os
 import sys
-import termios
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,8 +33,10 @@ def noting_unread_input() -> Iterator[None]:
 
 
 def _input_waits() -> bool:
+    from woodstar.traces.system import has_unread_input
+
     with suppress(OSError):  # /dev/null, for one, cannot be asked.
-        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+        return not sys.stdin.isatty() and has_unread_input(sys.stdin)
     return False
 
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+from woodstar import runtime
+from woodstar.runtime.audio.parts import with_audio
 from woodstar.runtime.events import Result
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
@@ -32,17 +34,12 @@ from woodstar.tools.cli.running import open_engine, run_async
 from woodstar.tools.inputs import STDIN, Record, read_text
 from woodstar.traces.errors import WoodstarError
 
-if TYPE_CHECKING:
-    from woodstar.runtime.engine import Engine
-    from woodstar.runtime.generation import Generation
-    from woodstar.runtime.sampling import Sampling
-
 SAMPLES_IN_FLIGHT = 32
 
 
 @generates
 def run(
-    sampling: "Sampling",
+    sampling: "runtime.Sampling",
     framing: Framing,
     options: Options,
     model: Model = DEFAULT_MODEL,
@@ -127,7 +124,7 @@ def _read_clips(model: str, paths: list[Path]) -> list[dict[str, str]]:
     return [read_audio(path, format) for path in paths]
 
 
-def _cut(engine: "Engine") -> str:
+def _cut(engine: "runtime.Engine") -> str:
     return f"the answer was cut: the context of {engine.plan.context} tokens is full"
 
 
@@ -135,7 +132,7 @@ def _cut(engine: "Engine") -> str:
 class _Job:
     model: str
     options: Options
-    sampling: "Sampling"
+    sampling: "runtime.Sampling"
     framing: Framing
     raw: bool
     best: bool
@@ -144,13 +141,10 @@ class _Job:
     async def answer(
         self, record: Record, kv: Path | None, rebuild: bool, clips: Sequence[dict[str, Any]] = ()
     ) -> None:
-        from woodstar.runtime.audio.parts import with_audio
-        from woodstar.runtime.chat.chat import Chat
-
         async with AsyncExitStack() as stack:
             engine = await stack.enter_async_context(open_engine(self.model, self.options))
             if kv:
-                opening = Chat.open(engine, kv, rebuild=rebuild, **self.framing)
+                opening = runtime.Chat.open(engine, kv, rebuild=rebuild, **self.framing)
                 chat = await stack.enter_async_context(opening)
                 for notice in chat.notices:
                     notify(notice)
@@ -193,7 +187,7 @@ class _Job:
                 generation = engine.generate(self._encode(engine, record), self.sampling)
                 return finish(record.place, generation)
 
-            async def finish(place: str, generation: "Generation") -> Result:
+            async def finish(place: str, generation: "runtime.Generation") -> Result:
                 nonlocal answered, tokens
                 result = await generation.saved()
                 cut = [_cut(engine)] * answers.filled_context(engine, result)
@@ -222,7 +216,7 @@ class _Job:
             )
             notify(answers.cost(engine))
 
-    async def _check_all(self, engine: "Engine", records: Spool, meter: Meter) -> None:
+    async def _check_all(self, engine: "runtime.Engine", records: Spool, meter: Meter) -> None:
         """A bad line is found before any long work."""
         from anyio.lowlevel import checkpoint
 
@@ -234,7 +228,7 @@ class _Job:
             meter("check", number, len(records))
             await checkpoint()  # Ctrl-C is heard only here.
 
-    def _encode(self, engine: "Engine", record: Record) -> list[int]:
+    def _encode(self, engine: "runtime.Engine", record: Record) -> list[int]:
         messages, system = record.messages, self.framing["system"]
         if record.ids:
             return record.ids
@@ -248,7 +242,7 @@ class _Job:
             messages, think=self.framing["think"], template_kwargs=self.framing["template_kwargs"]
         )
 
-    def _show(self, engine: "Engine", result: Result, number: int | None = None) -> None:
+    def _show(self, engine: "runtime.Engine", result: Result, number: int | None = None) -> None:
         if self.best:
             ranked = sorted(result.choices, key=lambda choice: -choice.mean_logprob)
             result = replace(result, choices=ranked)

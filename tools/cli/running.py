@@ -8,14 +8,12 @@ import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from woodstar import runtime
 from woodstar.runtime.options import Options
 from woodstar.tools.cli.console import Meter, notify
 from woodstar.tools.synth.label import weights_label
-
-if TYPE_CHECKING:
-    from woodstar.runtime.engine import Engine
 
 T = TypeVar("T")
 
@@ -83,12 +81,11 @@ def run_async(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
 @asynccontextmanager
 async def open_engine(
     model: str, options: Options, *, announce: bool = True
-) -> AsyncIterator["Engine"]:
+) -> AsyncIterator["runtime.Engine"]:
     """`Engine.open`, with progress on stderr. Synthetic weights are announced, and traced so."""
-    from woodstar.runtime.engine import Engine
-
     with ExitStack() as opening:
-        async with Engine.open(model, options, progress=opening.enter_context(Meter())) as engine:
+        meter = opening.enter_context(Meter())
+        async with runtime.Engine.open(model, options, progress=meter) as engine:
             opening.close()
             if label := weights_label(engine.checkpoint):
                 engine.hooks.settings["weights"] = label

@@ -7,7 +7,6 @@ from transformers.audio_utils import load_audio
 from tests.support import bare, tiny
 from tests.support.families.inkling import CHAT_TEMPLATE
 from tests.support.sounds import write_sound
-from woodstar.tools.cli import keyboard
 
 MODEL = tiny.safetensors("inkling_mm_model")
 SHORT = ("--temperature", 0, "--ignore-eos", "--threads", 1, "--max-tokens", 6)
@@ -76,7 +75,7 @@ def test_a_conversation_goes_on_without_the_file(woodstar, flags, clips, tmp_pat
             offered.append(default)
             return default or next(typed, None)
 
-    monkeypatch.setattr(keyboard, "Piped", Person)
+    monkeypatch.setattr("woodstar.tools.cli.chat.Piped", Person)
     chatted = woodstar("chat", MODEL, *flags, *kv, "--no-persist")
     assert "user: [audio] Who?" in chatted.err and "Who?" in offered
     second = woodstar("run", MODEL, "-p", "And?", *flags, *kv, "--json").json

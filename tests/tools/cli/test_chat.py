@@ -7,7 +7,6 @@ import pytest
 
 from tests.support import tiny
 from tests.support.command import SLOWLY, start
-from woodstar.tools.cli import keyboard
 
 SHORT = ("--temperature", 0, "--ignore-eos", "--max-tokens", 8, "--threads", 1, "--no-persist")
 
@@ -27,7 +26,7 @@ def chat(woodstar, monkeypatch):
                     asked.append((prompt, default))
                 return next(left, None)
 
-        monkeypatch.setattr(keyboard, "Piped", Person)
+        monkeypatch.setattr("woodstar.tools.cli.chat.Piped", Person)
         ran = woodstar("chat", tiny.safetensors("deepseek_v3"), *SHORT, *flags)
         assert ran.status == 0, ran.err
         return ran
@@ -133,7 +132,7 @@ def test_a_person_may_make_room_on_the_disk_before_leaving(woodstar, tmp_path, m
                 disk.setattr(os, "fsync", Mock(side_effect=OSError(28, "No space left on device")))
             return lines.pop(0)
 
-    monkeypatch.setattr(keyboard, "Piped", Person)
+    monkeypatch.setattr("woodstar.tools.cli.chat.Piped", Person)
     ran = woodstar("chat", tiny.gguf(), *SHORT, "--kv", tmp_path / "a")
     assert (ran.status, lines) == (0, []) and "saved now" in ran.err
     assert len(woodstar("kv", "inspect", tmp_path / "a", "--json").json["turns"]) == 2
