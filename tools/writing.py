@@ -5,7 +5,6 @@ partial file in which each tensor reaches the disk before the next begins. So af
 power cut, every tensor but the last one begun can be kept.
 """
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -27,7 +26,7 @@ from woodstar.runtime.options import MIB, format_size
 from woodstar.traces.atomic import publish
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.outputs import check_output
-from woodstar.traces.system import round_up
+from woodstar.traces.system import lock, round_up
 
 Bytes = NDArray[np.uint8]
 
@@ -85,7 +84,7 @@ def write_model(
     partial = partial_of(path if resumable else path.with_name(f"{path.name}.{os.getpid()}"))
     with _appending(partial) as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(file)
         except BlockingIOError:
             raise WoodstarError(f"another process is writing {partial}") from None
         try:

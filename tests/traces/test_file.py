@@ -74,7 +74,7 @@ while path.stat().st_size == size:
 os.kill(os.getpid(), signal.SIGKILL)
 """
     assert subprocess.call([sys.executable, "-c", script, tmp_path / "trace"]) == -signal.SIGKILL
-    summary = Summary.of(tmp_path / "trace")
+    summary = Summary(tmp_path / "trace")
     assert summary.totals.overall().kv_tokens_reused == 7
     assert not summary.trace.complete
 
@@ -119,7 +119,7 @@ def test_nonsense_under_a_valid_checksum_is_read_or_refused_in_one_line(path):
         changed[index] = header + b"\n" + body
         path.write_bytes(b"".join(map(zstandard.compress, changed)))
         try:
-            summary = Summary.of(path)
+            summary = Summary(path)
             json.dumps(summary.as_json(), allow_nan=False)
             tables.phase_rows(summary), tables.setting_rows(summary.trace.settings)
             export.write_perfetto(Trace(path), RECORDED, io.StringIO())
@@ -142,7 +142,7 @@ def test_a_frame_whose_json_is_past_the_limit_is_refused(path):
     swollen = b'{"settings": {"x": [' + b"[]," * module.MAX_JSON_BYTES + b"0]}}\n"
     path.write_bytes(zstandard.compress(frames(path)[0]) + zstandard.compress(swollen))
     with pytest.raises(WoodstarError, match="malformed"):
-        Summary.of(path)
+        Summary(path)
 
 
 def test_a_summary_of_ten_times_the_events_takes_no_more_memory(path):
@@ -155,7 +155,7 @@ def test_a_summary_of_ten_times_the_events_takes_no_more_memory(path):
         path.write_bytes(zstandard.compress(header) + frame * count)
         tracemalloc.start()
         try:
-            assert Summary.of(path).events == count * 100 * len(turn(0, 0))
+            assert Summary(path).events == count * 100 * len(turn(0, 0))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -167,12 +167,12 @@ def test_a_summary_of_ten_times_the_events_takes_no_more_memory(path):
 def test_a_later_version_is_refused_by_number(path):
     path.write_bytes(zstandard.compress(frames(path)[0].replace(b'"version": 1', b'"version": 2')))
     with pytest.raises(WoodstarError, match="version 2"):
-        Summary.of(path)
+        Summary(path)
 
 
 def test_only_a_trace_is_ever_overwritten(path):
     record(path, turns=1)
-    assert Summary.of(path).requests == [0]
+    assert Summary(path).requests == [0]
     path.write_text("my notes")
     with pytest.raises(WoodstarError, match="not a trace"):
         record(path)

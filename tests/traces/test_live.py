@@ -36,7 +36,7 @@ def test_a_trace_of_a_batch_agrees_with_its_results_and_its_replay(tmp_path):
             return [await generation.result() for generation in batch]
 
     results = anyio.run(run)
-    summary, routing = Summary.of(tmp_path / "trace"), read_routing(tmp_path / "trace")
+    summary, routing = Summary(tmp_path / "trace"), read_routing(tmp_path / "trace")
     counts = summary.totals.overall()
     assert counts.evictions > 0
     assert counts.expert_bytes_read == sum(result.io.expert_bytes_read for result in results)
@@ -82,7 +82,7 @@ def test_experts_that_follow_from_token_ids_are_in_a_trace_only_if_ids_are(tmp_p
                         named[layer in hashed].add((kind, name))
     assert {(Route, "experts"), (Route, "hits"), (Read, "offset"), (Evict, "expert")} < named[False]
     assert bool(named[True]) == asked
-    totals = Summary.of(path).totals
+    totals = Summary(path).totals
     for name in live.by_expert:
         assert totals.by_layer(name).tolist() == live.by_layer(name).tolist()
     assert ("--trace-ids" in page.render(path)) != asked
@@ -99,6 +99,6 @@ def test_embedding_rows_that_are_read_are_in_the_trace(tmp_path, tied):
             await engine.generate([4, 5, 4], Sampling(max_tokens=6, ignore_eos=True)).result()
         return 0 if tied else 4 * engine.architecture.hidden
 
-    row_bytes, phases = anyio.run(run), Summary.of(tmp_path / "trace").totals.by_phase
+    row_bytes, phases = anyio.run(run), Summary(tmp_path / "trace").totals.by_phase
     assert phases["prefill"].embedding_bytes_read == 2 * row_bytes
     assert phases["decode"].embedding_bytes_read == 5 * row_bytes

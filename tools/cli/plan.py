@@ -70,7 +70,7 @@ def _if_converted(
     if not plan.token_read_bytes:
         return None
     try:
-        architecture = Conversion(checkpoint, "Q4_0", "Q8_0").describe()
+        architecture = Conversion(checkpoint, "Q4_0", "Q8_0").result
         after = make_plan(plan.model, architecture, replace(options, ram=plan.budget))
     except WoodstarError:  # it cannot be converted
         return None

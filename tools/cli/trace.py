@@ -35,7 +35,7 @@ def summary(file: File, as_json: Json = False) -> None:
     from woodstar.tools.reports import tables
     from woodstar.tools.reports.summary import Summary
 
-    found = Summary.of(file)
+    found = Summary(file)
     for warning in found.warnings():
         notify(f"warning: {warning}")
     if as_json:

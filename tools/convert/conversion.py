@@ -59,15 +59,11 @@ class Conversion:
         self.settings = gguf_settings(config, layout)
         self.recipes = list(recipes(found, layout, experts, dense))
         self.size = sum(recipe.size for recipe in self.recipes)
-        family, written = recognise(result := self._result())
-        self._described = Architecture(result, family, written)
+        family, written = recognise(result := self._outline())
+        self.result = Architecture(result, family, written)  # what the engine will make of the GGUF
         check_read_back(config, layout, written)
 
-    def describe(self) -> Architecture:
-        """What the engine will make of the GGUF, before it exists."""
-        return self._described
-
-    def _result(self) -> Checkpoint:
+    def _outline(self) -> Checkpoint:
         path, tensors, offset = Path(f"{self.source.name}.gguf"), {}, 0
         for each in self.recipes:
             extent = Extent(path, offset, each.size)

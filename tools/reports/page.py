@@ -23,7 +23,7 @@ def is_report(path: Path) -> bool:
 
 
 def render(path: Path) -> str:
-    summary = Summary.of(path)
+    summary = Summary(path)
     pictures, replays, replayed_steps = {}, None, None
     if summary.requests:
         pictures["turns"] = charts.by_turn(summary)

@@ -1,11 +1,10 @@
 """A trace boiled down in one pass, in memory that does not grow with its length."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from woodstar.traces.columns import Table, Tables
 from woodstar.traces.events import NO_REQUEST, Read, RequestStart
@@ -21,27 +20,15 @@ ADVICE = {
 }
 
 
-def _no_latencies() -> dict[str, NDArray[np.int64]]:
-    return {cause: np.zeros(len(LATENCY_EDGES_S) - 1, np.int64) for cause in CAUSES}
-
-
-@dataclass
 class Summary:
-    trace: Trace
-    totals: Totals = field(default_factory=Totals)
-    events: int = 0
-    prompt_tokens: dict[int, int] = field(default_factory=dict)  # by request
-    latencies: dict[str, NDArray[np.int64]] = field(default_factory=_no_latencies)  # histograms
-    disk_busy_s: float = 0.0  # with at least one read in flight
-    _depth_sum: int = 0
-    _busy_until: float = 0.0
-
-    @classmethod
-    def of(cls, path: Path) -> "Summary":
-        summary = cls(Trace(path))
-        for batch in summary.trace.batches():
-            summary._add(batch)
-        return summary
+    def __init__(self, path: Path) -> None:
+        self.trace, self.totals, self.events = Trace(path), Totals(), 0
+        self.prompt_tokens: dict[int, int] = {}  # by request
+        self.latencies = {cause: np.zeros(len(LATENCY_EDGES_S) - 1, np.int64) for cause in CAUSES}
+        self.disk_busy_s = 0.0  # with at least one read in flight
+        self._depth_sum, self._busy_until = 0, 0.0
+        for batch in self.trace.batches():
+            self._add(batch)
 
     @property
     def phases(self) -> dict[str, Counts]:
