@@ -37,6 +37,7 @@ class Architecture:
         self.layers = config.layers
         self.hidden = config.hidden
         self.vocabulary = self._outline.vocabulary
+        self.step_bytes = self._outline.step_bytes
         self.context = config.count("max_position_embeddings")
         self.top_k = max((mixture.router.top_k for mixture in self._outline.mixtures), default=0)
         self.id_routed = [mixture.layer for mixture in self._outline.mixtures if mixture.hashed]
@@ -59,10 +60,6 @@ class Architecture:
             outline = self._family.build(self._config, weights)
             self._layouts[precision] = outline.state_layout(precision)
         return self._layouts[precision]
-
-    def step_bytes(self, rows: int, wanted: int) -> int:
-        """The most activation memory of a step of `rows`, with logits for `wanted` of them."""
-        return self._outline.step_bytes(rows, wanted)
 
     @property
     def compiled_bytes(self) -> int:

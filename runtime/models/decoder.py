@@ -90,6 +90,7 @@ class Decoder:
         )
 
     def step_bytes(self, rows: int, wanted: int) -> int:
+        """The most activation memory of a step of `rows`, with logits for `wanted` of them."""
         attention = [block.attention for block in self.blocks]
         feed_forward = [block.feed_forward for block in self.blocks]
         kept = max(layer.kept_floats for layer in attention) + 32  # with indices

@@ -14,12 +14,8 @@ _SETTINGS = (
 )
 
 
-def _time(name: str) -> Callable[[Counts], str]:
-    def spell(counts: Counts) -> str:
-        seconds = getattr(counts, name)
-        return f"{seconds:.2f} s ({seconds / counts.seconds:.0%})" if counts.seconds else "-"
-
-    return spell
+def _time(seconds: float, counts: Counts) -> str:
+    return f"{seconds:.2f} s ({seconds / counts.seconds:.0%})" if counts.seconds else "-"
 
 
 def _hit_rate(counts: Counts) -> str:
@@ -33,9 +29,9 @@ def _speed(counts: Counts) -> str:
 _LINES: dict[str, Callable[[Counts], str]] = {
     "Tokens": lambda c: f"{c.tokens:,}",
     "Tokens a second": _speed,
-    "Computing": _time("compute_s"),
-    "Waiting for disk": _time("disk_wait_s"),
-    "Between steps": _time("rest_s"),
+    "Computing": lambda c: _time(c.compute_s, c),
+    "Waiting for disk": lambda c: _time(c.disk_wait_s, c),
+    "Between steps": lambda c: _time(c.rest_s, c),
     "Bottleneck": lambda c: bottleneck(c) or "-",
     "Hit rate": _hit_rate,
     "Experts missed": lambda c: f"{c.expert_misses:,}",
