@@ -103,7 +103,7 @@ async def evaluate(
     scores, scored = Scores(), (cut.shape[1] - 1) // 2
 
     async def turn(name: str, first: int, count: int, take: Callable[[int, Floats], None]) -> None:
-        collect()  # the last engine's weights are held by cycles
+        collect()  # Reference cycles keep the previous engine's weights in memory.
         system.trim_heap()
         async with opener(name, options) as engine:
             for number, window in enumerate(cut[first : first + count], first):
@@ -192,7 +192,7 @@ async def _predictions(engine: Engine, window: Ints) -> AsyncGenerator[tuple[int
 
 
 def _spill_file(window_bytes: int) -> tuple[IO[bytes], int]:
-    """A file with no name, and how many windows it may hold. /tmp is often memory, so not there."""
+    """A nameless file, and how many windows it may hold. It avoids /tmp, which is often RAM."""
     folder = platformdirs.user_cache_path("woodstar", ensure_exists=True)
     if (room := shutil.disk_usage(folder).free // 2) < window_bytes:
         raise WoodstarError(

@@ -40,13 +40,13 @@ class JsonStream:
         return value
 
     def first_item(self) -> Any:
-        """Of the list that begins here, without moving on. None if it is empty."""
+        """Peek at the first item of the list that begins here. None if it is empty."""
         while not (found := _VISIBLE.search(self._text, self._at + 1)) and not self._ended:
             self._read_more()
         return self._decode(found.start() - self._at)[0] if found and found[0] != "]" else None
 
     def items(self) -> Iterator[Any]:
-        """Of the list that begins here."""
+        """Read the list that begins here, one item at a time."""
         self._advance(self._at + 1)
         more = self.next_character() != "]"
         while more:

@@ -136,7 +136,7 @@ def from_disk(name: str, paths: Sequence[Path]) -> Checkpoint:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For tables of half a million tensors, which have no cycles: looking doubles their time."""
+    """Building a table of half a million tensors takes twice as long with the collector on."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -16,7 +16,7 @@ import xxhash
 
 from woodstar.traces.atomic import TEMPORARY, atomic_write
 
-MOST_ENTRIES = 64  # nothing says when a model is deleted, so the least recently used go
+MOST_ENTRIES = 64  # A deleted model leaves its entries, so the least recently used are removed.
 
 
 class Derived(NamedTuple):

@@ -56,7 +56,7 @@ def download(repo: str, revision: str, shards: Sequence[Shard], progress: Progre
                 elif line:
                     cause = line
         except BaseException:
-            child.send_signal(signal.SIGINT)  # so that the client removes what it cannot resume
+            child.send_signal(signal.SIGINT)  # The client then removes what it cannot resume.
             try:
                 child.wait(timeout=2)
             except subprocess.TimeoutExpired:
@@ -72,7 +72,7 @@ def fetch(repo: str, revision: str, file: str, report: Report = lambda _: None) 
 
 
 def _fetch_blob(url: str, blob: Path, size: int, report: Report) -> None:
-    """The client discards an unfinished file, but it only links a blob that it finds in place."""
+    """Download resumably, which the Hub's client cannot. It then finds the blob and links it."""
     blob.parent.mkdir(parents=True, exist_ok=True)
     locks = Path(constants.HF_HUB_CACHE, ".locks", blob.parent.parent.name)
     locks.mkdir(parents=True, exist_ok=True)

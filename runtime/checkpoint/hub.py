@@ -121,7 +121,7 @@ class _Repo:
 
     def _size(self, file: str) -> int:
         entry = self.files[file]
-        if entry.size is None:  # mirrors list names only
+        if entry.size is None:  # Mirrors of the Hub list no sizes.
             found = get_hf_file_metadata(self._url(file), timeout=TIMEOUT_S, retry_on_errors=True)
             entry.size = found.size
         return entry.size or 0
@@ -135,7 +135,7 @@ class _Repo:
         return self.cache / "blobs" / named[0] if named else None
 
     def _is_cached(self, file: str) -> bool:
-        blob = self._blob(file)  # an earlier revision may have brought the same one
+        blob = self._blob(file)  # An earlier revision may have had the same file.
         return bool(blob and blob.exists()) or (self.snapshot / file).exists()
 
     def _shard(self, file: str) -> Shard:

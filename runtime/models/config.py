@@ -124,6 +124,6 @@ class Config:
 
     @property
     def layers(self) -> int:
-        """Without the layers for multi-token prediction, which only GGUF counts in."""
+        """The decoder's layers. GGUF's count also includes those for multi-token prediction."""
         extra = self.count("nextn_predict_layers", 0, least=0) if self.gguf else 0
         return self.count("num_hidden_layers", least=extra + 1) - extra

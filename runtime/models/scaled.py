@@ -93,7 +93,7 @@ def _join(model: str, weights: Tensor, scales: Tensor) -> Tensor:
     return Tensor(weights.name, format, shape, weights.extent, scales)
 
 
-@lru_cache  # every expert asks the same
+@lru_cache  # Thousands of experts have the same shape.
 def _shapes(format: str, container: str, packed: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     """The logical shape of weights that are packed into `container`, and that of their scales."""
     block_weights, block_bytes = BLOCKS[format]

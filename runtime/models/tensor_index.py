@@ -177,7 +177,7 @@ class TensorIndex:
         ]
 
     def _each_expert(self, role: str, count: int, shape: tuple[int, int]) -> list[Tensor]:
-        gguf = self.config.gguf  # where only Mixtral's first files list experts apart
+        gguf = self.config.gguf  # Among GGUFs, only early Mixtral ones keep each expert apart.
         patterns = self._candidates(f"ffn_{role}.{{}}.weight" if gguf else f"{role}_exp.weight")
         if patterns and (not gguf or f"ffn_{role}.0.weight" in self):
             return [self._find([p.format(e) for p in patterns], shape) for e in range(count)]
@@ -191,7 +191,7 @@ class TensorIndex:
 
     def refuse_unused(self, layers: int, ignored: tuple[str, ...]) -> None:
         """A tensor that no layer asked for is arithmetic that would be silently left out."""
-        if not self.config.gguf:  # Old files hold what every reader derives instead.
+        if not self.config.gguf:  # Old files store rotary frequencies, which are computed here.
             for layer in range(layers):
                 self.of_layer(layer).ignore("rope_freqs.weight")
         # Layers for multi-token prediction may follow, and their first projection shows them.

@@ -24,7 +24,7 @@ class TextSettings:
     named_tokens: dict[str, str | int]  # "bos_token" and the like, each as its text or its id
     adds_bos: bool | None  # None leaves it to the vocabulary
     stop_ids: list[int]
-    lists_every_stop: bool  # only generation_config.json does
+    lists_every_stop: bool  # True only if the stop ids came from generation_config.json.
 
 
 def read_settings(checkpoint: Checkpoint) -> TextSettings:

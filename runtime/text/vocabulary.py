@@ -77,7 +77,7 @@ def read_spec(checkpoint: Checkpoint, origin: Path) -> Spec:
     model, added = spec["model"], spec["added_tokens"]
     if not isinstance(model["vocab"], dict):
         raise WoodstarError(f"{origin} has the unsupported tokenizer model {model['type']!r}")
-    for token in added:  # outside the vocabulary they would be numbered in order, not as they ask
+    for token in added:  # The library would renumber those that are not in the vocabulary.
         model["vocab"].setdefault(token["content"], token["id"])
     if (highest := max(model["vocab"].values())) >= MAX_TOKENS:
         raise WoodstarError(f"{origin} has the id {highest}; the limit is {MAX_TOKENS:,} tokens")
@@ -145,7 +145,7 @@ def _add_declared_tokens(spec: Spec, settings: dict[str, Any]) -> None:
 
 
 def _admit_shield(spec: Spec) -> None:
-    """Control tokens are to be found before the shield is dropped, and by no other way after."""
+    """Have control tokens matched before the shield is dropped, and never merged after it."""
     drop = {"type": "Replace", "pattern": {"String": SHIELD}, "content": ""}
     steps = [drop, *filter(None, [spec.get("normalizer")])]
     spec["normalizer"] = {"type": "Sequence", "normalizers": steps}

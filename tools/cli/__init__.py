@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 def main(arguments: Sequence[str] | None = None) -> int:
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
-        if getattr(sys, name) is None:  # closed; else the next file to be opened would become it
+        if getattr(sys, name) is None:  # It is closed, and the next file would get its number.
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
     try:
-        from woodstar.tools.cli.app import dispatch  # here, so that Ctrl-C is caught meanwhile
+        from woodstar.tools.cli.app import dispatch  # Ctrl-C during this import is caught.
 
         return dispatch(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
@@ -22,5 +22,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for stream in sys.stdout, sys.stderr:
             try:
                 stream.flush()
-            except OSError:  # Python would try again on its way out, and complain
+            except OSError:  # Python would flush again at exit, and print the error.
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -82,7 +82,7 @@ def speed(result: Result) -> str:
 
 
 def cost(engine: "runtime.Engine") -> str:
-    """Of the whole process, so that reads which warmed the cache are counted too."""
+    """The reads and memory of the whole process, including reads that warmed the cache."""
     from woodstar.traces.system import peak_resident_bytes
 
     counts = engine.hooks.totals.overall()

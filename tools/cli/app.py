@@ -55,7 +55,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         raise
     except typer.TyperException as error:
         if "\n" in (message := error.format_message()) and message.startswith("Usage:"):
-            print(message)  # a group of commands, called with none
+            print(message)  # A group such as `kv` was given no subcommand.
         elif message:
             notify(f"error: {message}")
         return error.exit_code

@@ -68,9 +68,10 @@ class _Dialogue:
     last_speed: str = "no answer yet"
 
     async def run(self, kv: Path | None, rebuild: bool) -> None:
-        """After an error a person may go on. A script ends, as its later lines rest on it."""
+        """After an error a person may go on. A script ends, since later lines depend on it."""
         self._greet(kv)
-        if rebuild and 0 < len(self.chat.ids) <= self.engine.plan.context:  # else /drop comes first
+        # A conversation that is longer than the context is not prefilled until turns are dropped.
+        if rebuild and 0 < len(self.chat.ids) <= self.engine.plan.context:
             result = await answers.follow(self.chat.prefill(), stream=False)
             if answers.was_stopped(result):
                 raise KeyboardInterrupt

@@ -65,7 +65,7 @@ def evaluate(
 
 
 def _figures(scores: "Scores") -> dict[str, tuple[float, float]]:
-    """Each with its standard error."""
+    """Each measured figure, with its standard error."""
     losses = {"perplexity": scores.loss, "reference_perplexity": scores.reference_loss}
     others = {"kl_divergence": scores.divergence, "top1_agreement": scores.agreement}
     return {

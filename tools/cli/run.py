@@ -115,7 +115,7 @@ def _prompt_text(file: Path | None, prompt: str | None, raw: bool) -> str:
 
 
 def _read_clips(model: str, paths: list[Path]) -> list[dict[str, str]]:
-    """From the model's headers alone, so that a refusal comes before any download or load."""
+    """It needs only the model's headers, so a bad clip is refused before any download."""
     from woodstar.runtime.audio.spectrum import read_audio
     from woodstar.runtime.checkpoint import open_checkpoint
     from woodstar.runtime.models import describe

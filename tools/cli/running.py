@@ -59,7 +59,8 @@ def run_async(work: Callable[..., Awaitable[T]], *arguments: object) -> T:
                     try:
                         outcome.append(await work(*arguments))
                     except Exception:
-                        if not scope.cancel_called:  # else it is a child that the signal hit too
+                        # After a signal, the error comes from a child process that it also ended.
+                        if not scope.cancel_called:
                             raise
                 group.cancel_scope.cancel()
 

@@ -24,7 +24,7 @@ def gguf_settings(source: Config, layout: Gguf) -> Settings:
 
 
 def check_read_back(source: Config, layout: Gguf, written: Config) -> None:
-    """Both have been through `build`. A setting that is off need not be read back at all."""
+    """Refuse a setting that `build` reads back differently. An absent one counts as off."""
     layout.derived(derived := replace(source, read={}))
     for key in sorted(source.read.keys() - derived.read.keys() - _SHOWN_ELSEWHERE):
         if not key.startswith(("rope_theta", f"{source.rope_key}.", "quantization_config.")):

@@ -105,7 +105,7 @@ def _records(number: int, kind: type[Event], fields: dict[str, Any]) -> list[dic
         name, track = (fields["phase"], "steps") if kind is Step else ("wait for disk", "stalls")
         span = {"ph": "X", "ts": end - seconds * 1e6, "dur": seconds * 1e6}
         return [span | {"name": name, "tid": _TRACKS[track], "args": fields}]
-    if kind in (Read, KvLoad, KvSave):  # these overlap, which only asynchronous slices may
+    if kind in (Read, KvLoad, KvSave):  # Only Perfetto's asynchronous slices may overlap.
         start = fields["started"] * 1e6 if kind is Read else end - fields["seconds"] * 1e6
         name = f"read ({fields['cause']})" if kind is Read else name
         both = {"name": name, "cat": "io", "id": number}
@@ -119,5 +119,5 @@ def _records(number: int, kind: type[Event], fields: dict[str, Any]) -> list[dic
         ]
     track = "cache" if kind in (Route, Rehearsal, Prefetch, Evict) else "requests"
     if kind is Route:
-        del fields["experts"]  # thousands in a prefill; hits and misses say which
+        del fields["experts"]  # A prefill lists thousands, and `hits` and `misses` remain.
     return [{"ph": "i", "name": name, "ts": end, "tid": _TRACKS[track], "args": fields}]

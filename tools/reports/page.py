@@ -10,7 +10,7 @@ from woodstar.tools.reports import charts, tables
 from woodstar.tools.reports.summary import Summary
 from woodstar.tools.reports.sweep import POLICIES, sweep, trial_rows, usual_budgets
 
-REPLAYED_VISITS = 6000  # each is replayed some 30 times
+REPLAYED_VISITS = 6000  # The page replays them for about 30 pairs of budget and policy.
 LISTED_REQUESTS = 30
 _TITLE_END = " · Woodstar trace</title>".encode()
 

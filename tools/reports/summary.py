@@ -32,7 +32,7 @@ class Summary:
 
     @property
     def phases(self) -> dict[str, Counts]:
-        """Those in which anything was computed, read or written."""
+        """The phases in which anything was computed, read or written."""
         phases = self.totals.by_phase.items()
         return {name: c for name, c in phases if c.tokens or c.reads or c.kv_bytes_written}
 
@@ -42,9 +42,9 @@ class Summary:
 
     @property
     def disk_rate(self) -> float | None:
-        """Bytes a second while reading."""
+        """Bytes a second of expert and dense reads, which are all that `disk_busy_s` times."""
         counts = self.totals.overall()
-        read = counts.expert_bytes_read + counts.dense_bytes_read  # Busy time covers only these.
+        read = counts.expert_bytes_read + counts.dense_bytes_read
         return read / self.disk_busy_s if read and self.disk_busy_s else None
 
     @property

@@ -100,7 +100,7 @@ def sweep(routing: Routing, budgets: Sequence[Budget], policies: Sequence[str]) 
 
 
 def hit_rate(outcome: Outcome) -> float:
-    """Decode's, unless the recording holds prefill alone."""
+    """The hit rate of decode, or of prefill if the recording has no decode."""
     return outcome.decode_hit_rate if outcome.decode_tokens else outcome.hit_rate
 
 

@@ -20,7 +20,7 @@ def on_host(values: NDArray[Any]) -> Tensor:
 
 
 def free_bytes(device: str) -> int:
-    """Of a GPU. It refuses one that torch cannot use."""
+    """A GPU's free memory. It raises for a GPU that torch cannot use."""
     if not torch.get_device_module(device).is_available():
         raise WoodstarError(
             f"torch {torch.__version__} finds no {device} device: check the driver and the build "

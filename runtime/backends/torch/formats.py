@@ -22,7 +22,7 @@ _CODES = {format: Table(partial(CODES.__getitem__, format)) for format in CODES}
 
 
 def _nibbles(blocks: Tensor) -> Tensor:
-    """The 32 that end a small block."""
+    """The 4-bit codes that end a block of 32 weights."""
     return fields(blocks[:, -16:], 4, 16)
 
 

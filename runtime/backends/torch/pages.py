@@ -30,7 +30,7 @@ class Mirror:
         self.slots = np.full(pool.max_pages, ABSENT, np.int32)  # by page
         self._owners, self._versions, self._last_used = np.full((3, size), ABSENT)  # by slot
         self._step = 0
-        self._tables: Ints | None = None  # which the tiles of one step share
+        self._tables: Ints | None = None  # A step's tiles share them, so new ones mean a new step.
 
     def refresh(self, placement: Placement) -> None:
         """Bring up to date the pages that these rows see, and admit those there is room for."""

@@ -18,7 +18,7 @@ MODEL_TYPES: dict[str, Family] = {
 }
 GGUF_ARCHITECTURES = {
     family.gguf.architecture: family
-    for family in (*MODEL_TYPES.values(), deepseek.ANY_DEEPSEEK2)  # The last of a name reads it.
+    for family in (*MODEL_TYPES.values(), deepseek.ANY_DEEPSEEK2)  # The last with a name wins.
     if family.gguf
 }
 

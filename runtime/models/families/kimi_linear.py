@@ -75,7 +75,7 @@ def _latent_layers(config: Config) -> list[bool]:
         latent = [heads == 1 for heads in config.per_layer(key, (0, 1))]
     else:
         settings, key = _linear_settings(config), "full_attn_layers"
-        numbers = settings.get(key)  # they count from 1
+        numbers = settings.get(key)  # These layer numbers start at 1.
         latent = [isinstance(numbers, list) and n + 1 in numbers for n in range(config.layers)]
     if not any(latent):
         raise settings.refuse(key, "a list with one or more layers of latent attention")

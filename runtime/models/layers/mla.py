@@ -28,7 +28,7 @@ def _head_widths(config: Config, rotary: int) -> tuple[int, int]:
 
 
 class LatentAttention(Attention):
-    """With an indexer it is sparse. Without, it follows the latest indexer before it, if any."""
+    """It is sparse if it has an indexer, or else reuses an earlier layer's selection, if any."""
 
     def __init__(
         self, config: Config, weights: Weights, rope: Rope, indexer: Indexer | None = None
