@@ -34,10 +34,9 @@ class Tokenizer:
     """Safe to share between threads. For a checkpoint with no vocabulary, `size` is 0, encoding
     raises and every id decodes to nothing, so prompts given as ids still run."""
 
-    def __init__(self, name: str, vocabulary: Vocabulary | None, settings: TextSettings) -> None:
-        self.name, self._vocabulary = name, vocabulary
-        self.size = vocabulary.size if vocabulary else 0
-        added = vocabulary.encoder.get_added_tokens_decoder() if vocabulary else {}
+    def __init__(self, name: str, vocabulary: Vocabulary, settings: TextSettings) -> None:
+        self.name, self._vocabulary, self.size = name, vocabulary, vocabulary.size
+        added = vocabulary.encoder.get_added_tokens_decoder()
         self._added: dict[int, str] = {id: token.content for id, token in added.items()}
 
         framing = {t.content for t in added.values() if t.special or is_framing(t.content)}
@@ -51,9 +50,7 @@ class Tokenizer:
             role: token if isinstance(token, str) else self.decode([token])
             for role, token in settings.named_tokens.items()
         }
-        adds_bos = (
-            vocabulary and vocabulary.adds_bos if settings.adds_bos is None else settings.adds_bos
-        )
+        adds_bos = vocabulary.adds_bos if settings.adds_bos is None else settings.adds_bos
         # What a prompt without a template starts with; None if this model expects nothing there.
         self.bos_id = self.token_id(self.named_tokens.get("bos_token", "")) if adds_bos else None
         stops = [self.token_id(self.named_tokens.get("eos_token", "")), *settings.stop_ids]
@@ -85,7 +82,7 @@ class Tokenizer:
         return encode_in_pieces(self._encode_piece, text)
 
     def _encode_piece(self, text: str, places: bool = True) -> Encoding:
-        if self._vocabulary is None:
+        if not self.size:
             raise WoodstarError(
                 f"{self.name} has no tokenizer (tokenizer.json, tiktoken.model or a GGUF's own): "
                 "give the prompt with --ids"
@@ -98,7 +95,7 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         """The id of one entry of the vocabulary, such as "</think>"."""
-        if self._vocabulary is None or not token or _SURROGATE.search(token):
+        if not token or _SURROGATE.search(token):
             return None
         id: int | None = self._vocabulary.encoder.token_to_id(token)
         return id
@@ -107,7 +104,7 @@ class Tokenizer:
         """What a token spells, which may be part of a character. Padding ids spell nothing."""
         if id in self._added:
             return self._added[id].encode()
-        if self._vocabulary is None or not 0 <= id < self.size:
+        if not 0 <= id < self.size:
             return b""
         token: str = self._vocabulary.encoder.id_to_token(id) or ""
         if self._vocabulary.byte_level:

@@ -36,9 +36,10 @@ class Vocabulary:
     adds_bos: bool
 
 
-def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
+def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    """It is empty for a checkpoint that has none."""
     if not (origins := find_origins(checkpoint)):
-        return None
+        return Vocabulary(tokenizers.Tokenizer(BPE()), size=0, byte_level=True, adds_bos=False)
     build = partial(_build, checkpoint, origins[0])
     with blaming(origins[0]):
         if checkpoint.kind == "gguf" and not checkpoint.downloaded:  # No file can name the entry.
