@@ -113,9 +113,7 @@ class Names:
 class Segment:
     path: Path
     records: RecordFile
-    parent: (
-        str  # the digest of the segment that held the position before, when this one was written
-    )
+    parent: str  # the digest of the segment that held the previous position, at the time of writing
     count: int  # the records that its header claims
     fingerprints: NDArray[np.uint64]  # of the records that are really there
     checksums: list[int]

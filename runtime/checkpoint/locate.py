@@ -27,9 +27,11 @@ def open_checkpoint(
     `progress(stage, done, total)` hears of a download, in bytes.
     """
     typed = str(model)
+    stem, _, suffix = typed.rpartition(":")
     try:
-        for path, quant in _local_readings(typed):
-            if os.path.lexists(path):
+        for text, quant in (typed, None), (stem, suffix):
+            path = Path(os.path.expanduser(text))  # noqa: PTH111  (leaves ~nobody as typed)
+            if text and os.path.lexists(path):
                 return _open_path(path.absolute(), quant)
         name = _HUB_NAME.fullmatch(typed) if isinstance(model, str) else None
         if not name or (not name["host"] and name["repo"].endswith((".gguf", ".safetensors"))):
@@ -37,13 +39,6 @@ def open_checkpoint(
         return _open_hub(name, weights, progress)
     except OSError as error:
         raise WoodstarError(f"{error.filename or typed}: {error.strerror or error}") from None
-
-
-def _local_readings(typed: str) -> Iterator[tuple[Path, str | None]]:
-    path, _, quant = typed.rpartition(":")
-    for text, suffix in ((typed, None), (path, quant)):
-        if text:
-            yield Path(os.path.expanduser(text)), suffix  # noqa: PTH111  (leaves ~nobody as typed)
 
 
 def _open_path(path: Path, quant: str | None) -> Checkpoint:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from woodstar import runtime
-from woodstar.runtime.events import Choice, Prefilled, Result, Started, Token
+from woodstar.runtime.events import Prefilled, Result, Started, Token
 from woodstar.runtime.options import format_size
 from woodstar.tools.cli.console import Meter, counted, notify, show
 from woodstar.tools.cli.running import on_interrupt
@@ -55,10 +55,6 @@ def was_stopped(result: Result) -> bool:
 def filled_context(engine: "runtime.Engine", result: Result) -> bool:
     room = engine.plan.context - result.usage.prompt_tokens
     return any(c.finish_reason == "length" and len(c.token_ids) >= room for c in result.choices)
-
-
-def heading(choice: Choice) -> str:
-    return f"sample {choice.index + 1}, mean logprob {choice.mean_logprob:.3f}"
 
 
 def as_json(engine: "runtime.Engine", result: Result) -> dict[str, Any]:

@@ -7,9 +7,9 @@ out, so it cannot move the cursor, set the title or fill the clipboard. JSON hol
 import logging
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from woodstar.runtime.options import format_size
 
@@ -63,16 +63,13 @@ class NoticeHandler(logging.Handler):
         notify(f"{record.levelname.lower()}: {record.getMessage()}")
 
 
-class Meter:
+class Meter(AbstractContextManager["Meter"]):
     """A progress callback: a passing bar on a terminal, and a line now and then in a log."""
 
     def __init__(self) -> None:
         self._stage = ""
         self._due = 0.0
         self._bar: Progress | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.clear()

@@ -250,6 +250,7 @@ class _Job:
             show(json.dumps(answers.as_json(engine, result)))
             return
         for choice in result.choices:
-            title = [f"prompt {number}"] * bool(number)
-            title += [answers.heading(choice)] * (self.sampling.n > 1)
+            title = [f"prompt {number}"] if number else []
+            if self.sampling.n > 1:
+                title.append(f"sample {choice.index + 1}, mean logprob {choice.mean_logprob:.3f}")
             show(f"[{', '.join(title)}]\n{choice.text}\n")
