@@ -9,7 +9,7 @@ import pytest
 from tests.support import tiny
 from tests.support.command import PROGRAM, Ran, finish, start
 from woodstar.runtime.options import Options
-from woodstar.runtime.server.serving import with_room_to_serve
+from woodstar.runtime.server.run import with_room_to_serve
 from woodstar.runtime.server.settings import Settings
 from woodstar.tools.cli.console import printable
 
