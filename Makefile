@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := kv pager runtime tools traces
 DEVICE ?= cuda
 BENCH ?= --vram 3GiB --ram 4GiB
 CLIENTS ?= build/clients
@@ -28,11 +27,11 @@ test-gpu: .venv/.installed-dev
 		tests/runtime/engine/test_device.py
 	$(BIN)/woodstar bench device --backend torch --device $(DEVICE) $(BENCH)
 
-lint: .venv/.installed-dev .links
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=.links $(BIN)/lint-imports
+	$(BIN)/lint-imports
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -64,8 +63,3 @@ $(CLIENTS)/.installed: | .venv/.installed-dev
 		> "$$(echo $(CLIENTS)/harness/lib/python*/site-packages)/borrowed.pth"
 	$(CLIENTS)/harness/bin/pip install --quiet "lm-eval[api]"
 	touch $@
-
-# mypy and import-linter cannot follow the package-dir mapping, so they read these links.
-.links:
-	mkdir -p $@/woodstar
-	for folder in $(FOLDERS); do ln -s ../../$$folder $@/woodstar/$$folder; done

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from woodstar.runtime.engine import Engine
-from woodstar.runtime.replies import ReplyParser, detect
-from woodstar.runtime.replies.constraint import Compiled, Constraints
+from woodstar.runtime.replies import ReplyParser
+from woodstar.runtime.replies.constraint import Compiled
 from woodstar.runtime.replies.formats import FORMATS, Opening
-from woodstar.runtime.replies.history import History
+from woodstar.runtime.replies.framing import Framing
 from woodstar.runtime.server.refusals import Refusal
 from woodstar.runtime.server.reply import Reply
 from woodstar.runtime.server.request import ParsedRequest
@@ -18,7 +18,6 @@ from woodstar.runtime.text.messages import normalise
 
 # A coding agent puts this first, and changes it in every request, so nothing could be reused.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
-_MARKER_TOKENS = 16  # enough of a prompt's end to hold a marker and its padding
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,8 @@ class Job:
 class Prompter:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine, self._settings = engine, settings
-        self.format = detect(engine.chat_format.source)
-        self._history = History(engine.chat_format, self.format)
-        self._constraints = Constraints(engine.tokenizer, self.format)
+        self._framing = Framing(engine.chat_format)
+        self.format = self._framing.format
 
     def prepare(self, request: ParsedRequest) -> Job:
         """Whatever the engine would refuse is refused here, before a status is sent."""
@@ -47,12 +45,10 @@ class Prompter:
             prompts, format = [ids], self.format
         room = min(self._room_after(ids, request.sampling.max_tokens) for ids in prompts)
         engine.check(prompts[0], request.sampling)
-        # Some templates cannot switch thinking off. A grammar can.
-        allowed = "decided" if opening == "free" and self._thinks(request) is False else opening
         return Job(
             replace(request, messages=()),
             prompts,
-            self._constraints.compile(allowed, rules.within(room)),
+            self._framing.constraint(opening, rules, room, self._thinks(request)),
             lambda: Reply(ReplyParser(format, opening, rules.tools), stop, rules.parallel),
         )
 
@@ -74,8 +70,8 @@ class Prompter:
             messages.insert(0, {"role": "system", "content": settings.system})
         variables = {**(settings.template_kwargs or {}), **request.template_kwargs}
         think = self._thinks(request)
-        ids = self._history.encode(messages, request.tools, think, variables, effort=request.effort)
-        opening = self.format.opening(tokenizer.decode(ids[-_MARKER_TOKENS:]))
+        ids = self._framing.encode(messages, request.tools, think, variables, effort=request.effort)
+        opening = self._framing.opening(ids)
         if not request.answer_start:
             return ids, opening
         reasoning, answers = self.format.reasoning, self.format.answers

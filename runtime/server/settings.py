@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from woodstar.runtime.memory.plan import TRIE_BYTES
 from woodstar.runtime.options import MIB
 from woodstar.traces.errors import WoodstarError
 
@@ -13,7 +14,6 @@ MAX_CHOICES = 1024  # in one request: its prompts times its samples
 SCORE_CACHE_BYTES = 4 * MIB
 
 # Allowances, each above what was measured.
-TRIE_BYTES = 450  # llguidance's vocabulary, for each token
 PREPARING_BYTES = 40  # for each byte of the one body that is being parsed, rendered and encoded
 FIXED_BYTES = 16 * MIB  # a grammar being compiled, connections, code that is first run later
 
