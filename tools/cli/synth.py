@@ -1,9 +1,9 @@
 """`woodstar synth`: make a model to profile with."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from woodstar.runtime.options import format_size
 from woodstar.tools.cli.console import Meter, show
@@ -16,6 +16,20 @@ from woodstar.traces.errors import WoodstarError
 Format: TypeAlias = Literal[
     "Q4_K_M", "Q2_K", "Q3_K", "Q4_0", "Q5_K", "Q6_K", "Q8_0", "MXFP4", "BF16"
 ]
+BLOCK = 32  # weights in the smallest quantised block
+
+
+def _within(help: str, least: int, most: int, **more: Any) -> Any:
+    return Option(metavar="N", min=least, max=most, help=help, **more)
+
+
+def _width(help: str) -> Any:
+    def whole_blocks(width: int | None) -> int | None:
+        if width and width % BLOCK:
+            raise BadParameter(f"{width} is not a multiple of {BLOCK}")
+        return width
+
+    return _within(f"{help} A multiple of {BLOCK}.", BLOCK, 32768, callback=whole_blocks)
 
 
 def synth(
@@ -25,6 +39,11 @@ def synth(
     out: Annotated[Path, Argument(metavar="OUT.gguf", help="Where to write the model.")],
     layers: Annotated[int | None, count("Fewer layers than the real model has.", least=2)] = None,
     experts: Annotated[int | None, count("Fewer experts in a layer.")] = None,
+    hidden: Annotated[int | None, _width("Another hidden size.")] = None,
+    expert_width: Annotated[int | None, _width("Another inner size for the experts.")] = None,
+    heads: Annotated[int | None, _within("Another number of attention heads.", 1, 256)] = None,
+    delta_heads: Annotated[int | None, _within("The same, for delta-rule layers.", 1, 256)] = None,
+    vocabulary: Annotated[int | None, _within("Another number of tokens.", 512, 400_000)] = None,
     format: Annotated[
         Format | None,
         Option(
@@ -33,9 +52,7 @@ def synth(
         ),
     ] = None,
     seed: Annotated[int, count("Of the random weights.", least=0)] = 0,
-    widen: Annotated[
-        int | None, Option(metavar="N", min=2, max=1024, help="Make each expert N times as large.")
-    ] = None,
+    widen: Annotated[int | None, _within("Make each expert N times as large.", 2, 1024)] = None,
 ) -> None:
     """Write random weights in a real model's geometry, or widen a trained model."""
     from woodstar.runtime.checkpoint import open_checkpoint
@@ -47,10 +64,9 @@ def synth(
     writing.check_target(out, 0)
     geometry = GEOMETRIES.get(source.lower())
     with Meter() as meter:
-        if widen and (geometry or layers or experts or format):
-            raise WoodstarError(
-                "--widen takes a trained GGUF, and no --layers, --experts or --format"
-            )
+        sizes = layers, experts, hidden, expert_width, heads, delta_heads, vocabulary
+        if widen and (geometry or format or any(sizes)):
+            raise WoodstarError("--widen takes a trained GGUF, and no --format or other size")
         if widen:
             widening.widen(out, open_checkpoint(source, progress=meter), widen, meter)
         elif geometry is None:
@@ -65,6 +81,16 @@ def synth(
                 raise WoodstarError(f"--experts must be from {least} to {most} for {source}")
             if experts and experts < most:
                 geometry = geometry.with_experts(experts)
+            if hidden:
+                geometry = geometry.changed(hidden_size=hidden)
+            if expert_width:
+                geometry = geometry.with_expert_width(expert_width)
+            if heads:
+                geometry = geometry.with_heads(heads)
+            if delta_heads:
+                geometry = geometry.with_delta_heads(delta_heads)
+            if vocabulary:
+                geometry = geometry.changed(vocab_size=vocabulary)
             stored = format or geometry.format
             invent.invent(out, source.lower(), geometry.cut(layers), stored, seed, meter)
     show(f"{out}: {format_size(out.stat().st_size)}; {weights_label(open_checkpoint(out))}")

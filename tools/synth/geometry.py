@@ -1,7 +1,12 @@
 """The shape of a model, as its config.json gives it, and smaller models of the same structure."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any, Self
+
+from woodstar.traces.errors import WoodstarError
+
+_HEAD_GROUPS = ("num_key_value_heads", "o_groups")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,24 @@ class Geometry:
     def with_experts(self, experts: int) -> Self:
         """They may be too few to be chosen by groups."""
         return self.changed(**{self._experts_key: experts}, n_group=1, topk_group=1)
+
+    def with_expert_width(self, width: int) -> Self:
+        """Shared experts change too. So does `intermediate_size`, where it is an expert's width."""
+        old = self.config.get("moe_intermediate_size") or self.config["intermediate_size"]
+        keys = ("moe_intermediate_size", "shared_expert_intermediate_size", "intermediate_size")
+        return self.changed(**{key: width for key in keys if self.config.get(key) == old})
+
+    def with_heads(self, heads: int) -> Self:
+        """Heads keep their width, and are shared out evenly among fewer groups if need be."""
+        groups = {key: gcd(heads, self.config.get(key, 1)) for key in _HEAD_GROUPS}
+        return self.changed(num_attention_heads=heads, **groups)
+
+    def with_delta_heads(self, heads: int) -> Self:
+        if (key_heads := self.config.get("linear_num_key_heads")) is None:
+            raise WoodstarError("--delta-heads is for models that count such heads apart")
+        return self.changed(
+            linear_num_value_heads=heads, linear_num_key_heads=gcd(heads, key_heads)
+        )
 
     def cut(self, layers: int) -> Self:
         """Each kind of layer keeps its share, and the last has experts and full attention."""

@@ -113,6 +113,24 @@ def test_a_model_can_have_fewer_experts(woodstar, shrunk, tmp_path, name):
     ).all()
 
 
+def test_a_model_can_be_thin(woodstar, tmp_path):
+    model = tmp_path / "thin.gguf"
+    sizes = ("--hidden", 256, "--expert-width", 32, "--heads", 2, "--delta-heads", 1)
+    more = ("--layers", 2, "--vocabulary", 4096, "--format", "Q8_0")
+    woodstar("synth", "qwen3.5-35b-a3b", model, *sizes, *more)
+    shapes = {name: tensor.shape for name, tensor in open_checkpoint(model).tensors.items()}
+    assert shapes["token_embd.weight"] == (4096, 256)
+    assert shapes["blk.0.ffn_up_exps.weight"] == (256, 32, 256)
+    assert shapes["blk.0.ffn_up_shexp.weight"] == (32, 256)
+    assert shapes["blk.0.ssm_out.weight"] == (256, 128)
+    assert shapes["blk.1.attn_output.weight"] == (256, 2 * 256)
+    ran = woodstar("run", model, *SHORT, "--json").json
+    assert np.isfinite(ran["choices"][0]["logprobs"]).all()
+    other = tmp_path / "other.gguf"
+    assert "multiple of 32" in woodstar("synth", "glm-5", other, "--hidden", 100).error
+    assert "--delta-heads" in woodstar("synth", "glm-5", other, "--delta-heads", 1).error
+
+
 def test_the_label_reaches_plans_and_traces(woodstar, shrunk, tmp_path):
     model, trace = tmp_path / "made.gguf", tmp_path / "run.trace"
     woodstar("synth", "glm-5", model, "--layers", 2)
