@@ -19,6 +19,7 @@ from woodstar.runtime.sampling import Sampling
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.subject import Subject
+from woodstar.tools.bench.trial import device_bytes
 from woodstar.tools.cli.running import open_engine
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.system import peak_resident_bytes
@@ -156,7 +157,7 @@ async def _converse(
                 saved = file.parent.iterdir() if file else ()
                 machine.drop_from_page_cache([*engine.checkpoint.files, *saved])
             before, prefill_before = _counts(engine)
-            device_before, began, first_token_s = machine.device_bytes(), perf_counter(), 0.0
+            device_before, began, first_token_s = device_bytes(), perf_counter(), 0.0
             if not options.reuse:
                 generation = engine.generate(said, script.sampling)
             else:
@@ -185,7 +186,7 @@ async def _converse(
                 expert_bytes=after.expert_bytes_read - before.expert_bytes_read,
                 kv_bytes_read=after.kv_bytes_read - before.kv_bytes_read,
                 kv_bytes_written=after.kv_bytes_written - before.kv_bytes_written,
-                device_bytes=machine.device_bytes() - device_before,
+                device_bytes=device_bytes() - device_before,
                 peak_bytes=peak_resident_bytes(),
             )
             answer = choice.token_ids, choice.logprobs if options.backend == "cpu" else []

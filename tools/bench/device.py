@@ -14,8 +14,8 @@ from typing import Any
 
 from woodstar.runtime.memory.vram import DRIVER_BYTES
 from woodstar.runtime.options import format_size
-from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
+from woodstar.tools.bench.speed import ours
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.bench.trial import (
     PHASES,
@@ -24,7 +24,7 @@ from woodstar.tools.bench.trial import (
     Outcome,
     Timed,
     Trial,
-    ours,
+    device_bytes,
     time_phases,
     warm_up,
 )
@@ -78,14 +78,14 @@ async def _transformers(emit: Callable[[Outcome], None], subject: Subject, trial
 
     async def complete(prompt: list[int], count: int) -> Timed:
         tokens: list[int] = []
-        times, past, read = [perf_counter()], None, machine.device_bytes()
+        times, past, read = [perf_counter()], None, device_bytes()
         for _ in range(count):
             ids = torch.tensor([tokens[-1:] or prompt], device=subject.options.device)
             output = model(ids, past_key_values=past, use_cache=True, logits_to_keep=1)
             best, past = output.logits[0, -1].float().topk(TOP_K), output.past_key_values
             tokens.append(int(best.indices[(best.values / TEMPERATURE).softmax(0).multinomial(1)]))
             times.append(perf_counter())
-        read = machine.device_bytes() - read
+        read = device_bytes() - read
         return Timed(len(prompt), times[1] - times[0], tokens, times[-1] - times[1], read)
 
     # Not the system's temporary folder, which may be in RAM.

@@ -40,12 +40,6 @@ def memory_rate(threads: int) -> float:
     return len(region.array) / min(seconds)
 
 
-def device_bytes(process: int | None = None) -> int:
-    """What a process has read from storage, by the OS's count; 0 where it keeps none."""
-    counters = getattr(psutil.Process(process), "io_counters", None)
-    return int(counters().read_bytes) if counters else 0
-
-
 def drop_from_page_cache(files: Iterable[Path]) -> None:
     for path in files:
         with path.open("rb") as file:

@@ -16,13 +16,13 @@ import xxhash
 from anyio import sleep
 from anyio.to_thread import run_sync
 
-from woodstar.tools.bench import machine
 from woodstar.tools.bench.trial import (
     TEMPERATURE,
     TOP_K,
     Outcome,
     Timed,
     Trial,
+    device_bytes,
     time_phases,
     warm_up,
 )
@@ -70,9 +70,9 @@ class Peer:
             sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": 1, "min_p": 0}
             request = {"prompt": prompt, "n_predict": tokens, "seed": trial.seed, **sampling}
             request |= {"cache_prompt": True, "ignore_eos": True, "return_tokens": True}
-            before = machine.device_bytes(process)
+            before = device_bytes(process)
             reply = await _call(port, "/completion", request)
-            timings, read = reply["timings"], machine.device_bytes(process) - before
+            timings, read = reply["timings"], device_bytes(process) - before
             prefill_s, decode_s = timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000
             return Timed(timings["prompt_n"], prefill_s, reply["tokens"], decode_s, read)
 

@@ -1,29 +1,32 @@
-"""Prefill and decode, beside llama.cpp.
+"""Prefill and decode, beside llama.cpp or another installation of Woodstar.
 
 Invariant: the peer is never at a disadvantage. It has the same file, threads, text and available
 memory, and its best flags; its runs alternate with ours; and we decode the tokens that it chose, so
-that both route alike while only we pay for being steered.
+that both route alike while only we pay for being steered. Without llama.cpp, the other
+installation chooses the tokens.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
 from woodstar.pager.probe import disk_rate
 from woodstar.runtime.checkpoint import open_checkpoint
 from woodstar.runtime.models import describe
-from woodstar.runtime.options import format_size
+from woodstar.runtime.options import Options, format_size
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
+from woodstar.tools.bench.installation import Installation
 from woodstar.tools.bench.peer import Peer
 from woodstar.tools.bench.subject import Subject
-from woodstar.tools.bench.trial import PHASES, Outcome, Speed, Trial, ours
+from woodstar.tools.bench.trial import PHASES, Outcome, Speed, Trial, time_engine
 from woodstar.tools.cli.console import counted, notify, table
+from woodstar.tools.cli.running import open_engine
 from woodstar.traces.errors import WoodstarError
 
-OURS = "woodstar"
+OURS, OTHER = "woodstar", "the other woodstar"
 PROBE_S = 0.5
 WARM_TRIES = 2  # of each set of flags; such runs are short enough for a busy moment to spoil one
 CLOSE = 0.9  # flags that came this near the best stay in every round
@@ -44,6 +47,7 @@ class Row:
     touched_bytes: int  # weights and KV that one decoded token reads from memory
     runs: list[Speed]
     peer_runs: dict[str, list[Speed]]  # by flags
+    other_runs: list[Speed] = field(default_factory=list)
 
     @property
     def best_flags(self) -> str | None:
@@ -56,8 +60,20 @@ def measure_limits(subject: Subject) -> Limits:
     return Limits(machine.memory_rate(subject.plan.threads), disk)
 
 
+async def ours(
+    emit: Callable[[Outcome], None], model: str, options: Options, trial: Trial, follow: list[int]
+) -> None:
+    async with open_engine(model, options, announce=False) as engine:
+        emit(await time_engine(engine, trial, follow))
+
+
 def measure(
-    subject: Subject, trial: Trial, peer: Peer | None, flags: Sequence[str], repeats: int
+    subject: Subject,
+    trial: Trial,
+    peer: Peer | None,
+    flags: Sequence[str],
+    repeats: int,
+    other: Installation | None = None,
 ) -> Iterator[Row]:
     plan = subject.plan
     place = f"{'in RAM' if trial.warm else format_size(plan.budget)}, depth {trial.depth}"
@@ -66,9 +82,13 @@ def measure(
         if not trial.warm:
             machine.drop_from_page_cache(subject.files)
         seeded = replace(trial, seed=number)
-        options = subject.options_for(f"{plan.budget}-{trial.depth}-{number}")
+        options = subject.options_for(
+            f"{plan.budget}-{trial.depth}-{number}" + "-other" * (side == OTHER)
+        )
         with machine.squeezed(plan.budget) if peer and not trial.warm else nullcontext():
-            if peer and side != OURS:
+            if other and side == OTHER:
+                outcome = other.run(subject.model, options, seeded, follow)
+            elif peer and side != OURS:
                 outcome = peer.run(side, seeded)
             else:
                 outcome = Child[Outcome](ours, subject.model, options, seeded, follow).result()
@@ -84,17 +104,20 @@ def measure(
             except WoodstarError as error:
                 notify(f"{place}, try, {each}: {error}")
         flags = contenders(tries)
-    rounds: dict[str, list[Outcome]] = {side: [] for side in (*flags, OURS)}
+    sides = [*flags, OTHER, OURS] if other else [*flags, OURS]
+    rounds: dict[str, list[Outcome]] = {side: [] for side in sides}
     for number in range(1, repeats + 1):
-        for each in flags:
-            rounds[each].append(run(each, number))
-        rounds[OURS].append(run(OURS, number, rounds[flags[0]][-1].tokens if flags else ()))
+        follow: Sequence[int] = ()
+        for side, outcomes in rounds.items():
+            outcomes.append(run(side, number, follow))
+            follow = follow or outcomes[-1].tokens
 
     budget = None if trial.warm else plan.budget
     touched = plan.touched_bytes + trial.depth * plan.position_bytes
     for phase, tokens in zip(PHASES, (len(trial.text) - trial.depth, trial.steps), strict=True):
         speeds = {side: [each.speeds[phase] for each in runs] for side, runs in rounds.items()}
-        yield Row(budget, trial.depth, phase, tokens, touched, speeds.pop(OURS), speeds)
+        own, others = speeds.pop(OURS), speeds.pop(OTHER, [])
+        yield Row(budget, trial.depth, phase, tokens, touched, own, speeds, others)
 
 
 def contenders(tries: Sequence[tuple[str, Outcome]]) -> list[str]:
@@ -133,32 +156,40 @@ def as_json(row: Row, limits: Limits) -> dict[str, Any]:
         "woodstar": side(row.runs),
         "peer": None if flags is None else {**side(row.peer_runs[flags]), "flags": flags},
         "ratio": None if flags is None else _rate(row.runs) / _rate(row.peer_runs[flags]),
+        "other": side(row.other_runs) if row.other_runs else None,
+        "ratio_to_other": _rate(row.runs) / _rate(row.other_runs) if row.other_runs else None,
     }
 
 
-def heading(subject: Subject, limits: Limits, peer: str | None, repeats: int) -> str:
-    limit = subject.options.read_limit
+def heading(
+    subject: Subject, limits: Limits, peer: str | None, other: str | None, repeats: int
+) -> str:
+    limit, cap = subject.options.read_limit, subject.options.expert_cache
     lines = [
         f"{subject.plan.model}, {counted(subject.plan.threads, 'thread')}, medians of {repeats}",
         subject.label,
         f"{machine.describe()}; memory reads at {limits.memory_rate / 1e9:.1f} GB/s "
         f"and the disk at {limits.disk_rate / 1e9:.2f} GB/s",
-        limit and f"only our reads are limited, to {limit}",
+        limit and f"only Woodstar's reads are limited, to {limit}",
+        cap and f"only Woodstar's expert cache is limited, to {cap}",
         peer and f"llama.cpp {peer}",
+        other and f"{OTHER} is {other}",
     ]
     return "\n".join(str(line) for line in lines if line)
 
 
 def summary(rows: list[dict[str, Any]]) -> str:
-    """Of rows from `as_json`."""
-    titles = ["tokens/s", "least to most", "ratio", "read a token", "of disk", "of memory"]
+    """Of rows from `as_json`. A baseline's line says how many times as fast we are."""
+    titles = ["tokens/s", "least to most", "we are", "read a token", "of disk", "of memory"]
     lines = [["RAM", "work", "engine", *titles]]
     for row in rows:
         ram = "all" if row["budget"] is None else format_size(row["budget"])
         work = f"{row['phase']} {row['tokens']}" + f" at {row['depth']}" * bool(row["depth"])
-        lines.append([ram, work, OURS, *_cells(row["woodstar"], row["ratio"])])
+        lines.append([ram, work, OURS, *_cells(row["woodstar"], None)])
+        if other := row["other"]:
+            lines.append(["", "", OTHER, *_cells(other, row["ratio_to_other"])])
         if peer := row["peer"]:
-            lines.append(["", "", f"llama.cpp {peer['flags']}", *_cells(peer, None)])
+            lines.append(["", "", f"llama.cpp {peer['flags']}", *_cells(peer, row["ratio"])])
     return table(lines, labels=3)
 
 

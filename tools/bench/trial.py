@@ -2,20 +2,22 @@
 
 After `depth` tokens that are not timed, a trial prefills the text's next tokens. Then it goes back
 to just after the depth, and decodes from there.
+
+Another installation's Python runs this file as a program, so it uses only Woodstar's public API.
 """
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import json
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass
 from typing import TypeAlias
 
 import anyio
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
-from woodstar.runtime.options import Options
-from woodstar.runtime.sampling import Sampling
-from woodstar.tools.bench import machine
-from woodstar.tools.cli.running import open_engine
+from woodstar.runtime import Engine, Sampling
 
 LEAD_IN = 16  # tokens of text that the decoded ones go on from
 TEMPERATURE, TOP_K = 0.8, 40  # greedy text soon loops, which would flatter any cache
@@ -83,9 +85,13 @@ async def time_phases(trial: Trial, complete: Complete) -> Outcome:
     return Outcome(speeds, decode.tokens)
 
 
-async def ours(
-    emit: Callable[[Outcome], None], model: str, options: Options, trial: Trial, follow: list[int]
-) -> None:
+def device_bytes(process: int | None = None) -> int:
+    """What a process has read from storage, by the OS's count; 0 where it keeps none."""
+    counters = getattr(psutil.Process(process), "io_counters", None)
+    return int(counters().read_bytes) if counters else 0
+
+
+async def time_engine(engine: Engine, trial: Trial, follow: Sequence[int]) -> Outcome:
     """Decodes the tokens in `follow`, if there are any, in place of its own choices."""
 
     async def complete(prompt: list[int], tokens: int) -> Timed:
@@ -98,26 +104,25 @@ async def ours(
         )
         script = _Following(follow, engine.architecture.vocabulary)
         constraint = (lambda: script) if tokens == len(follow) else None
-        before = machine.device_bytes()
+        before = device_bytes()
         result = await engine.generate(prompt, sampling, constraint=constraint).result()
-        usage, timing, read = result.usage, result.timing, machine.device_bytes() - before
+        usage, timing, read = result.usage, result.timing, device_bytes() - before
         fed = usage.prompt_tokens - usage.cached_tokens
         return Timed(fed, timing.prefill_s, result.choices[0].token_ids, timing.decode_s, read)
 
-    async with open_engine(model, options, announce=False) as engine:
-        if not trial.warm:
-            await engine.empty_expert_cache()  # ends start-up, as the peer's ends before it answers
-        await warm_up(trial, complete)
-        read = -1
-        while trial.warm and read < (read := engine.hooks.totals.overall().expert_bytes_read):
-            await anyio.sleep(0.25)  # until the background reads of a model that fits have ended
-        if trial.depth:
-            await complete(trial.text[: trial.depth], 1)
-        emit(await time_phases(trial, complete))
+    if not trial.warm:
+        await engine.empty_expert_cache()  # ends start-up, as the peer's ends before it answers
+    await warm_up(trial, complete)
+    read = -1
+    while trial.warm and read < (read := engine.hooks.totals.overall().expert_bytes_read):
+        await anyio.sleep(0.25)  # until the background reads of a model that fits have ended
+    if trial.depth:
+        await complete(trial.text[: trial.depth], 1)
+    return await time_phases(trial, complete)
 
 
 class _Following:
-    def __init__(self, tokens: list[int], vocabulary: int) -> None:
+    def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
         self._tokens, self._allowed = iter(tokens), np.zeros(vocabulary, np.bool_)
         self.advance(0)
 
@@ -127,3 +132,15 @@ class _Following:
     def advance(self, token: int) -> None:
         self._allowed[token] = False
         self._allowed[next(self._tokens, 0)] = True
+
+
+async def _main() -> None:
+    """The work comes as JSON on standard input, and the outcome is the last line of the output."""
+    work = json.load(sys.stdin)
+    async with Engine.open(work["model"], **work["options"]) as engine:
+        outcome = await time_engine(engine, Trial(**work["trial"]), work["follow"])
+    print("\n" + json.dumps(asdict(outcome)))
+
+
+if __name__ == "__main__":
+    anyio.run(_main)

@@ -146,6 +146,10 @@ def speed(
         Path | None, Option(metavar="DIR", help="A llama.cpp build to run beside us.")
     ] = None,
     peer_flags: PeerFlags = None,
+    against: Annotated[
+        Path | None,
+        Option(metavar="PROGRAM", help="Another installation's `woodstar` or Python, likewise."),
+    ] = None,
     budgets: Annotated[
         str | None, Option(metavar="6GiB,3GiB", help="Page from a cold file. `all` is in RAM.")
     ] = None,
@@ -156,9 +160,10 @@ def speed(
     repeat: Repeat = 3,
     as_json: Json = False,
 ) -> None:
-    """Time prefill and decode, beside llama.cpp at its best flags."""
+    """Time prefill and decode, beside llama.cpp at its best flags or another Woodstar."""
     from woodstar.tools.bench import machine
     from woodstar.tools.bench import speed as bench
+    from woodstar.tools.bench.installation import Installation
     from woodstar.tools.bench.peer import Peer, find_server, flags_to_try
     from woodstar.tools.bench.subject import survey
     from woodstar.tools.bench.trial import Trial, context_for
@@ -166,6 +171,8 @@ def speed(
     server = find_server(llama_cpp) if llama_cpp else None
     if peer_flags and not server:
         raise WoodstarError("--peer-flags needs --llama-cpp DIR")
+    other = Installation.find(against) if against else None
+    other_version = other.version() if other else None
     if budgets and options.ram:
         raise WoodstarError("--ram and --budgets both give the budget: choose one")
     sizes = (budgets or str(options.ram or "all")).split(",")
@@ -177,7 +184,7 @@ def speed(
     first = subjects[0]
     for ram, subject in zip(rams, subjects, strict=True):
         subject.needs(context, "the deepest run")
-        if ram is None and subject.plan.cache_share < 1:
+        if ram is None and subject.plan.cache_share < 1 and not options.expert_cache:
             raise WoodstarError(f"{subject.plan.model} does not fit in RAM: give --budgets")
         if server and ram:
             machine.check_squeeze(ram)
@@ -192,14 +199,16 @@ def speed(
             flags = (peer_flags or usual) if peer else []
             for depth in deep:
                 trial = Trial(subject.passage(depth + prompt_tokens), depth, decode_tokens, not ram)
-                measured = bench.measure(subject, trial, peer, flags, repeat)
+                measured = bench.measure(subject, trial, peer, flags, repeat, other)
                 rows += [bench.as_json(row, limits) for row in measured]
     version = peer.version() if peer else None
     if as_json:
-        document = {**first.settings, "peer": version, "limits": asdict(limits), "rows": rows}
+        baselines = {"peer": version, "other": other_version}
+        document = {**first.settings, **baselines, "limits": asdict(limits), "rows": rows}
         show(json.dumps(document, default=str))
     else:
-        show(f"{bench.heading(first, limits, version, repeat)}\n\n{bench.summary(rows)}")
+        heading = bench.heading(first, limits, version, other_version, repeat)
+        show(f"{heading}\n\n{bench.summary(rows)}")
 
 
 @app.command()

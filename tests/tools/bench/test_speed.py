@@ -1,4 +1,8 @@
 import io
+import os
+import shlex
+import sys
+import venv
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,9 +13,11 @@ from tests.support import peer, tiny
 from woodstar.runtime.options import MIB, Options
 from woodstar.tools.bench import machine, speed
 from woodstar.tools.bench.child import Child
+from woodstar.tools.bench.installation import Installation
 from woodstar.tools.bench.peer import flags_to_try
+from woodstar.tools.bench.speed import ours
 from woodstar.tools.bench.subject import survey
-from woodstar.tools.bench.trial import Outcome, Speed, Trial, ours
+from woodstar.tools.bench.trial import Outcome, Speed, Trial
 from woodstar.traces import system
 from woodstar.traces.errors import WoodstarError
 
@@ -76,6 +82,52 @@ def test_speed_runs_without_a_peer(woodstar):
     assert rows == [(0, "prefill", 32), (0, "decode", 6), (50, "prefill", 32), (50, "decode", 6)]
     assert all(row["woodstar"]["tokens_per_second"] > 0 for row in result["rows"])
     assert min(result["limits"].values()) > 0
+
+
+def test_speed_runs_beside_another_installation_with_a_small_cache(woodstar, tmp_path):
+    other = tmp_path / "python"  # It has this code, whose kernels are compiled already.
+    path = shlex.quote(os.environ.get("PYTHONPATH", ""))
+    other.write_text(f'#!/bin/sh\nPYTHONPATH={path} exec {shlex.quote(sys.executable)} "$@"\n')
+    other.chmod(0o755)
+    options = ("--against", other, "--expert-cache", "512KiB", "--json")
+    result = woodstar("bench", "speed", tiny.gguf(), *SMALL, *options).json
+    assert " in " in result["other"] and len(result["rows"]) == 2
+    for row in result["rows"]:
+        rates = [row[side]["tokens_per_second"] for side in ("woodstar", "other")]
+        assert row["ratio_to_other"] == rates[0] / rates[1]
+    assert speed.summary(result["rows"]).count("the other woodstar") == 2
+
+
+def test_another_installation_runs_first_and_chooses_the_tokens(subject, monkeypatch):
+    order = []
+
+    def run_other(model, options, trial, follow):
+        order.append(("other", list(follow)))
+        return outcome(50, 10, tokens=[trial.seed])
+
+    def run_ours(work, model, options, trial, follow):
+        order.append(("ours", follow))
+        return SimpleNamespace(result=lambda: outcome(100, 30))
+
+    monkeypatch.setattr(speed, "Child", {Outcome: run_ours})
+    trial = Trial(subject.passage(40), 8, 4, warm=True)
+    rows = list(speed.measure(subject, trial, None, [], 2, SimpleNamespace(run=run_other)))
+    assert order == [("other", []), ("ours", [1]), ("other", []), ("ours", [2])]
+    assert [speed.as_json(row, speed.Limits(1, 1))["ratio_to_other"] for row in rows] == [2, 3]
+
+
+def test_another_installation_is_found_and_never_gets_our_code(tmp_path, monkeypatch):
+    venv.create(tmp_path, symlinks=True)
+    python, command = tmp_path / "bin/python", tmp_path / "bin/woodstar"
+    for first_line in f"#!{python}\n", "#!/bin/sh\n":
+        command.write_text(first_line)
+        command.chmod(0o755)
+        assert {Installation.find(path).python for path in (tmp_path, python, command)} == {python}
+    with pytest.raises(WoodstarError, match="is not a Python"):
+        Installation.find(tmp_path / "absent")
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    with pytest.raises(WoodstarError, match="No module named 'woodstar'"):
+        Installation(python).version()
 
 
 def test_a_squeeze_takes_memory_until_only_its_room_is_left(monkeypatch):
