@@ -82,7 +82,8 @@ def test_leaving_in_decode_or_in_the_queue_cancels(server, cancel):
         gate.open()
         waiting, decoding = ended(server)[:2]
     assert (waiting["state"], waiting["prefilled_tokens"]) == ("cancelled", 0)
-    assert (decoding["state"], decoding["completion_tokens"]) == ("cancelled", 10)
+    # A replayed step heeds a cancel every few milliseconds, so the eleventh may end first.
+    assert decoding["state"] == "cancelled" and decoding["completion_tokens"] in (10, 11)
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
