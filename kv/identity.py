@@ -32,4 +32,4 @@ class Origin(Protocol):
         """What to save with state that has been computed by now."""
 
     def compare(self, saved: Identity, saved_ns: int) -> Match:
-        """`saved_ns` is the modification time of the file that holds `saved`."""
+        """`saved_ns` is a time at which state was saved under that identity."""

@@ -133,9 +133,11 @@ class Store:
         """It reads the JSON as it is, since importing a validator would delay every start."""
         with suppress(OSError, TypeError, KeyError), files.open_plain(space / MANIFEST) as file:
             theirs, ours = map(files.sealed_json, (files.read_sealed(file), self._manifest))
-            saved, saved_ns = Identity(**theirs["identity"]), os.fstat(file.fileno()).st_mtime_ns
+            saved = Identity(**theirs["identity"])
+            # Rows were saved from the time of the manifest until the folder last changed.
+            times = os.fstat(file.fileno()).st_mtime_ns, space.stat().st_mtime_ns
             same_form = all(theirs[name] == ours[name] for name in ("layout", "version"))
-            return same_form and self._origin.compare(saved, saved_ns) is Match.EXACT
+            return same_form and all(self._origin.compare(saved, ns) is Match.EXACT for ns in times)
         return False
 
     def _best(self, keys: Sequence[int]) -> tuple[int, Names]:

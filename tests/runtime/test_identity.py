@@ -334,6 +334,17 @@ def test_rows_that_the_first_release_may_have_mixed_are_computed_again(model, st
     assert outcome(model, state) == PREFILLED
 
 
+def test_a_store_that_the_first_release_shared_with_an_edited_copy_is_not_reused(
+    model, state, tmp_path
+):
+    save(state, first_release_opens(model))
+    zero(edited := copied(model, tmp_path / "edited"))
+    store = Store(state / "store", GQA, first_release_opens(edited), 1 << 20)
+    tick(state)
+    assert store.save(computed(GQA, [*KEYS, 1])).positions == 1
+    assert outcome(model, state) == (40, 0)
+
+
 def test_the_first_releases_state_follows_copies_once_it_is_saved_again(model, state, tmp_path):
     save(state, first_release_opens(model))
     with running(model) as origin:
