@@ -47,6 +47,7 @@ class Chat:
         self.notices: list[str] = []  # what to tell the user on opening
         self._engine, self._branch = engine, engine.branch()
         self._transcript = Transcript.new(None)
+        self._misframed = ""  # why this template may add no turn to the ids that were resumed
 
     @classmethod
     @opens
@@ -119,6 +120,7 @@ class Chat:
     ) -> Generation:
         """`audio` holds parts from `Engine.read_audio`, which come before the text."""
         self._check_idle()
+        self._check_framing()
         self._engine.check_length(text)
         return self._submit(self._renderer.ask(self._transcript, with_audio(audio, text)), sampling)
 
@@ -150,6 +152,7 @@ class Chat:
         """
         if turns > 0:
             self._last_exchange(self._transcript)
+            self._check_framing()
             await self._edit(await run_sync(self._renderer.without_oldest, self._transcript, turns))
 
     def turns_to_drop(self, text: str | None, *, retry: bool = False) -> int | None:
@@ -208,19 +211,18 @@ class Chat:
                 f"{file.path} was fed audio or embeddings that it does not hold, "
                 "and goes on without them"
             )
-        elif not rebuild and self._was_framed_otherwise(saved):
-            self.notices.append(
-                f"{file.path} was written in another chat template: give that one with "
-                "--chat-template, or use --rebuild to write it in this one"
-            )
-
-    def _was_framed_otherwise(self, transcript: Transcript) -> bool:
-        renderer = self._renderer
         with suppress(WoodstarError):  # A template that fails is reported when a turn needs it.
-            for exchange in reversed(transcript.exchanges):
-                if not renderer.is_raw(exchange):
-                    return not renderer.recognises(exchange.question_ids)
-        return False
+            if not rebuild and not self._renderer.continues(saved):
+                self._misframed = (
+                    f"{file.path} was written in another chat template: give its --chat-template "
+                    "and --template-kwargs, or use --rebuild to write it in this one"
+                )
+                self.notices.append(self._misframed)
+
+    def _check_framing(self) -> None:
+        if self._misframed and self.ids:
+            raise WoodstarError(self._misframed)
+        self._misframed = ""
 
     def _ask_raw(self, transcript: Transcript, prompt: str | Sequence[int]) -> Transcript:
         tokenizer, known, turns = self._engine.tokenizer, transcript.ids, transcript.turns
@@ -246,6 +248,8 @@ class Chat:
         """The last question, or `text` in its place, asked in the way that it was."""
         last = self._last_exchange(transcript)
         earlier, raw = transcript.before(last.index), self._renderer.is_raw(last)
+        if not raw:
+            self._check_framing()
         if text is None and raw:
             return transcript.before(last.index + 1)
         if text is None:

@@ -7,6 +7,7 @@ be saved. All work here is linear in the length of the conversation.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from woodstar.kv.conversation.companion import Turn
@@ -15,6 +16,8 @@ from woodstar.runtime.chat.transcript import RAW, STAND_IN, Exchange, Transcript
 from woodstar.runtime.replies import FORMATS, ReplyFormat, ReplyParser, Text, Thought
 from woodstar.runtime.text import ChatFormat, Tokenizer
 from woodstar.traces.errors import WoodstarError
+
+_PROBE = "probe7question"
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,28 @@ class Renderer:
                 "for another vocabulary or chat template"
             )
         return transcript if stand else self._retold(transcript.fixed, transcript.exchanges)
+
+    def continues(self, transcript: Transcript) -> bool:
+        """Whether the latest question that had a template is framed as this one frames it."""
+        framed = (each for each in reversed(transcript.exchanges) if not self.is_raw(each))
+        if (last := next(framed, None)) is None:
+            return self.recognises(transcript.unrecorded)
+        ids = transcript.ids[max(last.asked.start - 1, 0) : last.answered.start]
+        text = "".join(self._decode(ids).split())
+        return all(words in text for words in self._around_questions())
+
+    def _around_questions(self) -> tuple[str, str]:
+        """What stands before and after every question, less whitespace, which tokenizers vary."""
+        asked, system = {"role": "user", "content": _PROBE}, {"role": "system", "content": "0"}
+        other, answer = STAND_IN[0], {"role": "assistant", "content": "1"}
+        chats = [asked], [system, asked], [other, answer, asked], [asked, answer, other]
+        texts = (
+            self.chat_format.render(chat, **writer._settings)
+            for writer in self._writers()
+            for chat in chats
+        )
+        before, _, after = zip(*("".join(t.split()).partition(_PROBE) for t in texts), strict=True)
+        return commonprefix([text[::-1] for text in before])[::-1], commonprefix(after)  # noqa: RUF071
 
     def recognises(self, ids: Sequence[int]) -> bool:
         """False of ids that have control tokens, but never lead into an answer in this way."""

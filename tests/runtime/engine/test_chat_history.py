@@ -35,6 +35,12 @@ THINKING = (
 )
 # Like gpt-oss's: the model stops with one token, and history closes its turn with another.
 RECLOSING = PLAIN.replace("<|end|>", "<|tool|>")
+TEMPLATES = {
+    "plain": PLAIN,
+    "other": OTHER,
+    "other names": OTHER.replace("m.role", "m.role | replace('user', 'human')"),
+    "no control tokens": OTHER.replace("[gMASK]", "### "),
+}
 
 
 @pytest.fixture
@@ -199,9 +205,6 @@ async def test_a_rebuild_saves_the_conversation_in_the_new_form(path, moved, tmp
     (template := tmp_path / "other.jinja").write_text(OTHER)
     new = {"model": moved} if change == "vocabulary" else {"chat_template": template}
     async with opened(**new) as engine:
-        if change == "template":
-            async with Chat.open(engine, path) as chat:
-                assert "another chat template" in chat.notices[-1]
         async with Chat.open(engine, path, rebuild=True) as chat:
             await chat.prefill().result()
         async with Chat.open(engine, path) as chat:
@@ -210,6 +213,37 @@ async def test_a_rebuild_saves_the_conversation_in_the_new_form(path, moved, tmp
         expected = engine.chat_format.render(chat.messages[:-1])
         assert engine.tokenizer.decode(chat.ids) == expected
         assert engine.tokenizer.token_id("<|end|>") in chat.ids[: usage.cached_tokens]
+
+
+@pytest.mark.parametrize("saved", TEMPLATES)
+def test_only_its_own_template_continues_a_conversation(saved):
+    for turns in 1, 2:
+        transcript = talk(renderer(TEMPLATES[saved]), *[("a", "A")] * turns)
+        going_on = [name for name, t in TEMPLATES.items() if renderer(t).continues(transcript)]
+        assert going_on == [saved]
+
+
+def test_a_new_date_or_thinking_switch_is_no_other_template():
+    dated = "{{ today }}{% if messages[0].role == 'user' %}Help.<|end|>{% endif %}" + THINKING
+    saved = talk(renderer(dated, think=True, template_kwargs={"today": "Monday"}), ("a", "A"))
+    later = renderer(dated, think=False, template_kwargs={"today": "Friday"})
+    assert later.continues(saved) and later.continues(later.rebuilt(saved))
+
+
+@pytest.mark.parametrize("companion", [True, False])
+async def test_another_template_adds_no_turn_without_a_rebuild(path, tmp_path, companion):
+    await converse(path, "one", "two")
+    if not companion:
+        Path(f"{path}.meta").unlink()
+    (template := tmp_path / "other.jinja").write_text(OTHER)
+    before = path.read_bytes()
+    async with opened(chat_template=template) as engine, Chat.open(engine, path) as chat:
+        edits = [chat.retry, lambda: chat.drop_oldest(1)] if companion else []
+        for edit in lambda: chat.send("three"), *edits:
+            with pytest.raises(WoodstarError, match=r"another chat template.* --rebuild"):
+                await edit()
+        assert path.read_bytes() == before
+        await chat.send_raw("<|user|>three", sampling()).result()
 
 
 async def test_history_with_no_transcript_outlives_every_edit(path, tmp_path):
