@@ -192,7 +192,8 @@ class Conversation:
             raise WoodstarError(f"{self.path} was left untouched: {refusal}")
 
         known = 0 if match is Match.UNSURE else min(self.rows, len(own.checksums))
-        trusted = trust_rows and known < self.rows and (check or not foreign)
+        can_trust = known < self.rows and (check or not foreign)
+        trusted = trust_rows and can_trust
         if trusted or match is not Match.EXACT:
             self._rows_arithmetic = UNKNOWN if trusted else own.identity.arithmetic
         on_file = self.rows
@@ -201,6 +202,7 @@ class Conversation:
             self.notices.append(
                 f"{self.path} has {on_file - known} rows that are not known to come from these "
                 "weights, so they are computed again"
+                + ("; if these are the same weights, --trust-rows saves that" if can_trust else "")
             )
         if not self.exact:
             origin = "by another program" if trusted and found.adopted else "with other arithmetic"
