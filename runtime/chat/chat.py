@@ -136,6 +136,8 @@ class Chat:
     def prefill(self) -> Generation:
         """Compute and save whatever rows the conversation lacks, as after `rebuild`."""
         self._check_idle()
+        if not self.ids:
+            raise WoodstarError("the conversation has no turns, so there is nothing to compute")
         return self._submit(self._transcript, Sampling(max_tokens=0), answered=False)
 
     async def undo(self) -> None:

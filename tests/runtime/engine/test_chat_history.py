@@ -300,6 +300,8 @@ async def test_the_system_prompt_outlives_the_only_turn(path, edit):
     async with opened() as engine, Chat.open(engine, path, system="sys") as chat:
         await chat.send("one", sampling()).result()
         await edit(chat)
+        with pytest.raises(WoodstarError, match="has no turns"):
+            chat.prefill()
     assert (await converse(path, system="new")).messages == [{"role": "system", "content": "new"}]
     assert (await converse(path, "two")).ids == (await converse(None, "two", system="sys")).ids
 
