@@ -55,7 +55,7 @@ class Child(Generic[T]):
 
 
 def _main() -> None:
-    from woodstar.tools.cli.running import run_async
+    from woodstar.tools.running import run_async
 
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a user's policy may print

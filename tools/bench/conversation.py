@@ -20,7 +20,7 @@ from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.bench.trial import device_bytes
-from woodstar.tools.cli.running import open_engine
+from woodstar.tools.running import open_engine
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.system import peak_resident_bytes
 from woodstar.traces.totals import Counts

@@ -28,7 +28,7 @@ from woodstar.tools.bench.trial import (
     time_phases,
     warm_up,
 )
-from woodstar.tools.cli.console import notify, table
+from woodstar.tools.console import notify, table
 from woodstar.traces import system
 
 

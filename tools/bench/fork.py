@@ -12,8 +12,8 @@ from woodstar.runtime.sampling import Sampling
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.subject import Subject
-from woodstar.tools.cli.console import table
-from woodstar.tools.cli.running import open_engine
+from woodstar.tools.console import table
+from woodstar.tools.running import open_engine
 from woodstar.traces.system import peak_resident_bytes
 
 MODES = {

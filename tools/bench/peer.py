@@ -26,7 +26,7 @@ from woodstar.tools.bench.trial import (
     time_phases,
     warm_up,
 )
-from woodstar.tools.cli.running import run_async
+from woodstar.tools.running import run_async
 from woodstar.traces.errors import WoodstarError
 
 HOST = "127.0.0.1"

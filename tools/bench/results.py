@@ -13,7 +13,7 @@ from woodstar.runtime.options import format_size
 from woodstar.tools.bench.conversation import REUSING, Cost, Row, Script
 from woodstar.tools.bench.plots import Medians, plot
 from woodstar.tools.bench.subject import Subject
-from woodstar.tools.cli.console import show, table
+from woodstar.tools.console import show, table
 
 _LINE = "{:8}{:>5}{:>8}{:>8}{:>13}{:>10}{:>14}{:>11}{:>12}{:>13}"
 _TITLES = ("mode", "turn", "prompt", "reused", "first token", "total", "experts read")

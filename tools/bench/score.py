@@ -23,8 +23,8 @@ from woodstar.runtime.options import format_size
 from woodstar.tools.bench.peer import HOST
 from woodstar.tools.bench.serve import our_server
 from woodstar.tools.bench.subject import Subject
-from woodstar.tools.cli.console import notify, table
-from woodstar.tools.cli.running import run_async
+from woodstar.tools.console import notify, table
+from woodstar.tools.running import run_async
 from woodstar.traces.errors import WoodstarError
 
 QUESTIONS = Path(__file__).with_name("questions.jsonl")

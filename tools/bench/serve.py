@@ -28,8 +28,8 @@ from woodstar.tools.bench.child import Child
 from woodstar.tools.bench.peer import HOST, Peer
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.bench.workload import Workload
-from woodstar.tools.cli.console import notify, table
-from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.console import notify, table
+from woodstar.tools.running import open_engine, run_async
 from woodstar.traces.errors import WoodstarError
 
 OURS = "woodstar"

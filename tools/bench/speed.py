@@ -22,8 +22,8 @@ from woodstar.tools.bench.installation import Installation
 from woodstar.tools.bench.peer import Peer
 from woodstar.tools.bench.subject import Subject
 from woodstar.tools.bench.trial import PHASES, Outcome, Speed, Trial, time_engine
-from woodstar.tools.cli.console import counted, notify, table
-from woodstar.tools.cli.running import open_engine
+from woodstar.tools.console import counted, notify, table
+from woodstar.tools.running import open_engine
 from woodstar.traces.errors import WoodstarError
 
 OURS, OTHER = "woodstar", "the other woodstar"

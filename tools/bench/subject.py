@@ -10,8 +10,8 @@ from woodstar.runtime.memory.plan import Plan
 from woodstar.runtime.options import Options, format_size
 from woodstar.tools.bench import machine
 from woodstar.tools.bench.child import Child
-from woodstar.tools.cli.console import counted
-from woodstar.tools.cli.running import open_engine
+from woodstar.tools.console import counted
+from woodstar.tools.running import open_engine
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError
 

@@ -6,8 +6,8 @@ from typing import Any
 from woodstar import runtime
 from woodstar.runtime.events import Prefilled, Result, Started, Token
 from woodstar.runtime.options import format_size
-from woodstar.tools.cli.console import Meter, counted, notify, show
-from woodstar.tools.cli.running import on_interrupt
+from woodstar.tools.console import Meter, counted, notify, show
+from woodstar.tools.running import on_interrupt
 from woodstar.tools.synth.label import weights_label
 
 

@@ -13,7 +13,7 @@ import typer
 
 import woodstar
 from woodstar.tools.cli import bench, chat, convert, eval, kv, plan, run, serve, synth, trace
-from woodstar.tools.cli.console import NoticeHandler, notify
+from woodstar.tools.console import NoticeHandler, notify
 from woodstar.traces.errors import WoodstarError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)

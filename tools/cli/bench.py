@@ -13,9 +13,9 @@ from typer import Option, Typer
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options, parse_size
 from woodstar.tools.bench.workload import prose, read_workload
-from woodstar.tools.cli.console import notify, show
 from woodstar.tools.cli.options import Json, Model, count, model_options, shared, whole_numbers
-from woodstar.tools.cli.running import unwind_on_sigterm
+from woodstar.tools.console import notify, show
+from woodstar.tools.running import unwind_on_sigterm
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.outputs import check_output_folder
 

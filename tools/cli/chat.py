@@ -11,11 +11,11 @@ from woodstar import runtime
 from woodstar.runtime.audio.parts import text_of
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
-from woodstar.tools.cli.console import notify, show
 from woodstar.tools.cli.keyboard import Editor, Piped
 from woodstar.tools.cli.options import Framing, Kv, Model, Rebuild, generates
-from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.console import notify, show
 from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS
+from woodstar.tools.running import open_engine, run_async
 from woodstar.traces.errors import WoodstarError
 
 COMMANDS = {

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from woodstar.runtime.options import Options, format_size
-from woodstar.tools.cli.console import Meter, notify, show
 from woodstar.tools.cli.options import Ram, Threads
-from woodstar.tools.cli.running import unwind_on_sigterm
+from woodstar.tools.console import Meter, notify, show
+from woodstar.tools.running import unwind_on_sigterm
 
 
 def convert(

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options
-from woodstar.tools.cli.console import Meter, show, table
 from woodstar.tools.cli.options import Json, Model, count, model_options, shared
-from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.console import Meter, show, table
 from woodstar.tools.inputs import LONGEST_TOKEN, MAX_CHARACTERS, read_start, read_text
+from woodstar.tools.running import open_engine, run_async
 
 if TYPE_CHECKING:
     from woodstar.runtime.engine import Engine

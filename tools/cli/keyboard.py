@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from woodstar.tools.cli.console import notify
+from woodstar.tools.console import notify
 from woodstar.tools.inputs import MAX_CHARACTERS, STDIN
 from woodstar.traces.errors import WoodstarError
 

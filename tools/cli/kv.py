@@ -11,8 +11,8 @@ import typer
 
 from woodstar.runtime.audio.parts import text_of
 from woodstar.runtime.options import format_size, parse_size
-from woodstar.tools.cli.console import notify, show, table
 from woodstar.tools.cli.options import Json
+from woodstar.tools.console import notify, show, table
 from woodstar.traces.errors import WoodstarError
 
 app = typer.Typer(help="Look at, check, export and prune saved state.", no_args_is_help=True)

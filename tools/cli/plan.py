@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_size
 from woodstar.runtime.server.settings import Settings
-from woodstar.tools.cli.console import show, table
 from woodstar.tools.cli.options import Json, Model, model_options, shared
+from woodstar.tools.console import show, table
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError
 

@@ -18,7 +18,6 @@ from woodstar.runtime.events import Result
 from woodstar.runtime.options import DEFAULT_MODEL, Options
 from woodstar.tools.cli import answers
 from woodstar.tools.cli.batch import Spool, in_order, spooled
-from woodstar.tools.cli.console import Meter, notify, show
 from woodstar.tools.cli.keyboard import is_stdin, noting_unread_input
 from woodstar.tools.cli.options import (
     Framing,
@@ -30,8 +29,9 @@ from woodstar.tools.cli.options import (
     generates,
     whole_numbers,
 )
-from woodstar.tools.cli.running import open_engine, run_async
+from woodstar.tools.console import Meter, notify, show
 from woodstar.tools.inputs import STDIN, Record, read_text
+from woodstar.tools.running import open_engine, run_async
 from woodstar.traces.errors import WoodstarError
 
 SAMPLES_IN_FLIGHT = 32

@@ -10,7 +10,6 @@ from typer import Option
 
 from woodstar.runtime.options import DEFAULT_MODEL, Options, format_size, parse_size
 from woodstar.runtime.server.settings import Settings
-from woodstar.tools.cli.console import notify
 from woodstar.tools.cli.options import (
     Framing,
     Model,
@@ -20,7 +19,8 @@ from woodstar.tools.cli.options import (
     sampling_options,
     shared,
 )
-from woodstar.tools.cli.running import open_engine, run_async, unwind_on_sigterm
+from woodstar.tools.console import notify
+from woodstar.tools.running import open_engine, run_async, unwind_on_sigterm
 
 if TYPE_CHECKING:
     from woodstar.runtime.sampling import Sampling

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 from typer import Argument, BadParameter, Option
 
 from woodstar.runtime.options import format_size
-from woodstar.tools.cli.console import Meter, show
 from woodstar.tools.cli.options import count
-from woodstar.tools.cli.running import unwind_on_sigterm
+from woodstar.tools.console import Meter, show
+from woodstar.tools.running import unwind_on_sigterm
 from woodstar.tools.synth.geometries import GEOMETRIES
 from woodstar.tools.synth.label import weights_label
 from woodstar.traces.errors import WoodstarError

@@ -10,8 +10,8 @@ from typing import Annotated, Literal, TextIO
 import typer
 
 from woodstar.runtime.options import parse_size
-from woodstar.tools.cli.console import Meter, notify, show, table
 from woodstar.tools.cli.options import Json
+from woodstar.tools.console import Meter, notify, show, table
 from woodstar.traces.atomic import atomic_write
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.outputs import check_output

@@ -11,7 +11,7 @@ from tests.support.command import PROGRAM, Ran, finish, start
 from woodstar.runtime.options import Options
 from woodstar.runtime.server.run import with_room_to_serve
 from woodstar.runtime.server.settings import Settings
-from woodstar.tools.cli.console import printable
+from woodstar.tools.console import printable
 
 
 def test_help_imports_nothing_heavy():

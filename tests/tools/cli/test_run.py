@@ -10,7 +10,7 @@ import pytest
 from tests.support import bare, tiny, tiny_tokenizer
 from tests.support.command import SLOWLY, finish, start
 from woodstar.tools.cli import main
-from woodstar.tools.cli.console import Meter, printable
+from woodstar.tools.console import Meter, printable
 
 GREEDY = ("--temperature", 0, "--ignore-eos", "--threads", 1)
 SHORT = (*GREEDY, "--max-tokens", 6)

@@ -42,7 +42,8 @@ CASES += [("olmoe", {"attention_bias": True}), ("glm4_moe_lite", {"rope_theta": 
 # Runs a command, and sends itself SIGKILL at the progress report that its first argument numbers.
 KILLED = """
 import itertools, os, signal, sys
-from woodstar.tools.cli import console, main
+from woodstar.tools import console
+from woodstar.tools.cli import main
 reports, last = itertools.count(1), int(sys.argv[1])
 console.Meter.__call__ = lambda *_: next(reports) == last and os.kill(os.getpid(), signal.SIGKILL)
 main(sys.argv[2:])

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from woodstar import runtime
 from woodstar.runtime.options import Options
-from woodstar.tools.cli.console import Meter, notify
+from woodstar.tools.console import Meter, notify
 from woodstar.tools.synth.label import weights_label
 
 T = TypeVar("T")
