@@ -167,6 +167,9 @@ def _conversation(place: str, messages: list[dict[str, Any]], **more: Any) -> Re
 
 def _says_something(message: dict[str, Any]) -> bool:
     content = message.get("content")
+    if isinstance(content, list):
+        texts = (part.get("text", part) if isinstance(part, dict) else part for part in content)
+        return any(str(text).strip() for text in texts)
     return bool(content.strip() if isinstance(content, str) else content)
 
 
@@ -176,4 +179,6 @@ def _message(place: str, item: dict[str, Any]) -> dict[str, Any]:
         raise WoodstarError(f"{place}: the role {message['role']!r:.40} is not one that is known")
     if message.get("content") is None and not message.get("tool_calls"):
         raise WoodstarError(f'{place}: a message from the {role} has no "content"')
+    for key in {"system", *_CONTENT_KEYS} & item.keys() - {"content"}:
+        raise WoodstarError(f"{place}: a message cannot hold {key!r} beside its content")
     return {**message, "role": role}

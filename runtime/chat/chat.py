@@ -192,6 +192,11 @@ class Chat:
         # The file's keys name its frames of audio, and its transcript has their codes.
         frames: dict[int, int] = {each: each for part in parts for each in format().frames(part)}
         ids = [frames.get(key, token_of(key)) for key in file.keys]
+        if ids != file.keys and not rebuild:
+            raise WoodstarError(
+                f"{file.path} was left untouched: it was fed audio or embeddings that it does not "
+                "hold; --rebuild goes on without them"
+            )
         saved = self._transcript = Transcript.saved(ids, file.turns)
         if rebuild:
             try:

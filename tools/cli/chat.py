@@ -82,7 +82,7 @@ class _Dialogue:
                 if command := self._command(line):
                     await self._obey(command[1], command[2] or "")
                 elif line:
-                    escaped = line.startswith("/") and self._command(line[1:])
+                    escaped = line.startswith("/") and self._command(line.split()[0][1:])
                     await self._answer(line[1:] if escaped else line)
             except WoodstarError as error:
                 if not self.keyboard.interactive:
@@ -95,7 +95,9 @@ class _Dialogue:
         if not (found := _COMMAND.fullmatch(line)):
             return None
         lone_word = self.keyboard.interactive and not found[2]
-        return found if lone_word or get_close_matches(found[1], COMMANDS, cutoff=0.8) else None
+        meant = get_close_matches(found[1], COMMANDS, 1, cutoff=0.8)
+        prose = len(line.split()) > 2 and meant != ["/edit"]  # No other takes several words.
+        return found if (lone_word or meant) and not prose else None
 
     async def _save(self) -> None:
         """A person gets the chance to make room on the disk before turns are lost."""

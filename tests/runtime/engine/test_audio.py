@@ -10,6 +10,7 @@ from tests.support import tiny
 from tests.support.bare import Bare
 from tests.support.families.inkling import AUDIO_TOKEN, CHAT_TEMPLATE
 from tests.support.sounds import sound
+from woodstar.kv import catalog
 from woodstar.kv.keys import token_of
 from woodstar.runtime import Chat
 from woodstar.runtime.audio.frames import Frame
@@ -103,6 +104,18 @@ async def test_a_conversation_with_audio_is_not_rebuilt_without_it(listening, tm
             async with Chat.open(engine, path, rebuild=True):
                 pass
     assert path.read_bytes() == saved.read_bytes()
+
+
+async def test_an_export_that_lacks_its_audio_goes_on_only_when_asked(listening, tmp_path):
+    store, path = tmp_path / "store", tmp_path / "talk.coli_kv"
+    async with listening(cache_dir=store) as engine:
+        await engine.generate(await asking(engine, ONE), sampling()).saved()
+        with catalog.find(catalog.list_store(store)[0].id, store) as source:
+            catalog.export(source, path, compress=False)
+        with pytest.raises(WoodstarError, match="audio or embeddings that it does not hold"):
+            await Chat.open(engine, path)
+        async with Chat.open(engine, path, rebuild=True) as chat:
+            assert "goes on without them" in chat.notices[-1]
 
 
 async def test_audio_that_cannot_be_fed_is_refused(listening):

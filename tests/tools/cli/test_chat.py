@@ -89,11 +89,12 @@ def test_a_script_stops_at_its_first_error(woodstar, line, cause):
 
 
 def test_a_piped_line_that_only_looks_like_a_command_is_a_message(woodstar, tmp_path):
-    lines, named = ["/usr is full, why?", "/tmp", "//undo that", "// a comment"], tmp_path / "a"
+    lines, named = ["/usr is full, why?", "/tmp", "//undo that one", "// a comment"], tmp_path / "a"
+    lines += ["/stat shows what?", "/think about it"]
     ran = woodstar("chat", tiny.gguf(), *SHORT, "--kv", named, stdin="\n".join(lines).encode())
     assert ran.status == 0, ran.err
     turns = woodstar("kv", "inspect", named, "--json").json["turns"]
-    lines[2] = "/undo that"
+    lines[2] = "/undo that one"
     assert [turn["message"]["content"] for turn in turns[::2]] == lines
     assert "no command /udno" in woodstar("chat", tiny.gguf(), *SHORT, stdin=b"/udno").error
 
