@@ -33,7 +33,6 @@ from woodstar.runtime.backends.cpu.kernels import (
     attention,
     experts,
     indexer,
-    jit,
     matmul,
     pages,
     routing,
@@ -45,6 +44,7 @@ from woodstar.runtime.backends.cpu.kv_view import CpuKvView, Planes
 from woodstar.runtime.backends.cpu.sizes import MAX_EXPERTS
 from woodstar.runtime.backends.cpu.tape import CpuTape
 from woodstar.runtime.backends.cpu.weights import CpuMatrix, ExpertRecord, Formats, gate_settings
+from woodstar.traces import jit
 
 _FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
 _ABSENT, _NO_ROWS, _NO_HEADS = (np.empty((0,) * axes, _FLOAT) for axes in (1, 2, 3))

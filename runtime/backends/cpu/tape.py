@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.backends.cpu.arena import Arena
-from woodstar.runtime.backends.cpu.kernels import jit
 from woodstar.runtime.backends.cpu.kernels.playback import FLOATS, HEADER, WORDS, play
+from woodstar.traces import jit
 
 T = TypeVar("T")
 

@@ -11,7 +11,10 @@ import numpy as np
 
 from woodstar.runtime.backends.base import Floats, Placement
 from woodstar.runtime.backends.cpu.kernels.emitted import exp
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
+from woodstar.runtime.backends.extensions.compression import RUNNING
+from woodstar.traces.jit import (
     Heads,
     Indices,
     Record,
@@ -24,9 +27,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     inner,
     kernel,
 )
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
-from woodstar.runtime.backends.extensions.compression import RUNNING
 
 if TYPE_CHECKING:
     from woodstar.runtime.backends.cpu.backend import CpuBackend

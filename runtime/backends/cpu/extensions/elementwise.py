@@ -8,7 +8,11 @@ import numpy as np
 from woodstar.runtime.backends.base import Floats, Norm
 from woodstar.runtime.backends.cpu.backend import CpuBackend
 from woodstar.runtime.backends.cpu.kernels.emitted import sigmoid
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
+from woodstar.runtime.backends.extensions.elementwise import Activation, Elementwise
+from woodstar.traces.jit import (
     Heads,
     Record,
     Vector,
@@ -19,10 +23,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     kernel,
     optional,
 )
-from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
-from woodstar.runtime.backends.extensions.elementwise import Activation, Elementwise
 
 _CODES = {name: code for code, name in enumerate(get_args(Activation))}
 _SIGMOID, _SILU = _CODES["sigmoid"], _CODES["silu"]

@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from woodstar.runtime.backends.base import Floats
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.rowwise import stage
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
+from woodstar.runtime.backends.extensions.hyper import MAX_STREAMS, Gating
+from woodstar.traces.jit import (
     Heads,
     Record,
     Rows,
@@ -19,10 +23,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     kernel,
     padded,
 )
-from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
-from woodstar.runtime.backends.extensions.hyper import MAX_STREAMS, Gating
 
 if TYPE_CHECKING:
     from woodstar.runtime.backends.cpu.backend import CpuBackend

@@ -12,7 +12,16 @@ from woodstar.runtime.backends.cpu.backend import CpuBackend
 from woodstar.runtime.backends.cpu.codegen.emitter import F32, I64, Value, Variable
 from woodstar.runtime.backends.cpu.codegen.isa import Portable
 from woodstar.runtime.backends.cpu.kernels.emitted import emitted, exp, sigmoid, softplus
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.rowwise import stage
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.extensions.recurrent import (
+    LENGTH_EPS,
+    MAX_KEY_WIDTH,
+    MAX_TAPS,
+    DeltaRule,
+    Recurrent,
+)
+from woodstar.traces.jit import (
     Heads,
     Record,
     Rows,
@@ -26,15 +35,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     inner,
     kernel,
     padded,
-)
-from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.extensions.recurrent import (
-    LENGTH_EPS,
-    MAX_KEY_WIDTH,
-    MAX_TAPS,
-    DeltaRule,
-    Recurrent,
 )
 
 _COLUMNS = 512  # that one task convolves, so that their taps and history stay in the first cache

@@ -4,7 +4,11 @@ import numpy as np
 
 from woodstar.runtime.backends.base import Floats
 from woodstar.runtime.backends.cpu.backend import CpuBackend
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
+from woodstar.runtime.backends.extensions.residuals import Residuals
+from woodstar.traces.jit import (
     Heads,
     Record,
     Rows,
@@ -15,10 +19,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     inner,
     kernel,
 )
-from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
-from woodstar.runtime.backends.extensions.residuals import Residuals
 
 
 @inner

@@ -10,25 +10,6 @@ import math
 import numpy as np
 
 from woodstar.kv.layout import PAGE
-from woodstar.runtime.backends.cpu.kernels.jit import (
-    Heads,
-    IndexRows,
-    Record,
-    Rows,
-    Vector,
-    address,
-    call,
-    ceil_div,
-    floats,
-    inner,
-    int64_fields,
-    integers,
-    kernel,
-    optional,
-    padded,
-    record_at,
-    words,
-)
 from woodstar.runtime.backends.cpu.kernels.pages import (
     SCORES_STEP,
     cache_at,
@@ -47,6 +28,25 @@ from woodstar.runtime.backends.cpu.sizes import (
     PADDED_BYTES,
     SEGMENT,
     SHARED_BYTES,
+)
+from woodstar.traces.jit import (
+    Heads,
+    IndexRows,
+    Record,
+    Rows,
+    Vector,
+    address,
+    call,
+    ceil_div,
+    floats,
+    inner,
+    int64_fields,
+    integers,
+    kernel,
+    optional,
+    padded,
+    record_at,
+    words,
 )
 
 _LOG2_E = math.log2(math.e)

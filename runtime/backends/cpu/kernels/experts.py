@@ -6,7 +6,18 @@ below 2 ** 23, so the order of arrival cannot change a bit, and no output waits 
 
 import numpy as np
 
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.matmul import (
+    PART_BYTES,
+    encode_staged,
+    encoded_bytes,
+    new_job,
+    part_at,
+    run_jobs,
+)
+from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_BYTES
+from woodstar.traces.jit import (
     Addresses,
     IndexRows,
     Record,
@@ -22,17 +33,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
     words,
 )
-from woodstar.runtime.backends.cpu.kernels.matmul import (
-    PART_BYTES,
-    encode_staged,
-    encoded_bytes,
-    new_job,
-    part_at,
-    run_jobs,
-)
-from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_BYTES
 
 _GRID = 2.0**30
 _COLUMNS = 512  # of the sums, for one task

@@ -3,7 +3,18 @@
 import numpy as np
 
 from woodstar.kv.layout import PAGE
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.pages import (
+    SCORES_STEP,
+    cache_at,
+    list_pages,
+    load_query,
+    plane_at,
+    score_pages,
+    visible_rows,
+)
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, MAX_QUERIES, SEGMENT, SHARED_BYTES
+from woodstar.traces.jit import (
     Heads,
     IndexRows,
     Record,
@@ -16,17 +27,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     kernel,
     words,
 )
-from woodstar.runtime.backends.cpu.kernels.pages import (
-    SCORES_STEP,
-    cache_at,
-    list_pages,
-    load_query,
-    plane_at,
-    score_pages,
-    visible_rows,
-)
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, MAX_QUERIES, SEGMENT, SHARED_BYTES
 
 
 @parallel

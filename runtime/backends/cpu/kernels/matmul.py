@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.weight_prefetch import note_use
+from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
+from woodstar.traces.jit import (
     Heads,
     Record,
     Rows,
@@ -20,10 +24,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     padded,
     record_at,
 )
-from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.kernels.weight_prefetch import note_use
-from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
 
 # Weights of one format and shape, and the inner loops that read them.
 PART = int64_fields(

@@ -3,7 +3,10 @@
 import numpy as np
 
 from woodstar.kv.layout import PAGE
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.rowwise import stage
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, SEGMENT, SPAN
+from woodstar.traces.jit import (
     Heads,
     IndexRows,
     Indices,
@@ -21,9 +24,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
     words,
 )
-from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, SEGMENT, SPAN
 
 # One step's rows and their pages. `multiply` reads the pages' format; `mix` sums their rows.
 CACHE = int64_fields(

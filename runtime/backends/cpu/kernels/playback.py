@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from woodstar.runtime.backends.cpu.kernels.jit import Addresses, address, kernel, now
+from woodstar.traces.jit import Addresses, address, kernel, now
 
 FLOATS, WORDS = 4, 80
 HEADER = 2 + FLOATS

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.matmul import project
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.traces.jit import (
     IndexRows,
     Record,
     Rows,
@@ -13,8 +15,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     kernel,
     record_at,
 )
-from woodstar.runtime.backends.cpu.kernels.matmul import project
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 
 ROUTER = np.dtype(
     [

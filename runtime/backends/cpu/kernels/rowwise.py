@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
+from woodstar.traces.jit import (
     Heads,
     Record,
     Rows,
@@ -17,8 +19,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     optional,
     padded,
 )
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
 
 
 @inner

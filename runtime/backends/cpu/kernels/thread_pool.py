@@ -18,7 +18,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from woodstar.runtime.backends.cpu.codegen.rows import ROUTINES
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.kernels.weight_prefetch import fetch_a_piece, latest_use
+from woodstar.runtime.backends.cpu.sizes import POOL_SCRATCH, THREAD_SCRATCH
+from woodstar.traces.jit import (
     Record,
     atomic_add,
     atomic_get,
@@ -30,8 +32,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     record_at,
     words,
 )
-from woodstar.runtime.backends.cpu.kernels.weight_prefetch import fetch_a_piece, latest_use
-from woodstar.runtime.backends.cpu.sizes import POOL_SCRATCH, THREAD_SCRATCH
 
 # What a thread needs: its own scratch, and the pool's, and the addresses of the inner loops.
 THREAD = int64_fields(

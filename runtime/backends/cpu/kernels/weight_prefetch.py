@@ -6,7 +6,8 @@ next last time. It reads them, since a burst of prefetches is mostly dropped; so
 been used must live as long as the pool does.
 """
 
-from woodstar.runtime.backends.cpu.kernels.jit import (
+from woodstar.runtime.backends.cpu.sizes import UPCOMING_BYTES
+from woodstar.traces.jit import (
     Record,
     atomic_add,
     atomic_get,
@@ -17,7 +18,6 @@ from woodstar.runtime.backends.cpu.kernels.jit import (
     touch,
     words,
 )
-from woodstar.runtime.backends.cpu.sizes import UPCOMING_BYTES
 
 _ENTRY = int64_fields("address", "size", "fetched", "following")
 _entry_at = record_at(_ENTRY)

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from woodstar.runtime.backends.cpu import kernel_cache
-from woodstar.runtime.backends.cpu.kernel_cache import DAY_S, Kernels, compile_ahead, own_folder
+from woodstar.runtime.backends.cpu.kernel_cache import CACHE, Kernels, compile_ahead
 from woodstar.traces.errors import WoodstarError
+from woodstar.traces.kernel_cache import DAY_S
 
 KERNELS = Kernels("fast", ["F32"], [])
 
@@ -22,10 +22,10 @@ def compiles(monkeypatch):
     asked = []
 
     def note(kernels, *_):
-        own_folder().mkdir(parents=True, exist_ok=True)
+        CACHE.folder.mkdir(parents=True, exist_ok=True)
         asked.append(kernels)
 
-    monkeypatch.setattr(kernel_cache, "compile_in_children", note)
+    monkeypatch.setattr(CACHE, "compile_in_children", note)
     return asked
 
 
@@ -45,15 +45,15 @@ def test_folders_that_have_gone_unused_are_pruned(root, compiles, days, kept):
         last_used(root / str(rank), age)
     compile_ahead(KERNELS, 0, None)
     left = {folder.name for folder in root.iterdir() if folder.is_dir()}
-    assert left == {own_folder().name, *map(str, range(kept))}
+    assert left == {CACHE.folder.name, *map(str, range(kept))}
 
 
 def test_opening_a_model_keeps_its_folder_from_another_versions_pruning(compiles, monkeypatch):
     compile_ahead(KERNELS, 0, None)
-    last_used(used := own_folder(), 90)
+    last_used(used := CACHE.folder, 90)
     compile_ahead(KERNELS, 0, None)
     assert compiles == [KERNELS]
-    monkeypatch.setattr(kernel_cache, "_core_stamp", lambda: "another")
+    monkeypatch.setattr(CACHE, "_stamp", "another")
     compile_ahead(KERNELS, 0, None)
     assert len(compiles) == 2 and (used / "code").exists()
 
@@ -61,4 +61,4 @@ def test_opening_a_model_keeps_its_folder_from_another_versions_pruning(compiles
 def test_a_compiler_that_fails_gives_its_reason_and_leaves_no_mark_of_success():
     with pytest.raises(WoodstarError, match=r"compiling the kernels .* failed: KeyError: 'Q9'"):
         compile_ahead(Kernels("fast", ["Q9"], []), 0, None)
-    assert not list(own_folder().glob("ready@*"))
+    assert not list(CACHE.folder.glob("ready@*"))

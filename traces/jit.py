@@ -1,7 +1,6 @@
 """The little that the kernels need beyond Numba: typed entry points and raw memory."""
 
 import threading
-import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_type_hints
@@ -13,6 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from woodstar.traces.system import abi
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record: TypeAlias = Any
@@ -62,7 +63,21 @@ def host(function: Callable[..., object], *arguments: Any) -> None:
 
 def inner(function: Function) -> Function:
     """A function that only compiled code calls."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    compiled = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    # Left alone, Numba compiles another copy for every constant that the function is called with.
+    resolve = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: resolve([*map(types.unliteral, kinds)], named)
+    return cast(Function, compiled)
+
+
+def by_address(function: Callable[[int], None]) -> Any:
+    """A function of one integer, for `call(function.address, ...)`. It must not raise.
+
+    Callers of an `inner` function each compile a copy of it. This one is compiled once.
+    """
+    return numba.cfunc(types.void(types.int64), cache=True, _nrt=False, error_model="numpy")(
+        function
+    )
 
 
 def _primitive(result: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,6 +118,29 @@ def int64_fields(*names: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names], align=True)
 
 
+def on_stack(size: int) -> Callable[[], int]:
+    """A function that gives the address of `size` bytes, which last until its caller returns."""
+    return _primitive(
+        types.int64, lambda b: b.ptrtoint(cgutils.alloca_once(b, _WORD, -(-size // 8)), _WORD)
+    )
+
+
+def c_function(name: str, result_bits: int = 32) -> Callable[..., int]:
+    """A C library function of integers and addresses. In place of -1 it returns minus `errno`."""
+
+    def declared(builder: Any, name: str, result: Any, count: int) -> Any:
+        kind = ir.FunctionType(result, [_WORD] * count)
+        return cgutils.get_or_insert_function(builder.module, kind, name)
+
+    def emit(b: Any, *arguments: Any) -> Any:
+        result = b.call(declared(b, name, ir.IntType(result_bits), len(arguments)), arguments)
+        errno = b.load(b.call(declared(b, abi.ERRNO, ir.IntType(32).as_pointer(), 0), []))
+        result, errno = b.sext(result, _WORD), b.sext(errno, _WORD)
+        return b.select(b.icmp_signed("==", result, _WORD(-1)), b.neg(errno), result)
+
+    return _primitive(types.int64, emit)
+
+
 def _call(builder: Any, address: Any, *arguments: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
     builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
@@ -129,6 +167,17 @@ atomic_add = _primitive(
 )
 
 
+_clock_gettime, _timespec, _CLOCK = c_function("clock_gettime"), on_stack(16), abi.PERF_CLOCK
+
+
+@inner
+def now() -> float:
+    """`time.perf_counter`, for compiled code."""
+    time = _timespec()
+    _clock_gettime(_CLOCK, time)
+    return words(time)[0] + words(time)[1] * 1e-9  # type: ignore[no-any-return]
+
+
 @inner
 def address(array: NDArray[Any]) -> int:
     """Where an array starts, once its last axis is known to be contiguous."""
@@ -143,18 +192,6 @@ def optional(vector: Vector, width: int) -> int:
     if len(vector) and len(vector) != width:
         raise ValueError("a vector has the wrong length")
     return address(vector) if len(vector) else 0
-
-
-_clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
-_MONOTONIC = time.CLOCK_MONOTONIC
-_stack = _primitive(types.int64, lambda b: b.ptrtoint(cgutils.alloca_once(b, _WORD, 2), _WORD))
-
-
-@inner
-def now() -> float:
-    at = _stack()
-    _clock_gettime(np.int32(_MONOTONIC), at)
-    return words(at)[0] + words(at)[1] * 1e-9
 
 
 @inner

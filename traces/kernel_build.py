@@ -1,0 +1,75 @@
+"""Fills a kernel cache, and imports from it. Unlike `kernel_cache`, this needs Numba."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+import llvmlite.binding as llvm
+import numba
+from filelock import FileLock
+
+from woodstar.traces import system
+from woodstar.traces.atomic import atomic_write
+from woodstar.traces.kernel_cache import UNFINISHED, KernelCache, stamp
+
+_TASK_BYTES = 128 << 20  # The most that one task adds to a process.
+
+
+@cache
+def _machine_stamp() -> str:
+    host = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    chosen = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    return stamp((), host, llvm.get_host_cpu_features().flatten(), chosen)
+
+
+class Build:
+    """The part of a cache that is for this CPU.
+
+    A task is named after the file that it leaves. The task MODULE@STAMP imports a module of the
+    package, so that Numba caches its kernels, and leaves an empty file. Others leave object code.
+    """
+
+    def __init__(self, kernels: KernelCache) -> None:
+        self._cache = kernels
+
+    @property
+    def folder(self) -> Path:
+        return self._cache.folder / _machine_stamp()
+
+    def missing(self, tasks: Iterable[str]) -> list[str]:
+        return [task for task in tasks if not (self.folder / task).exists()]
+
+    def import_kernels(self, module: str) -> ModuleType:
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self.folder)
+        try:
+            return import_module(f"{self._cache.package}.{module}")
+        finally:
+            numba.config.CACHE_DIR = usual
+
+    def compile_within(
+        self, room: float, tasks: Sequence[str], object_code: Callable[[str], bytes] | None = None
+    ) -> int:
+        """Compile until all is done or the next task might pass `room`. Returns the exit status."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        total, missing = len(tasks), self.missing(tasks)
+        for done, task in enumerate(missing, total - len(missing)):
+            if task != missing[0] and system.resident_bytes() + _TASK_BYTES > room:
+                return UNFINISHED
+            print("compiled", done, total, flush=True)
+            with FileLock(self.folder / f"{task}.lock"):
+                if self.missing([task]):  # Another process may have been first.
+                    self._compile(task, object_code)
+        if missing:
+            print("compiled", total, total, flush=True)
+        return 0
+
+    def _compile(self, task: str, object_code: Callable[[str], bytes] | None) -> None:
+        code = b""
+        if object_code and "@" not in task:
+            code = object_code(task)
+        else:
+            self.import_kernels(task.partition("@")[0])
+        with atomic_write(self.folder / task, sole_writer=True) as file:
+            file.write(code)

@@ -1,0 +1,94 @@
+"""The names, numbers and layouts that compiled code needs to call this system's C library."""
+
+import ctypes
+import errno
+import mmap
+import os
+import platform
+import sys
+
+import numpy as np
+
+LINUX = sys.platform == "linux"
+ERRNO = "__errno_location" if LINUX else "__error"
+PERF_CLOCK = 1 if LINUX else 8  # The clock behind `time.perf_counter`.
+RUSAGE_THREAD, RUSAGE_INBLOCK_WORD = 1, 11  # Linux only
+MAP_FILE_HERE = mmap.MAP_SHARED | 0x10  # MAP_FIXED
+MADV_POPULATE_READ = 22  # Linux 5.14 and later
+PTHREAD_WORDS = 8  # Room for a mutex or a condition variable.
+
+# The 64-bit words of `struct stat` that hold the inode, the size and the time of the last write.
+STAT_WORDS = (1, 6, 11, 12) if LINUX else (1, 12, 6, 7)
+# Linux's calls go by number, since glibc has no AIO and had no symbol for fstat until 2.33.
+SYS_FSTAT, SYS_IO_SETUP, SYS_IO_DESTROY, SYS_IO_SUBMIT, SYS_SCHED_SETATTR = (
+    (5, 206, 207, 209, 314) if platform.machine() == "x86_64" else (80, 0, 1, 2, 274)
+)
+FSTAT = "fstat$INODE64" if not LINUX and platform.machine() == "x86_64" else "fstat"
+
+# From linux/aio_abi.h, for little-endian machines. The opcode of a read is 0.
+IOCB = np.dtype(
+    [("data", "i8"), ("key", "i8"), ("opcode", "i4"), ("descriptor", "i4"), ("buffer", "i8"),
+     ("length", "i8"), ("offset", "i8"), ("reserved", "i8"), ("flags", "i4"), ("eventfd", "i4")],
+    align=True,
+)  # fmt: skip
+IO_EVENT = np.dtype([(name, "i8") for name in ("data", "iocb", "result", "unused")], align=True)
+IOCB_FLAG_RESFD = 1
+# A context is the address of its ring of completions: these 32-bit words, and then the events.
+RING_SIZE, RING_HEAD, RING_MAGIC, RING_INCOMPATIBLE, RING_HEADER_BYTES = 1, 2, 4, 6, 32
+_MAGIC = 0xA10A10A1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _system_call(*arguments: int) -> None:
+    if _libc.syscall(*map(ctypes.c_long, arguments)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+class AioContext:
+    """A Linux AIO context for `depth` reads at once. Raises OSError where there is none to have.
+
+    Each completion signals the eventfd `completed`. `bell` is another, for waking its listener.
+    """
+
+    def __init__(self, depth: int) -> None:
+        if sys.platform != "linux":
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        ring = ctypes.c_long()
+        _system_call(SYS_IO_SETUP, depth, ctypes.addressof(ring))
+        self.ring = ring.value
+        self._events: list[int] = []
+        try:
+            header = (ctypes.c_uint32 * 8).from_address(self.ring)
+            if header[RING_MAGIC] != _MAGIC or header[RING_INCOMPATIBLE]:  # as in some sandboxes
+                raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+            for _ in range(2):
+                self._events.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        except OSError:
+            self.close()
+            raise
+        self.completed, self.bell = self._events
+
+    def close(self) -> None:
+        _system_call(SYS_IO_DESTROY, self.ring)
+        while self._events:
+            os.close(self._events.pop())
+
+
+def init_mutex(address: int) -> None:
+    _libc.pthread_mutex_init(ctypes.c_void_p(address), None)
+
+
+def init_condition(address: int) -> None:
+    _libc.pthread_cond_init(ctypes.c_void_p(address), None)
+
+
+def ask_for_short_turns() -> None:
+    """Let this thread, which works in short bursts, take a busy core as soon as it wakes.
+
+    Linux 6.12 and later run the thread with the shortest time slice first. Others ignore this.
+    """
+    if sys.platform == "linux":
+        policy, nice = os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)
+        attributes = np.array([48, policy, 0, 0, nice, 0, 100_000, 0, 0, 0, 0, 0], np.int32)
+        _libc.syscall(*map(ctypes.c_long, (SYS_SCHED_SETATTR, 0, attributes.ctypes.data, 0)))
