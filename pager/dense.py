@@ -5,20 +5,21 @@ holds them, so a backend describes each matrix once. Its bytes are right only be
 `turn_to` for its layer and the next one. A buffer is refilled only once no read touches it.
 """
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from operator import itemgetter
 from statistics import median
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.accounting import Steps
-from woodstar.pager.disk import Disk, Load
+from woodstar.pager import kernels
 from woodstar.pager.formats.tensors import Extent
-from woodstar.pager.slots import lay_out, span_of
+from woodstar.pager.kernels.read_records import NONE, ReadFailed
+from woodstar.pager.reads import ReadQueue, Source, span_of
 from woodstar.traces.events import DENSE
-from woodstar.traces.system import OS_PAGE, Region
+from woodstar.traces.system import Region
 
 DenseExtents: TypeAlias = Mapping[int, Collection[Extent]]  # by layer
 
@@ -57,73 +58,64 @@ def _dealt(layers: Collection[int]) -> list[list[int]]:
     return [sorted(layers)[first::BUFFERS] for first in range(min(BUFFERS, len(layers)))]
 
 
-@dataclass(slots=True)
-class _Buffer:
-    layers: list[int]
-    region: Region
-    load: Load | None = None  # of the layer that it holds, or will
-
-    def next_from(self, layer: int) -> int:
-        return next((own for own in self.layers if own >= layer), self.layers[0])
+def sources(extents: DenseExtents) -> list[Source]:
+    """The ring's loads, for the read queue."""
+    return [Source(layer, DENSE, own) for layer, own in extents.items()]
 
 
 class Ring:
-    def __init__(self, extents: DenseExtents, disk: Disk, steps: Steps) -> None:
-        self._disk, self._steps = disk, steps
-        self.reading_embeddings = steps.reading_embeddings
-        self._buffers = [
-            _Buffer(layers, Region(max(span_of(extents[layer]) for layer in layers), huge=True))
-            for layers in _dealt(extents)
+    """Its `sources` are the queue's loads from `first_load` on."""
+
+    def __init__(
+        self,
+        extents: DenseExtents,
+        reads: ReadQueue,
+        first_load: int,
+        reading_embeddings: Callable[[list[int], int], AbstractContextManager[None]],
+    ) -> None:
+        self.reading_embeddings = reading_embeddings
+        self._extents, self._reads = extents, reads
+        self._loads = {layer: load for load, layer in enumerate(extents, first_load)}
+        self._layers = _dealt(extents)
+        self._regions = [
+            Region(max(span_of(extents[layer]) for layer in layers), huge=True)
+            for layers in self._layers
         ]
-        self._pieces = {
-            layer: dict(zip(extents[layer], lay_out(extents[layer], buffer.region, 0), strict=True))
-            for buffer in self._buffers
-            for layer in buffer.layers
-        }
-        self.size = sum(len(buffer.region.array) for buffer in self._buffers)
+        self._buffers = [np.array([region.address, NONE]) for region in self._regions]
+        self._kernels = kernels.load("ring") if extents else None
+        self.size = sum(len(region.array) for region in self._regions)
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._loads)
 
     def __contains__(self, layer: int) -> bool:
-        return layer in self._pieces
+        return layer in self._loads
 
     def place(self, layer: int, extent: Extent) -> NDArray[np.uint8]:
         """Where these bytes lie during the layer's turn."""
-        piece = self._pieces[layer][extent]
-        return piece.region.array[
-            piece.start + extent.offset % OS_PAGE : piece.start + piece.length
-        ]
+        buffer = next(index for index, layers in enumerate(self._layers) if layer in layers)
+        start = self._reads.starts(self._loads[layer])[list(self._extents[layer]).index(extent)]
+        return self._regions[buffer].array[start : start + extent.length]
 
     def turn_to(self, layer: int) -> None:
         """Wait until this layer is in memory, and read ahead into the buffers that it leaves free.
 
         Any layer may follow any other. Past the last one, the next step's first are read.
         """
-        coming = {buffer.next_from(layer): buffer for buffer in self._buffers}
+        if not self._kernels:
+            return
+        coming = {
+            next((own for own in layers if own >= layer), layers[0]): buffer
+            for layers, buffer in zip(self._layers, self._buffers, strict=True)
+        }
         nearest_first = sorted(coming, key=lambda own: (own < layer, own))
-        loads = {own: self._fill(coming[own], own) for own in nearest_first}
-        if load := loads.get(layer):
-            steps = self._steps
-            self._disk.promote(load, steps.number, steps.spans[0])
-            try:
-                steps.wait(self._disk, load, steps.spans[0])
-            finally:
-                if load.finished and not load.arrived:  # the next turn tries again
-                    coming[layer].load = None
+        near, far = ((coming[own], self._loads[own]) for own in itemgetter(0, -1)(nearest_first))
+        try:
+            self._kernels.turn(self._reads.address, *near, *far, layer in self._loads)
+        except ReadFailed:
+            self._reads.check()
 
     def close(self) -> None:
-        """Call once the disk is closed."""
-        for buffer in self._buffers:
-            buffer.region.release(0, len(buffer.region.array))
-
-    def _fill(self, buffer: _Buffer, layer: int) -> Load:
-        if buffer.load and buffer.load.layer == layer:
-            return buffer.load
-        if buffer.load:  # If a step stopped short, the last layer may still be arriving.
-            self._disk.cancel(buffer.load)
-            self._disk.wait(buffer.load)
-        steps, pieces = self._steps, list(self._pieces[layer].values())
-        buffer.load = Load(layer, DENSE, steps.number, steps.spans[0], "ahead", True, pieces)
-        self._disk.submit([buffer.load])
-        return buffer.load
+        """Call once the queue is closed."""
+        for region in self._regions:
+            region.release(0, len(region.array))

@@ -1,32 +1,43 @@
-"""How fast this disk gives a model's experts, with nothing else in the way."""
+"""How fast this disk gives a model's experts, with nothing else in the way.
 
+It reads with plain threads and not through the read queue, so that a plan needs no compiler.
+"""
+
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack
 from time import perf_counter
 
-from woodstar.pager.disk import IO_THREADS, LARGEST_PIECE
-from woodstar.pager.readers import Piece, open_readers
+from woodstar.pager.readers import open_files
 from woodstar.pager.slots import ExpertExtents, all_extents
 from woodstar.traces.system import OS_PAGE, Region, round_up
 
+THREADS, LARGEST_READ = 6, 8 << 20
+
 
 def disk_rate(extents: ExpertExtents, seconds: float = 0.2) -> float:
-    """Bytes a second for direct reads of random experts, at the pager's usual queue depth."""
+    """Bytes a second for direct reads of random experts."""
     parts = all_extents(extents)
-    size = min(LARGEST_PIECE, round_up(max(part.length for part in parts)))
-    memory = Region(IO_THREADS * size, huge=True)
-    memory.array[::OS_PAGE] = 0  # fresh memory is slow, and that is not the disk's doing
-    (reader,) = open_readers("direct", parts, ())
+    size = min(LARGEST_READ, round_up(max(part.length for part in parts)))
+    memory = Region(THREADS * size, huge=True)
+    memory.array[::OS_PAGE] = 0  # Fresh memory is slow, and that is not the disk's doing.
 
     def read_for_a_while(thread: int) -> int:
         total = 0
         while not total or perf_counter() < began + seconds:
             part = random.choice(parts)
-            offset, length = part.offset // OS_PAGE * OS_PAGE, min(size, part.length)
-            total += reader.read(Piece(part.path, offset, length, memory, thread * size))
+            file, offset = files[part.path], part.offset // OS_PAGE * OS_PAGE
+            buffer = memory.array[thread * size :][: min(size, round_up(part.length))]
+            with file.opened() as descriptor:
+                try:
+                    total += os.preadv(descriptor, [buffer.data], offset)
+                except OSError as error:
+                    raise file.cannot_read(offset, error.strerror) from error
         return total
 
-    with closing(reader), ThreadPoolExecutor(IO_THREADS) as threads:
+    ends = {part.path: part.offset + part.length for part in parts}
+    with ExitStack() as stack, ThreadPoolExecutor(THREADS) as threads:
+        files = dict(zip(ends, open_files(ends, True, (), stack)[0], strict=True))
         began = perf_counter()
-        return sum(threads.map(read_for_a_while, range(IO_THREADS))) / (perf_counter() - began)
+        return sum(threads.map(read_for_a_while, range(THREADS))) / (perf_counter() - began)

@@ -44,11 +44,13 @@ def compile_kernels(
     progress: Callable[[str, int, int], None] | None = None,
 ) -> None:
     """Call before loading anything: a first run's compiler has what this process leaves."""
-    if name == "cpu":
-        from woodstar.runtime.backends.cpu.kernel_cache import Kernels, compile_ahead
+    from woodstar.pager.kernels import CACHE
+    from woodstar.runtime.backends.cpu.kernel_cache import Kernels, compile_ahead
 
-        kernels = Kernels(precision, sorted(formats), sorted(extensions))
-        compile_ahead(kernels, budget - system.resident_bytes(), progress)
+    room = budget - system.resident_bytes()
+    CACHE.compile_ahead((), room, progress)
+    if name == "cpu":
+        compile_ahead(Kernels(precision, sorted(formats), sorted(extensions)), room, progress)
 
 
 def open_backend(

@@ -26,6 +26,15 @@ def open_direct(path: Path) -> int:
     return descriptor
 
 
+def open_flags(descriptor: int) -> int:
+    """The flags that open a descriptor's file again in the same way."""
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_CLOEXEC
+
+
+def is_direct(flags: int) -> bool:
+    return sys.platform == "linux" and bool(flags & os.O_DIRECT)
+
+
 def read_into(file: IO[bytes], buffer: Any, offset: int) -> int:
     """Fill the buffer unless the file ends first. Returns the bytes read."""
     view, done = memoryview(buffer).cast("B"), 0

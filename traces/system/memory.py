@@ -1,7 +1,6 @@
 """Address space and the heap. Calls go through ctypes, which lets go of the GIL."""
 
 import ctypes
-import errno
 import mmap
 import os
 import sys
@@ -9,13 +8,15 @@ import sys
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.traces.system.abi import MAP_FILE_HERE
+
 LINUX = sys.platform == "linux"
 OS_PAGE = mmap.PAGESIZE  # also a valid alignment for direct reads
 HUGE_PAGE = 2 << 20
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000 if LINUX else 0
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-_MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_POPULATE_READ, _MADV_COLLAPSE = 14, 15, 22, 25
+_MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_COLLAPSE = 14, 15, 25
 _M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -32,6 +33,11 @@ def _checked(result: int) -> None:
     if result == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+
+
+def map_file(address: int, length: int, descriptor: int, offset: int) -> None:
+    """Show part of a file at `address`, read-only, in place of what was there."""
+    _checked(_libc.mmap(address, length, mmap.PROT_READ, MAP_FILE_HERE, descriptor, offset))
 
 
 class Region:
@@ -70,23 +76,6 @@ class Region:
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, _ANONYMOUS | _MAP_FIXED
             _checked(_libc.mmap(self.address + start, stop - start, access, flags, -1, 0))
             self.use_small_pages(start, stop)
-
-    def map_file(self, start: int, length: int, descriptor: int, offset: int) -> None:
-        """Show part of a file at `start`, read-only, in place of what was there."""
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        _checked(
-            _libc.mmap(self.address + start, length, mmap.PROT_READ, flags, descriptor, offset)
-        )
-
-    def populate(self, start: int, length: int) -> None:
-        """Read mapped pages in now. On Linux a failed read raises instead of killing us later."""
-        _libc.madvise(self.address + start, length, mmap.MADV_WILLNEED)
-        if LINUX:
-            result = _libc.madvise(self.address + start, length, _MADV_POPULATE_READ)
-            if result == 0 or ctypes.get_errno() != errno.EINVAL:  # EINVAL: before Linux 5.14
-                return _checked(result)
-        self.array[start : start + length : OS_PAGE].max()
-        return None
 
     def _advise(self, start: int, stop: int, advice: int) -> None:
         if LINUX:  # a kernel without huge pages refuses, which is harmless

@@ -1,0 +1,20 @@
+"""The pager's compiled part. Importing a module here compiles it, so go through `load`."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from woodstar.traces.kernel_cache import KernelCache
+
+MODULES = ("blocking", "aio", "reads", "ring")  # Each comes after those that it imports.
+CACHE = KernelCache(__name__, Path(__file__).parent.glob("*.py"))
+
+
+@cache
+def load(module: str) -> Any:
+    """One of `MODULES`, from the cache. This is what imports Numba."""
+    from woodstar.pager.kernels.build import BUILD, TASKS
+
+    if BUILD.missing(TASKS):
+        CACHE.compile_in_children((), None)
+    return BUILD.import_kernels(module)

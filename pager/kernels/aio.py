@@ -1,0 +1,179 @@
+"""The read queue's form on Linux: asynchronous reads, which need no thread to wait for them.
+
+Whoever polls starts reads, many in one system call, and takes completions from the kernel's ring
+with none. One thread does the same in the background, for when compute is busy or idle.
+"""
+
+from woodstar.pager.kernels.blocking import (
+    device_bytes,
+    file_at,
+    has_changed,
+    lock,
+    queue_at,
+    read_rest,
+    system_call,
+    unlock,
+    wake_all,
+)
+from woodstar.pager.kernels.pieces import drive_at, finish, log_is_filling, piece_at, take
+from woodstar.pager.kernels.read_records import CANNOT_READ, CHANGED, LOCK, PROGRESS
+from woodstar.traces.jit import (
+    Record,
+    atomic_get,
+    c_function,
+    clear,
+    inner,
+    integers,
+    kernel,
+    on_stack,
+    record_at,
+    words,
+)
+from woodstar.traces.system import OS_PAGE, abi
+
+# How closely the background thread attends. Each time that it wakes it takes a core from compute,
+# so it listens for completions only if a read or a thread is waiting on them.
+ASLEEP, DOZING, LISTENING = range(3)
+DOZE_MS = 2
+_BATCH, _IOCB_BYTES, _POLLIN = 64, abi.IOCB.itemsize, 1
+
+_iocb_at, _event_at = record_at(abi.IOCB), record_at(abi.IO_EVENT)
+_iocbs, _pointers, _pair = on_stack(_BATCH * _IOCB_BYTES), on_stack(_BATCH * 8), on_stack(16)
+_poll, _signal_event, _reset_event = map(c_function, ("poll", "eventfd_write", "eventfd_read"))
+if not abi.LINUX:  # This module is compiled everywhere, but called only on Linux.
+    _signal_event = _reset_event = _poll
+
+
+@inner
+def unreaped(queue: Record) -> bool:
+    ends = atomic_get(queue.ring + 4 * abi.RING_HEAD)  # The head, and then the tail.
+    return bool(ends >> 32 != ends & 0xFFFFFFFF)
+
+
+@inner
+def _let_go(queue: Record, at: int) -> None:
+    """A piece is held by the thread that submits it and by the kernel. Either may be the last."""
+    piece = piece_at(at, 0)
+    piece.holders -= 1
+    if not piece.holders:
+        finish(queue, at)
+
+
+@inner
+def _reap(queue: Record) -> None:
+    header, checked, changed = integers(queue.ring), 0, False
+    ends = atomic_get(queue.ring + 4 * abi.RING_HEAD)
+    head, tail = ends & 0xFFFFFFFF, ends >> 32
+    while head != tail:
+        event = _event_at(queue.ring + abi.RING_HEADER_BYTES, head)
+        piece = piece_at(event.data, 0)
+        file = file_at(piece.file, 0)
+        if event.result < 0:
+            piece.fault, piece.errno = CANNOT_READ, -event.result
+        else:
+            piece.done = event.result
+            read_rest(piece, file.descriptor)
+        if piece.file != checked:  # All of these reads were over before the first check.
+            checked, changed = piece.file, has_changed(file, file.descriptor)
+        if changed:
+            piece.fault = CHANGED
+        _let_go(queue, event.data)
+        head = (head + 1) % header[abi.RING_SIZE]
+    header[abi.RING_HEAD] = head
+
+
+@inner
+def _take_for_idlest_drive(queue: Record) -> int:
+    idlest = 0
+    for drive in range(1, queue.drive_count):
+        if drive_at(queue.drives, drive).flying < drive_at(queue.drives, idlest).flying:
+            idlest = drive
+    return take(queue, idlest)
+
+
+@inner
+def _start(queue: Record) -> bool:
+    """Submit one batch, without the lock meanwhile. Returns whether there was any."""
+    iocbs, pointers, count = _iocbs(), _pointers(), 0
+    while count < _BATCH:
+        at = _take_for_idlest_drive(queue)
+        if not at:
+            break
+        words(pointers)[count] = iocbs + count * _IOCB_BYTES
+        clear(words(pointers)[count], _IOCB_BYTES)
+        iocb, piece = _iocb_at(iocbs, count), piece_at(at, 0)
+        iocb.data, iocb.descriptor = at, file_at(piece.file, 0).descriptor
+        iocb.buffer, iocb.offset = piece.buffer, piece.offset
+        iocb.length = (piece.length + OS_PAGE - 1) & -OS_PAGE
+        iocb.flags, iocb.eventfd = abi.IOCB_FLAG_RESFD, queue.completed
+        piece.holders = 2
+        count += 1
+    if not count:
+        return False
+    unlock(queue.address + LOCK)
+    before = device_bytes()
+    accepted = max(system_call(abi.SYS_IO_SUBMIT, queue.ring, count, pointers), 0)
+    for index in range(accepted, count):  # What the kernel refuses is read the plain way.
+        piece = piece_at(_iocb_at(iocbs, index).data, 0)
+        file = file_at(piece.file, 0)
+        read_rest(piece, file.descriptor)
+        if has_changed(file, file.descriptor):
+            piece.fault = CHANGED
+        piece.holders = 1
+    physical = device_bytes() - before  # The OS counts a read when it is submitted.
+    lock(queue.address + LOCK)
+    for index in range(count):
+        at = _iocb_at(iocbs, index).data
+        piece = piece_at(at, 0)
+        piece.physical = physical if index == count - 1 else min(physical, piece.length)
+        physical -= piece.physical
+        _let_go(queue, at)
+    return True
+
+
+@inner
+def _attention_needed(queue: Record) -> int:
+    if queue.queued or queue.sleepers or queue.closed or log_is_filling(queue):
+        return LISTENING
+    return DOZING if queue.flying else ASLEEP
+
+
+@inner
+def advance(queue: Record) -> None:
+    """With the lock: take completions, start what may start, and leave the rest attended."""
+    started = True
+    while started:
+        _reap(queue)
+        started = _start(queue)
+    queue.fresh = 0
+    if queue.sleepers:
+        wake_all(queue.address + PROGRESS)
+    if _attention_needed(queue) > queue.attention:
+        queue.attention = LISTENING
+        _signal_event(queue.bell, 1)
+
+
+@kernel
+def serve(address: int, _: int) -> bool:
+    """Keep reads flowing until the queue is closed. Returns True early if the log is filling."""
+    queue, watched, count, seen = queue_at(address, 0), _pair(), _pair(), -1
+    words(watched)[0] = _POLLIN << 32 | queue.bell  # Two of `struct pollfd`.
+    words(watched)[1] = _POLLIN << 32 | queue.completed
+    lock(address + LOCK)
+    while True:
+        queue.attention = LISTENING
+        advance(queue)
+        filling = log_is_filling(queue)
+        if filling or (queue.closed and not queue.flying):
+            break
+        # While reads keep coming it only dozes, since a bell costs the ringer a system call.
+        attention = max(_attention_needed(queue), DOZING if queue.logged != seen else ASLEEP)
+        queue.attention, seen = attention, queue.logged
+        unlock(address + LOCK)
+        _poll(watched, 2 if attention == LISTENING else 1, DOZE_MS if attention else -1)
+        for index in range(2 if attention == LISTENING else 1):
+            if words(watched)[index] >> 48:
+                _reset_event(integers(watched)[2 * index], count)
+        lock(address + LOCK)
+    unlock(address + LOCK)
+    return filling
