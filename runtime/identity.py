@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from threading import Event, Thread
 from time import monotonic
@@ -131,6 +132,12 @@ class ModelIdentity:
             if full.unread_bytes <= QUICK_BYTES:
                 with closing(full.reads()) as reads:
                     _read_for(QUICK_S, reads)
+            if not full.digest and any(_written_apart(*pair) for pair in copies.items()):
+                log.warning(
+                    "Comparing the mirror with the model, which reads both once. A copy that "
+                    "keeps its modification time (cp -p, rsync -t) is used at once"
+                )
+                _read_for(inf, full.reads())
         except OSError as error:
             raise WoodstarError(f"cannot read {checkpoint.name}: {error.strerror}") from None
         if not full.digest:
@@ -153,6 +160,11 @@ class ModelIdentity:
         except (OSError, WoodstarError) as error:
             self._discredited = True
             log.warning("%s; what is computed from now on will not be reused", error)
+
+
+def _written_apart(copy: Path, original: Path) -> bool:
+    """Whether either may have been edited since the copy was made."""
+    return copy.stat().st_mtime_ns != original.stat().st_mtime_ns
 
 
 def _read_for(seconds: float, reads: Iterator[int]) -> int:

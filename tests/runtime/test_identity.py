@@ -287,6 +287,17 @@ def test_a_mirror_that_differs_between_samples_is_refused(model, state, tmp_path
         outcome(model, state, mirrors=[mirror.parent])
 
 
+def test_a_large_mirror_with_another_time_is_compared_whole_before_it_is_used(
+    model, state, tmp_path, large
+):
+    os.utime(mirror := copied(model, tmp_path / "mirror"), (1e9, 1e9))
+    with running(model, mirrors=[mirror.parent]) as origin:
+        assert "hash" in origin.current().weights
+    zero(mirror)
+    with pytest.raises(WoodstarError, match=r"mirror .* differs"):
+        outcome(model, state, mirrors=[mirror.parent])
+
+
 def test_state_from_an_unverified_mirror_never_reaches_the_model_alone(
     model, state, tmp_path, large, caplog
 ):
