@@ -22,7 +22,7 @@ from woodstar.pager.kernels import read_records as records
 from woodstar.pager.kernels.read_records import NONE
 from woodstar.pager.readers import READERS, WeightsFile, open_files
 from woodstar.traces import system
-from woodstar.traces.columns import Batch, Table
+from woodstar.traces.columns import Table, Tables
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import NO_REQUEST, Cause, Phase, Read, Stall
 from woodstar.traces.system import OS_PAGE, abi, round_up
@@ -145,7 +145,7 @@ class ReadQueue:
                 except OSError as error:
                     raise self._files[number].cannot_map(error.strerror) from error
 
-    def drain(self) -> Batch:
+    def drain(self) -> Tables:
         """The reads and stalls that have ended since the last call."""
         with self._draining:
             first, last = self._queue["drained"], self._queue["logged"]
@@ -156,14 +156,14 @@ class ReadQueue:
         stalled = entries["cause"] == records.STALL
         reads, stalls = entries[~stalled], entries[stalled]
         plain = "offset", "length", "physical", "submitted", "started", "depth"
-        batch: Batch = {}
+        tables: Tables = {}
         if len(reads):
             names = self._names[self._file_numbers(reads["file"])]
-            batch[Read] = self._origins(reads) | {"cause": _CAUSES[reads["cause"]], "file": names}
-            batch[Read] |= {name: reads[name].copy() for name in plain}
+            tables[Read] = self._origins(reads) | {"cause": _CAUSES[reads["cause"]], "file": names}
+            tables[Read] |= {name: reads[name].copy() for name in plain}
         if len(stalls):
-            batch[Stall] = self._origins(stalls) | {"seconds": stalls["time"] - stalls["started"]}
-        return batch
+            tables[Stall] = self._origins(stalls) | {"seconds": stalls["time"] - stalls["started"]}
+        return tables
 
     def _origins(self, entries: NDArray[Any]) -> Table:
         table = {name: entries[name].copy() for name in ("time", "step", "request")}

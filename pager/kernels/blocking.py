@@ -114,7 +114,7 @@ def _fill(piece: Record, mapped: int) -> None:
     if file.descriptor == NONE:
         _close(descriptor)
     while piece.due > now():
-        _usleep(int(min(max(piece.due - now(), 0), 0.5) * 1e6) + 1)
+        _usleep(int(min(max(piece.due - now(), 0), 0.05) * 1e6) + 1)
 
 
 @kernel

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from woodstar.pager import kernels
-from woodstar.pager.kernels.read_records import ALL, DEMAND, READING, ReadFailed
+from woodstar.pager.kernels.read_records import ALL, DEMAND, LOCK, READING, ReadFailed
 from woodstar.pager.reads import ReadQueue, Source, span_of
 from woodstar.traces.system import OS_PAGE, Region, abi
 
@@ -61,11 +61,20 @@ def unreadable(reads, path):
 @contextmanager
 def unwritable(address):
     """The OS cannot write to this page."""
-    _libc.mprotect(ctypes.c_void_p(address), OS_PAGE, mmap.PROT_READ)
+    _libc.mprotect(ctypes.c_void_p(int(address)), OS_PAGE, mmap.PROT_READ)
     try:
         yield
     finally:
-        _libc.mprotect(ctypes.c_void_p(address), OS_PAGE, mmap.PROT_READ | mmap.PROT_WRITE)
+        _libc.mprotect(ctypes.c_void_p(int(address)), OS_PAGE, mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+@contextmanager
+def _locked(reads):
+    _libc.pthread_mutex_lock(lock := ctypes.c_void_p(reads.address + LOCK))
+    try:
+        yield
+    finally:
+        _libc.pthread_mutex_unlock(lock)
 
 
 @contextmanager
@@ -76,8 +85,28 @@ def standing_still(reads):
     try:
         yield
     finally:
-        reads._queue["depth"], reads._queue["fresh"] = reads.depth, 1
-        _compiled()(POLL, reads.address, 0, 0, 0, False)
+        with _locked(reads):
+            reads._queue["depth"] = reads.depth
+            kernels.load("reads").advance.ctypes(reads.address)
+
+
+class Gate:
+    """Holds each piece in flight until it opens. The queue must have `Gate.LIMIT` as its limit."""
+
+    LIMIT = 1e12
+
+    def __init__(self, reads):
+        self._reads = reads
+        reads._drives["free_at"] = np.inf
+
+    def await_reads(self, count):
+        """Wait until this many are in flight."""
+        while self._reads._queue["flying"] < count:
+            time.sleep(0.001)
+
+    def open(self):
+        with _locked(self._reads):
+            self._reads._drives["free_at"], self._reads._pieces["due"] = 0, 0
 
 
 SUBMIT, PROMOTE, CANCEL, POLL, WAIT, REQUIRE = range(6)

@@ -1,13 +1,12 @@
-import errno
 import os
 from contextlib import contextmanager
 from itertools import groupby, pairwise
-from threading import Event
 
 import numpy as np
 import pytest
 
-from tests.pager.experts import Experts, finish_reads, listen, row
+from tests.pager.experts import Experts, listen, row
+from tests.pager.queues import FORMS, choose, finish_reads, standing_still, unreadable
 from woodstar.pager.dense import pagings
 from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.pager import Pager
@@ -62,14 +61,11 @@ def model(tmp_path):
     return Layers(tmp_path)
 
 
-def settle(pager):
-    for buffer in pager.ring._buffers:
-        pager._disk.wait(buffer.load)
-
-
-@pytest.mark.parametrize("reader", ["direct", "mmap"])
-def test_a_layer_is_at_its_addresses_for_its_whole_turn_wherever_steps_stop(model, reader):
-    random = np.random.default_rng(0)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_layer_is_at_its_addresses_for_its_whole_turn_wherever_steps_stop(
+    model, form, monkeypatch
+):
+    random, reader = np.random.default_rng(0), choose(form, monkeypatch)
     with model.paged(reader=reader) as pager:
         for _ in range(60):
             model.step(pager, range(random.integers(1, LAYERS + 2)))
@@ -80,11 +76,11 @@ def test_a_layer_is_at_its_addresses_for_its_whole_turn_wherever_steps_stop(mode
 def test_each_step_reads_each_layer_once_and_the_next_steps_first_are_read_ahead(model):
     with model.paged() as pager:
         model.step(pager, span=Span(1, "prefill", 1))
-        settle(pager)
+        finish_reads(pager._reads)
         before = dict(pager.hooks.totals.dense_by_layer)
         with listen(pager, Read, Stall, Step) as events:
             model.step(pager, span=Span(2, "decode", 1))
-            settle(pager)
+            finish_reads(pager._reads)
     totals, dense = pager.hooks.totals, [e for e in events if getattr(e, "expert", 0) == DENSE]
     assert not [event for event in dense if type(event) is Stall and event.layer < 2]
     for layer, extents in model.extents.items():
@@ -97,38 +93,26 @@ def test_each_step_reads_each_layer_once_and_the_next_steps_first_are_read_ahead
     assert counts.disk_wait_s == pytest.approx(sum(e.seconds for e in events if type(e) is Stall))
 
 
-def test_reads_ahead_go_after_needed_experts_and_before_guesses(model, monkeypatch):
+def test_reads_ahead_go_after_needed_experts_and_before_guesses(model):
     with model.paged(io_threads=1) as pager, listen(pager, Read) as reads:
-        go, preadv = Event(), os.preadv
-        monkeypatch.setattr(os, "preadv", lambda *call: go.wait() and preadv(*call))
-        pager.ring.turn_to(2)
-        waves = pager.fetch(2, row(0))
-        pager.lookahead(3, row(7))
-        go.set()
+        with standing_still(pager._reads):
+            pager.ring.turn_to(2)
+            waves = pager.fetch(2, row(0))
+            pager.lookahead(3, row(7))
         model.experts.consume(2, row(0), waves)
-        finish_reads(pager)
-    # The one thread may have taken its first piece before the rest were queued.
-    order = [key for key, _ in groupby((read.cause, read.layer) for read in reads[1:])]
+        finish_reads(pager._reads)
+    order = [key for key, _ in groupby((read.cause, read.layer) for read in reads)]
     assert order == [("demand", 2), ("ahead", 3), ("ahead", 4), ("prefetch", 3)]
 
 
 @pytest.mark.parametrize("layer", [0, 4, 6])
-def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, layer):
-    preadv, bad = os.preadv, model.extents[layer][1].offset
-
-    def failing(descriptor, buffers, offset):
-        if os.path.samestat(os.fstat(descriptor), model.file.path.stat()) and (
-            offset == bad // OS_PAGE * OS_PAGE
-        ):
-            raise OSError(errno.EIO, "Input/output error")
-        return preadv(descriptor, buffers, offset)
-
+def test_a_read_error_fails_the_step_and_the_next_one_works(model, layer):
     with model.paged() as pager:
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "preadv", failing)
+        with unreadable(pager._reads, model.file.path):
             for _ in range(2):
-                with pytest.raises(WoodstarError, match=r"dense\.bin at byte \d+: Input/output"):
-                    model.step(pager)
+                with pytest.raises(WoodstarError, match=r"dense\.bin at byte \d+: Bad file"):
+                    model.step(pager, [layer])
+            finish_reads(pager._reads)
         model.step(pager)
 
 
@@ -136,7 +120,7 @@ def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, 
 def test_a_file_that_is_written_in_place_fails_the_step(model, reader):
     with model.paged(reader=reader) as pager:
         model.step(pager)
-        settle(pager)
+        finish_reads(pager._reads)
         with model.file.path.open("r+b") as file:
             file.write(model.file.data ^ 1)
         with pytest.raises(WoodstarError, match=r"dense\.bin was changed"):

@@ -1,19 +1,21 @@
 import errno
 import os
+from contextlib import ExitStack
 from random import Random
 
 import numpy as np
 import pytest
 
-from tests.pager.experts import Experts, check_entries, finish_reads, resident_in, row
+from tests.pager.experts import Experts, check_entries, resident_in, row
+from tests.pager.queues import FORMS, choose, finish_reads, unreadable, unwritable
 from woodstar.pager.pager import Pager
-from woodstar.pager.policies import LRU
-from woodstar.pager.readers import READERS as READER_CLASSES
+from woodstar.pager.reads import ReadQueue
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.system import Region
+from woodstar.traces.system import OS_PAGE, Region
 
 pytestmark = pytest.mark.timeout(120)
 READERS = ["direct", "mmap"]
+CAUSES = "sabotaged", "Bad file", "Bad address", "Cannot map"
 
 
 @pytest.fixture
@@ -28,31 +30,38 @@ def prefill(model, pager):
     model.step(pager, routes, routes)
 
 
+class Recency:
+    """A policy in Python, whose calls can be made to fail."""
+
+    def __init__(self, geometry):
+        self._used, self._time = np.zeros((geometry.layers, geometry.experts)), 0
+
+    def observe(self, layer, routes):
+        self._used[layer, routes] = self._time = self._time + 1
+
+    def worth(self, keys):
+        return self._used.take(keys)
+
+
+@pytest.mark.parametrize("form", ["aio", "threads"])
 @pytest.mark.parametrize("share", [0, 0.5, 1])
-def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, share):
-    preadv, bad = os.preadv, model.extents[2][0][1].offset
-
-    def failing(descriptor, buffers, offset):
-        if offset <= bad < offset + len(buffers[0]):
-            raise OSError(errno.EIO, "Input/output error")
-        return preadv(descriptor, buffers, offset)
-
-    with Pager(model.extents, model.share(share), reader="direct") as pager:
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "preadv", failing)
-            with pytest.raises(WoodstarError, match=r"experts\.bin at byte \d+: Input/output"):
+def test_a_read_error_fails_the_step_and_the_next_one_works(model, monkeypatch, form, share):
+    with Pager(model.extents, model.share(share), reader=choose(form, monkeypatch)) as pager:
+        with unreadable(pager._reads, model.path):
+            with pytest.raises(WoodstarError, match=r"experts\.bin at byte \d+: Bad file"):
                 prefill(model, pager)
-        finish_reads(pager)
+            finish_reads(pager._reads)
         prefill(model, pager)
 
 
 @pytest.mark.parametrize("calls", [0, 1])
 def test_a_policy_that_raises_during_a_resize_leaves_the_cache_sound(model, monkeypatch, calls):
-    with Pager(model.extents, model.share(0.9)) as pager:
+    policy = Recency(model.geometry)
+    with Pager(model.extents, model.share(0.9), policy=policy) as pager:
         prefill(model, pager)
         answers = iter(range(calls))
         with monkeypatch.context() as patch:
-            patch.setattr(pager._cache.policy, "worth", lambda keys: keys + next(answers))
+            patch.setattr(policy, "worth", lambda keys: keys + next(answers))
             with pytest.raises(StopIteration):
                 pager.resize(model.share(0.3))
         prefill(model, pager)
@@ -80,31 +89,24 @@ class Saboteur:
         self._monkeypatch.setattr(owner, name, sometimes)
 
 
-@pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("seed", range(3))
 def test_whatever_fails_no_step_gets_wrong_bytes_and_the_pager_recovers(
-    model, monkeypatch, reader, seed
+    model, monkeypatch, form, seed
 ):
-    def blank(region, start, length, *_):
-        release(region, start, start + length)
+    def blank(_, load, source, target):
+        for region in pager._slots._regions:
+            if 0 <= (start := target - region.address) < len(region.array):
+                region.release(start, start + OS_PAGE)
 
-    def scribble(_, buffers, offset):
-        buffers[0][:] = bytes(len(buffers[0]))
-
-    random, saboteur, release = (
-        np.random.default_rng(seed),
-        Saboteur(monkeypatch, seed),
-        Region.release,
-    )
-    saboteur.wrap(os, "preadv", harm=scribble)
-    saboteur.wrap(Region, "map_file", harm=blank)
-    saboteur.wrap(Region, "populate")
+    random, saboteur, causes = np.random.default_rng(seed), Saboteur(monkeypatch, seed), set()
     saboteur.wrap(Region, "release", weight=4)
-    saboteur.wrap(READER_CLASSES[reader], "move", weight=4)
-    saboteur.wrap(LRU, "observe")
-    saboteur.wrap(LRU, "worth", weight=2)
-    dense = dict(enumerate(model.extents[3][:3]))
-    with Pager(model.extents, model.share(1), dense=dense, reader=reader, policy="lru") as pager:
+    saboteur.wrap(ReadQueue, "move", weight=4, harm=blank)
+    saboteur.wrap(Recency, "observe")
+    saboteur.wrap(Recency, "worth", weight=2)
+    dense, policy = dict(enumerate(model.extents[3][:3])), Recency(model.geometry)
+    settings = {"dense": dense, "reader": choose(form, monkeypatch), "policy": policy}
+    with Pager(model.extents, model.share(1), **settings) as pager:
 
         def step():
             routes = model.routes(random, random.choice([1, 1, 3, 20]))
@@ -119,20 +121,30 @@ def test_whatever_fails_no_step_gets_wrong_bytes_and_the_pager_recovers(
             pager.resize(model.share(random.choice([0, 0.2, 0.4, 0.6, 0.9, 1])))
 
         for _ in range(300):
+            action = random.choice([step, resize, pager.empty], p=[0.6, 0.37, 0.03])
             saboteur.chance = random.choice([0, 0.01, 0.04])
             try:
-                random.choice([step, resize, pager.empty], p=[0.6, 0.37, 0.03])()
+                with ExitStack() as faults:
+                    if random.random() < 0.1:
+                        faults.enter_context(unreadable(pager._reads, model.path))
+                    elif action is step and form != "mmap" and random.random() < 0.2:
+                        page = random.integers(20) * OS_PAGE  # One part of one slot fails.
+                        faults.enter_context(unwritable(pager._slots.region(1).address + page))
+                    action()
             except (OSError, WoodstarError) as error:
-                assert "sabotaged" in str(error)
+                (cause,) = (cause for cause in CAUSES if cause in str(error))
+                causes.add(cause)
             finally:
                 saboteur.chance = 0
             check_entries(pager)
+        finish_reads(pager._reads)
         for share in 0, 0.5, 1:  # with one slot in a pool, a slot that leaked would show
             pager.resize(model.share(share))
             prefill(model, pager)
         assert pager.cached()[1:].all()
-    own = {"preadv"} if reader == "direct" else {"map_file", "populate"}
-    assert saboteur.struck == own | {"release", "move", "observe", "worth"}
+    assert saboteur.struck == {"release", "move", "observe", "worth"}
+    own = {"Cannot map"} if form == "mmap" else {"Bad file", "Bad address"}
+    assert causes == own | {"sabotaged"}
 
 
 def test_memory_that_a_failed_resize_kept_goes_back_when_it_is_repeated(model, monkeypatch):
@@ -149,24 +161,6 @@ def test_memory_that_a_failed_resize_kept_goes_back_when_it_is_repeated(model, m
         saboteur.chance = 0
         pager.resize(model.share(0.2))
         assert resident_in(*regions) <= model.share(0.2)
-
-
-def test_short_reads_are_continued(model, monkeypatch):
-    preadv = os.preadv
-    monkeypatch.setattr(
-        os, "preadv", lambda *call: min(preadv(*call), os.sysconf("SC_PAGESIZE") + 5)
-    )
-    with Pager(model.extents, model.share(0.3), reader="direct") as pager:
-        prefill(model, pager)
-
-
-def test_a_read_that_makes_no_progress_is_an_error(model, monkeypatch):
-    monkeypatch.setattr(os, "preadv", lambda *_: 0)
-    with (
-        Pager(model.extents, model.share(0.3)) as pager,
-        pytest.raises(WoodstarError, match="short"),
-    ):
-        prefill(model, pager)
 
 
 def test_a_file_system_without_direct_io_is_read_the_plain_way(model, monkeypatch):
@@ -230,7 +224,8 @@ def test_an_expert_that_does_not_exist_is_refused_before_anything_is_indexed(mod
 
 
 @pytest.mark.parametrize(
-    "option", [{"reader": "x"}, {"policy": "x"}, {"io_threads": 0}, {"read_limit": 0}]
+    "option",
+    [{"reader": "x"}, {"policy": "x"}, {"io_threads": 0}, {"io_threads": 10**6}, {"read_limit": 0}],
 )
 def test_bad_options_are_refused(model, option):
     with pytest.raises(WoodstarError):

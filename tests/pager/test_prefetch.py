@@ -1,41 +1,21 @@
 """Lookahead, the order of reads, mirrors and the rate limit."""
 
+import os
 import shutil
-from threading import Semaphore
 
 import numpy as np
 import pytest
 
 from tests.pager.experts import Experts, listen, row
-from woodstar.pager.disk import UNSURE_IN_FLIGHT, Disk
+from tests.pager.queues import Gate, standing_still
 from woodstar.pager.pager import Pager
-from woodstar.pager.prefetch import Lookahead
 from woodstar.pager.probe import disk_rate
-from woodstar.pager.readers import Reader
+from woodstar.pager.reads import ReadQueue
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Prefetch, Read, Span
 
-
-class Gate:
-    """Holds every read at its start until it is let through."""
-
-    def __init__(self, monkeypatch):
-        self._arrived, self._passes = Semaphore(0), Semaphore(0)
-        read = Reader.read
-
-        def gated(reader, piece):
-            self._arrived.release()
-            assert self._passes.acquire(timeout=60)
-            return read(reader, piece)
-
-        monkeypatch.setattr(Reader, "read", gated)
-
-    def await_reads(self, count):
-        for _ in range(count):
-            assert self._arrived.acquire(timeout=60)
-
-    def open(self):
-        self._passes.release(10_000)
+pytestmark = pytest.mark.timeout(180)
+UNSURE_IN_FLIGHT = 2
 
 
 @pytest.fixture
@@ -48,13 +28,14 @@ def big(tmp_path):
     return Experts.write(tmp_path / "big.bin", [1_500_000] * 2, experts=3)
 
 
-def test_a_wrong_guess_is_cancelled_and_counted_as_waste(big, monkeypatch):
-    gate = Gate(monkeypatch)
-    with Pager(big.extents, big.share(0.9)) as pager, listen(pager, Read, Prefetch) as events:
+def test_a_wrong_guess_is_cancelled_and_counted_as_waste(big):
+    pager = Pager(big.extents, big.share(0.9), read_limit=Gate.LIMIT)
+    with pager, listen(pager, Read, Prefetch) as events:
+        gate = Gate(pager._reads)
         pager.lookahead(2, row(0))
         gate.await_reads(UNSURE_IN_FLIGHT)
         waves = pager.fetch(2, row(1))
-        gate.await_reads(3)  # the needed expert's parts do not queue behind the guess
+        gate.await_reads(UNSURE_IN_FLIGHT + 3)  # The needed parts do not queue behind the guess.
         gate.open()
         big.consume(2, row(1), waves)
         pager.resize(big.share(0))
@@ -65,9 +46,10 @@ def test_a_wrong_guess_is_cancelled_and_counted_as_waste(big, monkeypatch):
     assert pager.hooks.totals.overall().prefetch_wasted_bytes == sum(guessed) < 1_000_000
 
 
-def test_a_right_guess_is_finished_as_demand_and_not_read_twice(big, monkeypatch):
-    gate = Gate(monkeypatch)
-    with Pager(big.extents, big.share(0.9)) as pager, listen(pager, Read) as reads:
+def test_a_right_guess_is_finished_as_demand_and_not_read_twice(big):
+    pager = Pager(big.extents, big.share(0.9), read_limit=Gate.LIMIT)
+    with pager, listen(pager, Read) as reads:
+        gate = Gate(pager._reads)
         pager.lookahead(2, row(0))
         gate.await_reads(UNSURE_IN_FLIGHT)
         waves = pager.fetch(2, row(0))
@@ -79,13 +61,12 @@ def test_a_right_guess_is_finished_as_demand_and_not_read_twice(big, monkeypatch
     assert counts.prefetch_used_bytes > 0 == counts.prefetch_wasted_bytes
 
 
-def test_a_guess_never_starts_while_a_needed_read_waits(model, monkeypatch):
-    gate = Gate(monkeypatch)
+def test_a_guess_never_starts_while_a_needed_read_waits(model):
     with Pager(model.extents, model.share(0.9), io_threads=1) as pager:
         with listen(pager, Read) as reads:
-            waves = pager.fetch(1, row(1, 2, 3))
-            pager.lookahead(2, row(4))
-            gate.open()
+            with standing_still(pager._reads):
+                waves = pager.fetch(1, row(1, 2, 3))
+                pager.lookahead(2, row(4))
             model.consume(1, row(1, 2, 3), waves)
             model.consume(2, row(4), pager.fetch(2, row(4)))
         assert [read.layer for read in reads] == [1] * 9 + [2] * 3
@@ -105,7 +86,7 @@ def test_a_prefill_reads_the_next_layer_while_it_computes_this_one(model):
 
 def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_path, monkeypatch):
     monkeypatch.setattr("woodstar.pager.prefetch.SMOOTHING", 0.15)  # so that it learns sooner
-    monkeypatch.setattr(Disk, "rate", 1e6)
+    monkeypatch.setattr(ReadQueue, "rate", 1e6)
     model = Experts.write(tmp_path / "experts.bin", [30_000] * 4, experts=16)
     random = np.random.default_rng(0)
 
@@ -136,15 +117,14 @@ def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_p
         (15e6, 5e9, 1, True),
     ],
 )
-def test_decode_predicts_only_misses_that_take_the_disk_a_while(missed, rate, rows, wanted):
-    lookahead = Lookahead()
-    for _ in range(500):
-        lookahead.note_misses(missed)
-    assert {lookahead.wanted(step, rows, rate) for step in range(32)} == {wanted}
+def test_decode_predicts_only_misses_that_take_the_disk_a_while(model, missed, rate, rows, wanted):
+    with Pager(model.extents, model.share(0.5)) as pager:
+        pager._cache.table["lookahead"]["missed_bytes"] = missed
+        assert {pager._lookahead.wanted(step, rows, rate) for step in range(32)} == {wanted}
 
 
 def test_no_lookahead_is_wanted_while_everything_hits(model, monkeypatch):
-    monkeypatch.setattr(Disk, "rate", 1e8)
+    monkeypatch.setattr(ReadQueue, "rate", 1e8)
     with Pager(model.extents, model.share(0.5)) as pager:
         for _ in range(97):
             model.step(pager, dict.fromkeys(model.extents, row(0, 1)))
@@ -165,7 +145,7 @@ def test_the_read_limit_holds_for_each_drive_and_a_mirror_takes_its_part(model, 
             own = [read for read in reads if read.file == str(file)]
             seconds = max(read.time for read in own) - min(read.submitted for read in own)
             assert len(own) > len(reads) / 5
-            assert len(own) * 2000 / seconds <= limit
+            assert sum(read.length for read in own) / seconds <= limit
 
 
 def test_a_mirror_with_other_weights_or_none_is_refused(model, tmp_path):
@@ -179,12 +159,12 @@ def test_a_mirror_with_other_weights_or_none_is_refused(model, tmp_path):
 
 
 def test_the_probe_divides_the_bytes_of_all_threads_by_the_time_they_took(big, monkeypatch):
-    lengths, read = [], Reader.read
+    lengths, preadv = [], os.preadv
 
-    def counted(reader, piece):
-        lengths.append(read(reader, piece))
-        return piece.length
+    def counted(*call):
+        lengths.append(length := preadv(*call))
+        return length
 
-    monkeypatch.setattr(Reader, "read", counted)
+    monkeypatch.setattr(os, "preadv", counted)
     monkeypatch.setattr("woodstar.pager.probe.perf_counter", lambda: 2.0 * (len(lengths) >= 20))
     assert disk_rate(big.extents, seconds=1) == pytest.approx(sum(lengths) / 2, rel=0.01)

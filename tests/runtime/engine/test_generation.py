@@ -1,16 +1,17 @@
 import asyncio
 import errno
 import json
-import os
 import shutil
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from tests.pager.queues import unreadable
 from tests.runtime.engine.support import (
     at_layer,
     between_steps,
@@ -250,12 +251,13 @@ async def test_a_fault_of_the_disk_fails_one_request_and_loses_no_state(failing)
 
     async with opened(expert_cache="200KiB", chunk=200) as engine:
         await run(engine, prompt(50), sampling(1))
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, ExitStack() as faults:
             if failing == "read":
-                patch.setattr(os, "preadv", fail)
+                reads = engine.probe.loaded.pager._reads
+                faults.enter_context(unreadable(reads, reads._files[0].path))
             else:
                 patch.setattr(engine.probe.loaded.memory, "prepare", fail)  # when idle too
-            with pytest.raises((WoodstarError, OSError), match="Input/output error"):
+            with pytest.raises((WoodstarError, OSError), match=r"Input/output|byte \d+: Bad"):
                 await engine.generate(prompt(300), sampling()).result()
             await engine.flush()
         assert (await run(engine, prompt(300))).usage.cached_tokens >= 50
