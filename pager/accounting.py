@@ -1,59 +1,60 @@
 """The current step: whose rows it holds, and where its time goes."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from time import perf_counter
 
-from woodstar.pager.disk import Disk, Load
-from woodstar.pager.policies import Ints
+import numpy as np
+
+from woodstar.pager.cache import ExpertCache
+from woodstar.pager.kernels.table_records import PHASES, SPAN
+from woodstar.pager.reads import ReadQueue
 from woodstar.traces import system
-from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import NOBODY, EmbeddingRead, Phase, Route, Span, Stall, Step
+from woodstar.traces.events import NOBODY, EmbeddingRead, Phase, Span, Step
 from woodstar.traces.hooks import Hooks
 
 
 class Steps:
-    def __init__(self, hooks: Hooks) -> None:
-        self.number = 0
-        self.spans: Sequence[Span] = (NOBODY,)
-        self.disk_wait_s = 0.0
-        self.emit = hooks.emit
+    def __init__(self, hooks: Hooks, cache: ExpertCache, reads: ReadQueue) -> None:
+        self.number = self.rows = 0  # `rows` are those of the step that began last.
+        self.emit, self._table, self._reads = hooks.emit, cache.table, reads
         self._began = self._ended = self._rest_s = 0.0
         self._previous: set[int] = set()
+        self._records = np.zeros(0, SPAN)
+        self._announce((NOBODY,))
 
     def begin(self, spans: Sequence[Span]) -> None:
-        self.spans, self.disk_wait_s, self._began = spans or (NOBODY,), 0.0, perf_counter()
+        self._announce(spans or (NOBODY,))
+        self.rows, self._began = sum(span.rows for span in spans), perf_counter()
         requests = {span.request for span in spans}
         self._rest_s = self._began - self._ended if requests & self._previous else 0.0
         self._previous = requests
 
     def end(self) -> None:
-        self._ended = perf_counter()
-        times = self._ended - self._began - self.disk_wait_s, self.disk_wait_s, self._rest_s
-        total = sum(span.rows for span in self.spans)
-        for request, phase, rows in self.spans if total else ():
-            self.emit(
-                Step(self.number, request, phase, rows, rows / total, *times, time=self._ended)
-            )
+        self._ended, waited_s = perf_counter(), self._reads.waited_s
+        times = self._ended - self._began - waited_s, waited_s, self._rest_s
+        number, spans, total = self.number, self.spans, sum(span.rows for span in self.spans)
         self.number += 1
-        self.spans = (NOBODY,)
+        self._announce((NOBODY,))
+        for request, phase, rows in spans if total else ():
+            self.emit(Step(number, request, phase, rows, rows / total, *times, time=self._ended))
+
+    def _announce(self, spans: Sequence[Span]) -> None:
+        """Tell compiled code whose rows it is about to see."""
+        self.spans, table = spans, self._table
+        if len(spans) > len(self._records):
+            self._records = np.zeros(len(spans), SPAN)
+            table["spans"] = self._records.ctypes.data
+        numbered = [(request, PHASES.index(phase), rows) for request, phase, rows in spans]
+        self._records[: len(spans)] = numbered
+        table["step"], table["span_count"] = self.number, len(spans)
+        self._reads.begin_step(self.number, *numbered[0][:2])
 
     def origin(self, owner: Span | None = None) -> tuple[int, int, Phase]:
         """The first fields of an event. What no row asked for goes to the step's first request."""
         request, phase, _ = owner or self.spans[0]
         return self.number, request, phase
-
-    def wait(self, disk: Disk, load: Load, owner: Span) -> None:
-        """Stand still until the load has arrived, or raise why it will not."""
-        if not load.finished:
-            began = perf_counter()
-            disk.wait(load)
-            seconds = perf_counter() - began
-            self.disk_wait_s += seconds
-            self.emit(Stall(*self.origin(owner), load.layer, load.expert, seconds))
-        if not load.arrived:
-            raise load.error or WoodstarError("The pager was closed during a step")
 
     @contextmanager
     def reading_embeddings(self, ids: list[int], row_bytes: int) -> Iterator[None]:
@@ -69,21 +70,3 @@ class Steps:
                 own = physical * so_far // total - physical * earlier // total
                 sizes = rows * row_bytes, own, seconds * rows / total
                 self.emit(EmbeddingRead(*self.origin(span), *sizes))
-
-    def routes(
-        self, layer: int, top_k: int, chosen: list[int], rows: Ints | None, missed: Container[int]
-    ) -> Iterator[tuple[Span, Route]]:
-        """A layer's routing by request. An expert is a hit or a miss for the first that uses it."""
-        seen: set[int] = set()
-        cuts = list(accumulate(span.rows for span in self.spans[:-1]))
-        if rows is not None:
-            cuts = rows.searchsorted(cuts).tolist()
-        for span, start, stop in zip(self.spans, [0, *cuts], [*cuts, len(chosen)], strict=True):
-            own = chosen[start * top_k : stop * top_k]
-            hits: list[int] = []
-            misses: list[int] = []
-            for expert in dict.fromkeys(own):
-                if expert not in seen:
-                    (misses if expert in missed else hits).append(expert)
-            seen.update(own)
-            yield span, Route(*self.origin(span), layer, top_k, own, hits, misses)

@@ -1,39 +1,30 @@
-"""Which expert lies in which slot. Bookkeeping only, so that replay runs this very code.
+"""Which expert lies in which slot: the memory of the table, and the changes of its capacity.
 
 Layers whose experts have about the same size share a pool of equal slots, so a slot is reused
 without fragmentation or a trip to the OS. The slots of all pools together never exceed the
-capacity. To a policy, an expert is its key: `layer * experts + expert`.
+capacity. It is bookkeeping only, so the pager, replay and a device's tier all use it.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.disk import Load
-from woodstar.pager.policies import Ints, Policy
+from woodstar.pager import kernels
+from woodstar.pager.kernels import table_records as records
+from woodstar.pager.kernels.table_records import ABSENT, EMPTY
+from woodstar.pager.kernels.wave_records import Interrupted
+from woodstar.pager.policies import Ints, Policy, open_policy
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import NOBODY, Span
 
 MAX_POOLS = 4
 NEGLIGIBLE_WASTE = 0.01
-# Reads may evict cached experts to run this far ahead of compute, by count or by bytes, whichever
-# is more. They get only a share of the pool, so that a prefill leaves the hot experts alone.
-WINDOW_EXPERTS, WINDOW_BYTES = 16, 64 << 20
-WINDOW_SHARE, WINDOW_SHARE_ONE_ROW = 1 / 6, 1 / 24
-EMPTY = -1
-
-State: TypeAlias = Literal[
-    "absent",  # It has no slot.
-    "guessed",  # A read that nobody waits for has its slot. The read may have been cancelled.
-    "loading",  # Compute waits for its read.
-    "ready",  # It is whole. Only in this state can it be evicted.
-    "held",  # Compute is using it.
-]
+_CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,155 +59,166 @@ class Geometry:
         return self.experts * sum(self.slot_sizes().values())
 
 
-@dataclass(slots=True, eq=False)
-class Pool:
-    slot_size: int
-    keys: NDArray[np.int64]  # by slot; as long as the pool could ever get
-    quota: int = 0
-    free: list[int] = field(default_factory=list)
-    incoming: int = 0  # the number of its entries that are `incoming`
-
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    """All that is known about one expert."""
-
-    layer: int
-    expert: int
-    pool: Pool
-    state: State = "absent"
-    slot: int = EMPTY
-    incoming: bool = False  # from its admission until it is first released
-    owner: Span = NOBODY  # the request that last missed it
-    load: Load | None = None  # while it is guessed or loading
-    contents: Any = None  # what compute is given, while it is ready or held
-
-
-class _Entries(dict[int, Entry]):
-    """A layer's entries by expert, each made when it is first needed."""
-
-    def __init__(self, layer: int, experts: int, pool: Pool) -> None:
-        self._layer, self._experts, self._pool = layer, experts, pool
-
-    def __missing__(self, expert: int) -> Entry:
-        if not 0 <= expert < self._experts:
-            raise WoodstarError(f"Layer {self._layer} has no expert {expert}")
-        return self.setdefault(expert, Entry(self._layer, expert, self._pool))
-
-
 class ExpertCache:
-    def __init__(
-        self, geometry: Geometry, policy: Policy, evicted: Callable[[Entry], None] | None = None
-    ) -> None:
-        self.experts, self.policy, self._evicted = geometry.experts, policy, evicted
-        self.fits = False
-        self.reads_ahead = True  # if not, each eviction waits for the last moment
-        self.rows = 0  # in the current layer
-        self._pinned = 0  # entries that have a slot and are not ready
-        self._smallest = geometry.smallest_capacity
-        sizes = geometry.slot_sizes()
-        pools = {
-            size: Pool(size, np.full(layers * self.experts, EMPTY))
-            for size, layers in Counter(sizes.values()).items()
-        }
-        self.pools = list(pools.values())
-        self.entries = {n: _Entries(n, self.experts, pools[size]) for n, size in sizes.items()}
+    """Owns the table that the kernels work on. `policy` is a name, or a policy in Python."""
+
+    def __init__(self, geometry: Geometry, policy: str | Policy) -> None:
+        layers, experts, sizes = geometry.layers, geometry.experts, geometry.slot_sizes()
+        chosen = open_policy(policy, layers, experts) if isinstance(policy, str) else policy
+        self.geometry, self._kernels = geometry, kernels.load("cache")
+        self._referents: list[object] = []  # whatever the table has the address of
+        self._error: BaseException | None = None
+        memory = np.zeros(1, records.TABLE)
+        self.table, self.address = memory[0], memory.ctypes.data
+        table = self.table
+        table["address"], table["layer_count"], table["experts"] = self.address, layers, experts
+        table["reads_ahead"] = True
+        self.attach(table, "tally", np.zeros(experts + 1, np.int32))
+
+        slot_sizes = list(dict.fromkeys(sizes.values()))
+        self._layers = self.attach(table, "layers", np.zeros(layers, records.LAYER))
+        self._layers["pool"] = EMPTY
+        for layer, size in sizes.items():
+            self._layers["pool"][layer] = slot_sizes.index(size)
+            self._layers["expert_bytes"][layer] = geometry.sizes[layer]
+        self.entries = self.attach(table, "entries", np.zeros(layers * experts, records.ENTRY))
+        self.entries["layer"], self.entries["slot"] = np.arange(layers).repeat(experts), EMPTY
+        self.pool_of = self._layers["pool"].repeat(experts)  # by key
+        self.pools = self.attach(table, "pools", np.zeros(len(slot_sizes), records.POOL))
+        self.pools["slot_size"], self.pools["ranked_at"] = slot_sizes, -1
+        self.most_slots = counts = np.bincount(self.pool_of[self.pool_of != EMPTY])  # by pool
+        self._free_slots = [
+            self.attach(pool, "free_slots", np.zeros(count, np.int32))
+            for pool, count in zip(self.pools, counts, strict=True)
+        ]
         # Slots are granted in one fixed order, so more capacity never makes any pool smaller.
-        counts = np.array([len(pool.keys) for pool in self.pools], np.int64)
         fullness = np.concatenate([[], *(np.arange(count) / count for count in counts)])
         self._buyers = np.arange(len(counts)).repeat(counts)[fullness.argsort(kind="stable")]
-        self._costs = np.cumsum(np.array(list(pools), np.int64)[self._buyers])
+        self._costs = np.cumsum(self.pools["slot_size"][self._buyers])
+
+        self.on("on_stranger", _refuse)
+        self._lay_out_policy(chosen)
+        self._lay_out_loader()
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.table["fits"])
+
+    def attach(self, record: Any, field: str, array: NDArray[Any]) -> NDArray[Any]:
+        """Give a field of the table this array's address."""
+        record[field] = array.ctypes.data
+        self._referents.append(array)
+        return array
+
+    def on(self, field: str, function: Callable[..., object]) -> None:
+        """Have kernels call `function` with four integers. What it raises waits for `check`."""
+
+        def guarded(*arguments: int) -> None:
+            try:
+                function(*arguments)
+                self.table["interrupted"] = False
+            except BaseException as error:
+                self._error = error
+
+        self._referents.append(callback := _CALLBACK(guarded))
+        self.table[field] = ctypes.cast(callback, ctypes.c_void_p).value
+
+    def check(self) -> None:
+        """If a kernel has raised Interrupted since the last call, raise the reason."""
+        error, self._error = self._error, None
+        if error:
+            raise error from error.__cause__
+
+    def call(self, kernel: Callable[..., Any], *arguments: object) -> Any:
+        """Run a kernel on the table."""
+        try:
+            return kernel(self.address, *arguments)
+        except Interrupted:
+            self.check()
+            raise
+
+    def cached(self) -> NDArray[np.bool_]:
+        """[layers, experts]: which experts have a slot."""
+        shape = self.geometry.layers, self.geometry.experts
+        return (self.entries["state"] != ABSENT).reshape(shape)  # type: ignore[no-any-return]
+
+    def observe(self, layer: int, routes: Ints) -> None:
+        self.call(self._kernels.observe, layer, routes)
+
+    def change(self, key: int, state: int) -> bool:
+        """Set an expert's state, evicting if it needs a slot. Returns False if it can have none."""
+        return bool(self.call(self._kernels.change, key, state))
 
     def quotas(self, capacity: int) -> list[int]:
-        if capacity < self._smallest:
+        if capacity < (smallest := self.pools["slot_size"].sum()):
             raise WoodstarError(
-                f"An expert cache of {capacity} bytes is too small: it needs {self._smallest}"
+                f"An expert cache of {capacity} bytes is too small: it needs {smallest}"
             )
         bought = self._buyers[: np.searchsorted(self._costs, capacity, side="right")]
         return list(np.bincount(bought, minlength=len(self.pools)).tolist())
 
-    def resize(self, capacity: int) -> list[tuple[Entry, int]]:
-        """Evict what no longer fits. Returns the experts that moved down, with their former slots.
+    def resize(self, capacity: int) -> list[tuple[int, int]]:
+        """Evict what no longer fits. Returns the keys that moved down, with their former slots.
 
         In a pool that shrinks, every expert must be absent or ready.
         """
-        quotas, moves = dict(zip(self.pools, self.quotas(capacity), strict=True)), []
-        for pool, quota in quotas.items():  # A policy may raise, so nothing has moved yet.
-            self._evict(pool, pool.quota - len(pool.free) - quota)
-        for pool, quota in quotas.items():
-            pool.free = np.flatnonzero(pool.keys[:quota] == EMPTY)[::-1].tolist()
-            for slot in (quota + np.flatnonzero(pool.keys[quota:] != EMPTY)).tolist():
-                layer, expert = divmod(int(pool.keys[slot]), self.experts)
-                pool.keys[slot] = EMPTY
-                self._place(entry := self.entries[layer][expert])
-                moves.append((entry, slot))
-            pool.quota = quota
-        self.fits = all(pool.quota == len(pool.keys) for pool in self.pools)
+        quotas, slots, moves = self.quotas(capacity), self.entries["slot"], []
+        surplus = self.pools["quota"] - self.pools["free"] - quotas
+        for number, count in enumerate(surplus):  # A policy may raise, so nothing has moved yet.
+            self.call(self._kernels.evict, number, int(count))
+        for number, (pool, quota) in enumerate(zip(self.pools, quotas, strict=True)):
+            keys = self._cached_keys(number)
+            is_free = np.ones(self.most_slots[number], np.bool_)
+            is_free[slots[keys]] = False
+            free, outside = np.flatnonzero(is_free[:quota]), keys[slots[keys] >= quota]
+            moves += zip(outside.tolist(), slots[outside].tolist(), strict=True)
+            slots[outside], free = free[: len(outside)], free[len(outside) :]
+            self._free_slots[number][: len(free)] = free[::-1]  # The lowest is taken first.
+            pool["quota"], pool["free"] = quota, len(free)
+        self.table["fits"] = quotas == self.most_slots.tolist()
         return moves
 
-    def observe(self, layer: int, routes: Ints) -> None:
-        self.rows = len(routes)
-        if not self.fits:
-            self.policy.observe(layer, routes)
+    def _cached_keys(self, pool: int) -> NDArray[np.int64]:
+        return np.flatnonzero((self.pool_of == pool) & (self.entries["state"] != ABSENT))
 
-    def window(self, pool: Pool) -> int:
-        """The most incoming experts for which others are evicted."""
-        if not self.reads_ahead:
-            return 1
-        share = WINDOW_SHARE if self.rows > 1 else WINDOW_SHARE_ONE_ROW
-        wanted = max(WINDOW_EXPERTS, WINDOW_BYTES // pool.slot_size)
-        return max(2, min(wanted, int(pool.quota * share)))
-
-    def admit(self, waiting: deque[Entry], state: State) -> list[Entry]:
-        """Give slots to as many of one layer's waiting experts as may have one now."""
-        if not waiting:
-            return []
-        pool = waiting[0].pool
-        self._evict(pool, min(len(waiting), self.window(pool) - pool.incoming) - len(pool.free))
-        admitted = [waiting.popleft() for _ in range(min(len(waiting), len(pool.free)))]
-        for entry in admitted:
-            self._place(entry)
-            entry.state, entry.incoming = state, True
-        pool.incoming += len(admitted)
-        self._pinned += len(admitted)
-        return admitted
-
-    def hold(self, ready: list[Entry]) -> list[Entry]:
-        for entry in ready:
-            entry.state = "held"
-        self._pinned += len(ready)
-        return ready
-
-    def release(self, entries: Iterable[Entry]) -> None:
-        """Make experts that were admitted or held ready."""
-        for entry in entries:
-            self._pinned -= 1
-            entry.pool.incoming -= entry.incoming
-            entry.state, entry.incoming = "ready", False
-
-    def discard(self, entry: Entry) -> None:
-        """Free an expert's slot. No read may be touching it."""
-        if entry.state != "ready":
-            self.release([entry])
-        entry.pool.keys[entry.slot] = EMPTY
-        entry.pool.free.append(entry.slot)
-        entry.state, entry.slot, entry.contents = "absent", EMPTY, None
-
-    def _place(self, entry: Entry) -> None:
-        entry.slot = entry.pool.free.pop()
-        entry.pool.keys[entry.slot] = entry.layer * self.experts + entry.expert
-
-    def _evict(self, pool: Pool, count: int) -> None:
-        if count <= 0:
+    def _lay_out_policy(self, policy: int | Policy) -> None:
+        layers, experts, forecast = (
+            self.geometry.layers,
+            self.geometry.experts,
+            self.table["forecast"],
+        )
+        self.table["policy"] = policy if isinstance(policy, int) else records.IN_PYTHON
+        forecast["layer"], tokens = layers, records.REMEMBERED_TOKENS
+        self.attach(forecast, "history", np.zeros((layers, tokens, records.RANKS), np.int32))
+        self.attach(forecast, "overlaps", np.zeros((layers, tokens), np.uint8))
+        self.attach(forecast, "likeness", np.zeros(tokens, np.int32))
+        self.attach(forecast, "neighbours", np.zeros(records.NEIGHBOURS, np.int64))
+        self.attach(forecast, "votes", np.zeros(experts + 1, np.float32))
+        if isinstance(policy, int):
             return
-        keys = pool.keys[: pool.quota]
-        keys = keys[keys != EMPTY]
-        worth = np.asarray(self.policy.worth(keys))
-        if enough := min(len(keys), count + self._pinned):
-            cheapest = np.argpartition(worth, enough - 1)[:enough]
-            ranked = keys[cheapest[np.argsort(worth[cheapest], kind="stable")]].tolist()
-            entries = [self.entries[key // self.experts][key % self.experts] for key in ranked]
-            for entry in [entry for entry in entries if entry.state == "ready"][:count]:
-                self.discard(entry)
-                if self._evicted:
-                    self._evicted(entry)
+
+        def observe(layer: int, address: int, rows: int, top_k: int) -> None:
+            routes = np.frombuffer(ctypes.string_at(address, 4 * rows * top_k), np.int32)
+            policy.observe(layer, routes.reshape(rows, top_k).copy())
+
+        def rank(pool: int, *_: int) -> None:
+            keys = self._cached_keys(pool)
+            self.entries["worth"][keys] = policy.worth(keys)
+            self._layers["floor"] = -np.inf
+
+        self.on("on_observe", observe)
+        self.on("on_rank", rank)
+
+    def _lay_out_loader(self) -> None:
+        table, experts = self.table, self.geometry.experts
+        fetch, lookahead = table["fetch"], table["lookahead"]
+        lists = (table, "distinct"), (fetch, "keys"), (fetch, "owners"), (lookahead, "predicted")
+        for record, field in *lists, (lookahead, "kinds"), (lookahead, "guesses"):
+            self.attach(record, field, np.zeros(experts, np.int64))
+        self.attach(table, "dropped", np.zeros(len(self.entries), np.int64))
+        self.attach(table, "spans", np.zeros(1, records.SPAN))
+        table["span_count"], lookahead["layer"] = 1, EMPTY
+
+
+def _refuse(layer: int, expert: int, *_: int) -> None:
+    raise WoodstarError(f"Layer {layer} has no expert {expert}")

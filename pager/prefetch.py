@@ -1,62 +1,25 @@
-"""Which predicted experts are worth reading before their router has spoken.
+"""Whether predicting routes pays for itself. `kernels.lookahead` keeps the score."""
 
-Every prediction is scored against the real routing, whether or not it was read. A kind of
-prediction is read only while most of that kind come true, and only as many are read as the disk
-lately had idle time to begin.
-"""
+import numpy as np
 
-from collections import Counter, defaultdict
-from collections.abc import Container
+from woodstar.pager.cache import ExpertCache
+from woodstar.pager.kernels.table_records import SEVERAL_ROWS, WORTH_READING
 
-from woodstar.pager.policies import Ints
-
-WORTH_READING, SURE = 0.5, 0.95  # shares of predictions that come true
 SMOOTHING = 0.03
-WORTH_PREDICTING_S = 0.00075  # Work on a layer's cached experts hides any shorter wait for misses.
-MANY_ROWS = 16  # a step so large is worth predicting, whatever the last ones missed
+WORTH_PREDICTING_S = 0.00075  # of reading a layer's misses; cached experts' work hides less
+MANY_ROWS = 16  # A step so large is worth predicting, whatever the last ones missed.
 PROBE_STEPS = 16
-SEVERAL_ROWS = -1
 
 
 class Lookahead:
-    """A prediction's kind is its rank in the one row that made it, or SEVERAL_ROWS."""
-
-    def __init__(self) -> None:
-        self._precision: defaultdict[int, float] = defaultdict(lambda: 0.8, {SEVERAL_ROWS: 1.0})
-        self._overall = 0.8  # how often a layer's most trusted prediction comes true
-        self._missed_bytes = float(1 << 30)
-        self._depth = 2
-        self._open: dict[int, int] = {}  # the kind of each prediction not yet scored, by expert
+    def __init__(self, cache: ExpertCache) -> None:
+        """It begins hopeful, and learns otherwise within a few tokens."""
+        self._score = score = cache.table["lookahead"]
+        score["overall"], score["missed_bytes"] = 0.8, 1 << 30
+        score["depth"], score["smoothing"] = 2, SMOOTHING
+        cache.attach(score, "precision", np.array([0.8] * SEVERAL_ROWS + [1.0], np.float32))
 
     def wanted(self, step: int, rows: int, disk_rate: float) -> bool:
-        if rows < MANY_ROWS and self._missed_bytes < WORTH_PREDICTING_S * disk_rate:
+        if rows < MANY_ROWS and self._score["missed_bytes"] < WORTH_PREDICTING_S * disk_rate:
             return False
-        return rows > 1 or self._overall >= WORTH_READING or step % PROBE_STEPS == 0
-
-    def choose(self, predicted: Ints, cached: Container[int]) -> list[int]:
-        """The experts to read, most likely first."""
-        flat = predicted.T.ravel().tolist()  # every row's first choice, then the second ones
-        rows = len(predicted)
-        self._open = {
-            expert: SEVERAL_ROWS if votes > 1 else flat.index(expert) // rows
-            for expert, votes in Counter(flat).most_common()
-            if expert not in cached
-        }
-        likely = [e for e, kind in self._open.items() if self._precision[kind] >= WORTH_READING]
-        return likely if rows > 1 else likely[: self._depth]
-
-    def is_sure(self, expert: int) -> bool:
-        return self._precision[self._open[expert]] >= SURE
-
-    def note_misses(self, missed_bytes: int) -> None:
-        self._missed_bytes += SMOOTHING * (missed_bytes - self._missed_bytes)
-
-    def score(self, needed: Container[int], guesses: int, begun: int) -> None:
-        """The router has spoken. Of the `guesses` that were queued, the disk had `begun` some."""
-        for expert, kind in self._open.items():
-            self._precision[kind] += SMOOTHING * ((expert in needed) - self._precision[kind])
-        if self._open:
-            self._overall += SMOOTHING * ((next(iter(self._open)) in needed) - self._overall)
-        if guesses:
-            self._depth = begun + 1 if begun < guesses else max(self._depth, begun + 1)
-        self._open = {}
+        return bool(rows > 1 or self._score["overall"] >= WORTH_READING or step % PROBE_STEPS == 0)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.admission import Admission
+from woodstar.pager import kernels
 from woodstar.pager.cache import ExpertCache
-from woodstar.pager.policies import Ints, Keys, Policy, find_policy
+from woodstar.pager.policies import Ints, Keys
 from woodstar.pager.routings import Routing
+from woodstar.pager.waves import take_wave
 
 BOUND = "belady"
 
@@ -64,29 +65,29 @@ class Outcome:
 def replay(routing: Routing, capacity: int | Mapping[int, int], policy: str = "default") -> Outcome:
     """`capacity` is in bytes: one size, or the size from each step on."""
     geometry, outcome = routing.geometry, Outcome()
-    ranking: Policy = (
-        Belady(routing)
-        if policy == BOUND
-        else find_policy(policy)(geometry.layers, geometry.experts)
+    bound = Belady(routing) if policy == BOUND else None
+    cache, loader = ExpertCache(geometry, bound or policy), kernels.load("loader")
+    cache.table["reads_ahead"], fetched, none = (
+        not bound,
+        cache.table["fetch"],
+        np.empty(0, np.int32),
     )
-    admission = Admission(cache := ExpertCache(geometry, ranking))
-    cache.reads_ahead = policy != BOUND
     changes = deque(sorted(capacity.items()) if isinstance(capacity, Mapping) else [(0, capacity)])
     cache.resize(changes.popleft()[1])
-    rehearsed = deque(routing.rehearsed if policy != BOUND else ())
+    rehearsed = deque(routing.rehearsed if not bound else ())
     previous_step = None
     for step, layer, routes, decode_rows in routing.visits:
         while rehearsed and rehearsed[0].step <= step:
             earlier = rehearsed.popleft()
-            cache.observe(earlier.layer, earlier.routes)
+            cache.observe(earlier.layer, earlier.routes.copy())
         while changes and changes[0][0] <= step:
             cache.resize(changes.popleft()[1])
-        cache.observe(layer, routes)
-        if cache.fits and policy == BOUND:  # The cache did not tell it, and it counts every visit.
-            ranking.observe(layer, routes)
-        needed = [cache.entries[layer][e] for e in dict.fromkeys(routes.ravel().tolist())]
-        hits = [entry.state for entry in needed].count("ready")
-        misses = sum(map(len, admission.fetch(needed))) - hits
+        if cache.fits and bound:  # It must keep its place in the recording.
+            bound.observe(layer, routes)
+        cache.call(loader.fetch, layer, routes.copy(), none, none)  # A trace's are read-only.
+        hits, misses = int(fetched["hits"]), int(fetched["count"] - fetched["hits"])
+        while take_wave(cache):
+            pass
         outcome.hits += hits
         outcome.misses += misses
         outcome.bytes_read += misses * geometry.sizes[layer]

@@ -1,62 +1,23 @@
-"""The memory behind the cache's slots, and where an expert's bytes go in it.
+"""The memory behind the cache's slots.
 
-A slot holds an expert's extents one after another, each widened to whole pages of its file, which
-is what both direct reads and mappings need. A pool's slots are packed from the start of one
-region, so its resident size is at most its quota of slots.
+A pool's slots are packed from the start of one region, so its resident size is at most its quota
+of slots.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from threading import Thread
 from typing import TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from woodstar.pager.cache import Entry, Geometry, Pool
+from woodstar.pager.cache import ExpertCache, Geometry
 from woodstar.pager.formats.tensors import Extent
-from woodstar.pager.readers import Piece, Reader
+from woodstar.pager.reads import Source, span_of
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.system import OS_PAGE, Region, round_up, total_memory
+from woodstar.traces.system import OS_PAGE, Region, total_memory
 
 ExpertExtents: TypeAlias = Mapping[int, Sequence[Sequence[Extent]]]  # [layer][expert][part]
 
-CLAIM_BYTES = 4 << 20  # at a time, so that a first read never waits long
+CLAIM_BYTES = 4 << 20  # at a time, so that a resize never waits long
 UNCLAIMED_BYTES = 256 << 20  # This is left for what the program allocates while it loads.
-
-
-@dataclass(frozen=True, slots=True)
-class Resident:
-    """An expert in memory: one address and one buffer for each of its extents."""
-
-    expert: int
-    addresses: tuple[int, ...]
-    extents: Sequence[Extent]
-    region: Region
-
-    @property
-    def buffers(self) -> tuple[NDArray[np.uint8], ...]:
-        starts = (address - self.region.address for address in self.addresses)
-        parts = zip(starts, self.extents, strict=True)
-        return tuple(self.region.array[start : start + extent.length] for start, extent in parts)
-
-
-def _widened(extent: Extent) -> int:
-    return extent.offset % OS_PAGE + extent.length
-
-
-def span_of(extents: Iterable[Extent]) -> int:
-    """The bytes that `lay_out` takes."""
-    return sum(round_up(_widened(extent)) for extent in extents)
-
-
-def lay_out(extents: Iterable[Extent], region: Region, start: int) -> list[Piece]:
-    pieces = []
-    for extent in extents:
-        offset, length = extent.offset // OS_PAGE * OS_PAGE, _widened(extent)
-        pieces.append(Piece(extent.path, offset, length, region, start))
-        start += round_up(length)
-    return pieces
 
 
 def all_extents(extents: ExpertExtents) -> list[Extent]:
@@ -69,93 +30,83 @@ def geometry_of(extents: ExpertExtents) -> Geometry:
     return Geometry(max(map(len, extents.values()), default=0), sizes)
 
 
+def sources(extents: ExpertExtents, geometry: Geometry) -> list[Source]:
+    """The read queue's loads, one for each key. That of a layer without experts reads nothing."""
+    return [
+        Source(layer, expert, extents[layer][expert] if layer in extents else ())
+        for layer in range(geometry.layers)
+        for expert in range(geometry.experts)
+    ]
+
+
 class Slots:
-    def __init__(self, extents: ExpertExtents, pools: Sequence[Pool]) -> None:
-        self._extents = extents
+    def __init__(self, cache: ExpertCache) -> None:
+        self._cache, self._pools = cache, cache.pools
         self.limit = total_memory()  # A larger cache could not be filled.
-        self._regions = {
-            pool: Region(min(len(pool.keys) * pool.slot_size, self.limit)) for pool in pools
-        }
-        self._claimed = dict.fromkeys(pools, 0)  # bytes from the start of each region
+        sizes = (cache.most_slots * cache.pools["slot_size"]).tolist()
+        self._regions = [Region(min(size, self.limit)) for size in sizes]
+        cache.pools["memory"] = [region.address for region in self._regions]
+        self._claimed = [0] * len(sizes)  # bytes from the start of each region
         self._claimer: Thread | None = None
-        self._used = False
 
     @property
     def resident_bytes(self) -> int:
-        return sum(
-            max((pool.quota - len(pool.free)) * pool.slot_size, claimed)
-            for pool, claimed in self._claimed.items()
-        )
+        used = (self._pools["quota"] - self._pools["free"]) * self._pools["slot_size"]
+        return sum(map(max, used.tolist(), self._claimed))
 
-    def claim(self) -> None:
-        """Take the slots' memory from the OS in the background, until the first slot is used.
+    def region(self, layer: int) -> Region:
+        return self._regions[self._cache.pool_of[layer * self._cache.geometry.experts]]  # type: ignore[no-any-return]
+
+    def address(self, key: int, slot: int | None = None) -> int:
+        """Of an expert's slot, or of another in its pool."""
+        pool = self._pools[self._cache.pool_of[key]]
+        slot = self._cache.entries["slot"][key] if slot is None else slot
+        return int(pool["memory"] + slot * pool["slot_size"])
+
+    def claim(self, wait: bool = False) -> None:
+        """Take the slots' memory from the OS on another thread, ahead of the reads that fill it.
 
         A first touch can cost more than the read that it is for, most of all in a virtual machine.
         """
-        if not self._used and not self._claimer:
-            sizes = {pool: pool.quota * pool.slot_size for pool in self._regions}
-            share = 1 - UNCLAIMED_BYTES / max(sum(sizes.values()), 1)
-            sizes = {pool: int(size * share) for pool, size in sizes.items()}
-            self._claimer = Thread(target=self._touch, args=[sizes], daemon=True)
+        if not self._claimer:
+            sizes = self._sizes()
+            share = 1 - UNCLAIMED_BYTES / max(sum(sizes), 1)
+            ends = [int(size * share) // OS_PAGE * OS_PAGE for size in sizes]
+            self._claimer = Thread(target=self._claim, args=[ends], daemon=True)
             self._claimer.start()
-
-    def claim_again(self) -> None:
-        """Take it now, for pools that have just grown from their first slot."""
-        self._stop_claiming()
-        self._claimed, self._used = {pool: pool.slot_size for pool in self._claimed}, False
-        self.claim()
-        if self._claimer:
+        if wait:
             self._claimer.join()
 
-    def _touch(self, sizes: Mapping[Pool, int]) -> None:
-        for pool, size in sizes.items():
-            while self._claimer and (start := self._claimed[pool]) < size:
-                stop = min(start + CLAIM_BYTES, size)
-                self._regions[pool].array[start:stop:OS_PAGE] = 0
-                self._claimed[pool] = stop
-
-    def _stop_claiming(self) -> bool:
-        """Returns whether there was anything to stop."""
-        claimer, self._claimer = self._claimer, None
-        if claimer:
-            claimer.join()
-        return claimer is not None
-
-    def pieces(self, entry: Entry) -> list[Piece]:
-        """Where each of the expert's extents goes."""
-        if not self._used:
-            self._used = True
-            self._stop_claiming()
-        extents, pool = self._extents[entry.layer][entry.expert], entry.pool
-        return lay_out(extents, self._regions[pool], entry.slot * pool.slot_size)
-
-    def resident(self, entry: Entry) -> Resident:
-        extents, pieces = self._extents[entry.layer][entry.expert], self.pieces(entry)
-        addresses = tuple(
-            piece.region.address + piece.start + extent.offset - piece.offset
-            for piece, extent in zip(pieces, extents, strict=True)
-        )
-        return Resident(entry.expert, addresses, extents, pieces[0].region)
-
-    def move(self, entry: Entry, former_slot: int, reader: Reader) -> None:
-        for piece in self.pieces(entry):
-            reader.move(piece, piece.start + (former_slot - entry.slot) * entry.pool.slot_size)
-        entry.contents = self.resident(entry)
-
     def trim(self) -> None:
-        """Match the memory to the pools' quotas."""
-        claiming = self._stop_claiming()
-        for pool, region in self._regions.items():
+        """Match the memory to the pools' quotas. It ends any claiming."""
+        self._stop_claiming()
+        for pool, (region, size) in enumerate(zip(self._regions, self._sizes(), strict=True)):
             try:
-                region.release(pool.quota * pool.slot_size, len(region.array))
+                region.release(size, len(region.array))
             except OSError as error:
                 raise WoodstarError(f"Cannot shrink the expert cache: {error.strerror}") from error
-            region.use_huge_pages(pool.quota * pool.slot_size)
-            self._claimed[pool] = min(self._claimed[pool], pool.quota * pool.slot_size)
-        if claiming:
-            self.claim()
+            region.use_huge_pages(size)
+            self._claimed[pool] = min(self._claimed[pool], size)
 
     def close(self) -> None:
         self._stop_claiming()
-        for region in self._regions.values():
+        for region in self._regions:
             region.release(0, len(region.array))
+
+    def _sizes(self) -> list[int]:
+        return list((self._pools["quota"] * self._pools["slot_size"]).tolist())
+
+    def _claim(self, ends: list[int]) -> None:
+        """Pools fill side by side, so the one that is furthest behind goes next."""
+        claimed = self._claimed
+        while self._claimer and (behind := [n for n, end in enumerate(ends) if claimed[n] < end]):
+            pool = min(behind, key=lambda n: claimed[n] / ends[n])
+            stop = min(claimed[pool] + CLAIM_BYTES, ends[pool])
+            if not self._regions[pool].claim(claimed[pool], stop):
+                return
+            claimed[pool] = stop
+
+    def _stop_claiming(self) -> None:
+        claimer, self._claimer = self._claimer, None
+        if claimer:
+            claimer.join()

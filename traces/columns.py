@@ -46,6 +46,31 @@ def _table(kind: type[Event], events: list[Event]) -> Table:
     return table
 
 
+def to_events(batch: Tables) -> list[Event]:
+    """The events of a batch, in the order of their times."""
+    events = []
+    for kind, table in batch.items():
+        columns = {
+            name: [own.tolist() for own in lists_of(table, name)]
+            if column_type == "list"
+            else table[name].tolist()
+            for name, column_type in schema(kind).items()
+        }
+        times = columns.pop("time")
+        rows = zip(times, *columns.values(), strict=True)
+        events += [kind(*values, time=time) for time, *values in rows]
+    return sorted(events, key=attrgetter("time"))
+
+
+def join(batches: Iterable[Tables]) -> Tables:
+    joined: Tables = {}
+    for kind, table in chain.from_iterable(batch.items() for batch in batches):
+        if earlier := joined.get(kind):
+            table = {name: np.concatenate([earlier[name], table[name]]) for name in table}
+        joined[kind] = table
+    return joined
+
+
 def lists_of(table: Table, name: str) -> list[NDArray[np.int32]]:
     """A list column, cut back into one array for each event."""
     ends = np.cumsum(table[f"{name}_count"]).tolist()

@@ -1,19 +1,22 @@
 """The way from events to totals and subscribers.
 
-Emitting only appends to a queue. A few times a second the queue becomes one batch of columns,
-which is summed and handed on. Each subscriber runs on its own thread behind a bounded queue, so
-one that raises or lags loses its own events and nothing else.
+Emitting only appends to a queue, and compiled code writes to logs of its own. A few times a second
+all these become one batch of columns, which is summed and handed on. Each subscriber runs on its
+own thread behind a bounded queue, so one that raises or lags loses its own events and nothing else.
 """
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from heapq import merge
+from operator import attrgetter
 from threading import Event as Flag
 from threading import Lock, Thread, current_thread
 from time import perf_counter
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from woodstar.traces.columns import Tables, to_columns
+from woodstar.traces.columns import Tables, join, to_columns, to_events
 from woodstar.traces.events import Event, Hit, Route
 from woodstar.traces.totals import Totals
 
@@ -25,6 +28,12 @@ E = TypeVar("E", bound=Event)
 log = logging.getLogger(__name__)
 
 
+class Flushed(NamedTuple):
+    emitted: list[Event]
+    logged: Tables
+    batch: Tables  # both together
+
+
 class Hooks:
     """Safe to use from any thread. `settings` describes the run, and goes into its trace."""
 
@@ -32,6 +41,7 @@ class Hooks:
         self.settings: dict[str, Any] = {}
         self._totals = Totals()
         self._pending: deque[Event] = deque()
+        self._logs: list[Callable[[], Tables]] = []
         self._subscriptions: list[Subscription] = []
         self._lock = Lock()
         self._due = 0.0
@@ -40,6 +50,18 @@ class Hooks:
         self._pending.append(event)
         if event.time > self._due:
             self.flush()
+
+    @contextmanager
+    def draining(self, drain: Callable[[], Tables]) -> Iterator[None]:
+        """Meanwhile, and once more at the end, each flush takes what `drain` returns."""
+        with self._lock:
+            self._logs.append(drain)
+        try:
+            yield
+        finally:
+            self.flush()
+            with self._lock:
+                self._logs.remove(drain)
 
     @property
     def totals(self) -> Totals:
@@ -55,7 +77,10 @@ class Hooks:
     def subscribe(self, callback: Callable[[E], object], *kinds: type[E]) -> "Subscription":
         """Call `callback` with each later event of these kinds, or of all kinds, in order."""
 
-        def deliver(subscription: Subscription, events: list[Event], _: Tables) -> None:
+        def deliver(subscription: Subscription, flushed: Flushed) -> None:
+            wanted = (*kinds, Route) if Hit in kinds else kinds or (Event,)
+            logged = {k: table for k, table in flushed.logged.items() if issubclass(k, wanted)}
+            events = merge(flushed.emitted, to_events(logged), key=attrgetter("time"))
             for event in _with_hits(events) if Hit in kinds else events:
                 if not kinds or isinstance(event, kinds):
                     subscription.guard(callback, event)
@@ -64,17 +89,19 @@ class Hooks:
 
     def subscribe_batches(self, callback: Callable[[Tables], object]) -> "Subscription":
         """Like `subscribe`, with events as columns: far cheaper for a subscriber to everything."""
-        return self._attach(lambda subscription, _, batch: subscription.guard(callback, batch))
+        return self._attach(
+            lambda subscription, flushed: subscription.guard(callback, flushed.batch)
+        )
 
     def flush(self) -> None:
         with self._lock:
             self._due = perf_counter() + FLUSH_INTERVAL_S
             events = [self._pending.popleft() for _ in range(len(self._pending))]
-            if events:
-                batch = to_columns(events)
+            logged = join(drain() for drain in self._logs)
+            if batch := join([to_columns(events), logged]):
                 self._totals.add(batch)
                 for subscription in self._subscriptions:
-                    subscription.offer(events, batch)
+                    subscription.offer(Flushed(events, logged, batch))
 
     def close(self) -> None:
         """Deliver what is left, and end every subscription."""
@@ -94,7 +121,7 @@ class Hooks:
             self._subscriptions = [s for s in self._subscriptions if s is not subscription]
 
 
-Deliver = Callable[["Subscription", list[Event], Tables], None]
+Deliver = Callable[["Subscription", Flushed], None]
 
 
 class Subscription:
@@ -105,7 +132,7 @@ class Subscription:
         self.errors = 0
         self._hooks = hooks
         self._deliver = deliver
-        self._backlog: deque[tuple[list[Event], Tables]] = deque()
+        self._backlog: deque[Flushed] = deque()
         self._wake = Flag()
         self._closed = False
         self._thread = Thread(target=self._run, name="woodstar-subscriber", daemon=True)
@@ -125,12 +152,12 @@ class Subscription:
         if current_thread() is not self._thread:
             self._thread.join(CLOSE_TIMEOUT_S)
 
-    def offer(self, events: list[Event], batch: Tables) -> None:
+    def offer(self, flushed: Flushed) -> None:
         if len(self._backlog) < BACKLOG_BATCHES:
-            self._backlog.append((events, batch))
+            self._backlog.append(flushed)
             self._wake.set()
         else:
-            self.dropped += len(events)
+            self.dropped += sum(len(table["time"]) for table in flushed.batch.values())
 
     def guard(self, callback: Callable[[Any], object], argument: object) -> None:
         try:
@@ -146,10 +173,10 @@ class Subscription:
                 self._hooks.flush()  # the last events before a quiet spell
             self._wake.clear()
             while self._backlog:
-                self._deliver(self, *self._backlog.popleft())
+                self._deliver(self, self._backlog.popleft())
 
 
-def _with_hits(events: list[Event]) -> Iterator[Event]:
+def _with_hits(events: Iterable[Event]) -> Iterator[Event]:
     for event in events:
         yield event
         if isinstance(event, Route):

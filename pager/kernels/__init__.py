@@ -6,7 +6,8 @@ from typing import Any
 
 from woodstar.traces.kernel_cache import KernelCache
 
-MODULES = ("blocking", "aio", "reads", "ring")  # Each comes after those that it imports.
+# Each comes after those that it imports.
+MODULES = ("blocking", "aio", "reads", "ring", "cache", "loader")
 CACHE = KernelCache(__name__, Path(__file__).parent.glob("*.py"))
 
 

@@ -143,7 +143,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
     beside_process += device.ram_bytes if device else 0
     runtime = max(PROCESS_BYTES, resident) + beside_process
     least = runtime + min(by_dense_bytes) + least_shared
-    compiler = (NUMBA_BYTES + COMPILING_BYTES) * (options.backend == "cpu")
+    compiler = NUMBA_BYTES + COMPILING_BYTES
     # A host program's size differs a little each run, so the budget that is named allows for more.
     next_time = system.round_up(resident + 8 * MIB, 8 * MIB)
     growth = max(PROCESS_BYTES, next_time) - max(PROCESS_BYTES, resident)
@@ -208,7 +208,7 @@ def make_plan(name: str, architecture: Architecture, options: Options) -> Plan:
         most_chunk=most_chunk,
         chunk_beside_streams=min(most_chunk, CHUNK_BESIDE_STREAMS[regime]),
         threads=threads,
-        reader=READERS[options.reader].name,
+        reader=READERS[options.reader],
         token_bytes=token_bytes,
         touched_bytes=token_bytes + architecture.resident_bytes,
         token_read_bytes=round(token_bytes * (1 - share)) + by_dense_bytes[dense].read_bytes,
@@ -234,7 +234,7 @@ def _device(name: str, architecture: Architecture, options: Options) -> DevicePl
 
 
 def _opening_bytes(architecture: Architecture, options: Options) -> int:
-    needs_numba = options.backend == "cpu" and "numba" not in sys.modules
+    needs_numba = "numba" not in sys.modules
     return NUMBA_BYTES * needs_numba + TOKENIZER_BYTES * architecture.vocabulary
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from woodstar.pager.cache import EMPTY
+from tests.pager import queues
 from woodstar.pager.formats.tensors import Extent
+from woodstar.pager.kernels.read_records import READING
+from woodstar.pager.kernels.table_records import ABSENT, EMPTY, LOADING, READY
 from woodstar.pager.slots import geometry_of
 from woodstar.traces import system
 from woodstar.traces.events import Span
@@ -104,22 +106,23 @@ class Experts:
 
 def finish_reads(pager):
     """Wait until the disk is done with every expert that it has been asked for."""
-    for entries in pager._cache.entries.values():
-        for load in filter(None, (entry.load for entry in entries.values())):
-            pager._disk.wait(load)
+    queues.finish_reads(pager._reads)
+
+
+def states(pager):
+    return set(pager._cache.entries["state"].tolist())
 
 
 def check_entries(pager):
-    """Each entry's fields agree with its state, and the pools with the entries."""
+    """Entries agree with their pools and their reads, and no layer's floor is above an entry."""
     cache = pager._cache
-    entries = [entry for layer in cache.entries.values() for entry in layer.values()]
-    for entry in entries:
-        assert (entry.load is not None) == (entry.state in ("guessed", "loading"))
-        assert (entry.contents is not None) == (entry.state in ("ready", "held"))
-        assert (entry.slot == EMPTY) == (entry.state == "absent")
-    for pool in cache.pools:
-        own = [entry for entry in entries if entry.pool is pool and entry.state != "absent"]
-        assert sorted([entry.slot for entry in own] + pool.free) == list(range(pool.quota))
-        assert all(pool.keys[e.slot] == e.layer * cache.experts + e.expert for e in own)
-        assert pool.incoming == sum(entry.incoming for entry in own)
-    assert cache._pinned == sum(entry.state not in ("absent", "ready") for entry in entries)
+    state, slot = cache.entries["state"], cache.entries["slot"]
+    assert np.array_equal(slot == EMPTY, state == ABSENT)
+    assert (state[pager._reads._loads["state"][: len(state)] == READING] >= LOADING).all()
+    for number, pool in enumerate(cache.pools):
+        own = (cache.pool_of == number) & (state != ABSENT)
+        free = cache._free_slots[number][: pool["free"]]
+        assert sorted([*slot[own], *free]) == list(range(pool["quota"]))
+        assert pool["incoming"] == (state[own] >= LOADING).sum()
+    ready = cache.entries[state == READY]
+    assert (cache._layers["floor"][ready["layer"]] <= ready["worth"]).all()

@@ -1,15 +1,14 @@
 import os
-from threading import Event
 
 import numpy as np
 import psutil
 import pytest
 
 from tests.pager.experts import Experts, listen, row
-from woodstar.pager.disk import Disk
+from woodstar.pager import event_log
 from woodstar.pager.pager import Pager
 from woodstar.traces import system
-from woodstar.traces.events import Evict, Route, Span, Stall, Step
+from woodstar.traces.events import Evict, Route, Span, Step
 
 
 def device_bytes():
@@ -104,20 +103,27 @@ def test_routes_for_some_rows_go_to_those_rows_requests(tmp_path):
     assert {e.request: e.experts for e in events} == {1: [0, 1], 2: [], 3: [2, 3]}
 
 
-def test_a_steps_disk_wait_is_its_stalls_and_every_miss_past_the_capacity_evicts(
-    tmp_path, monkeypatch
-):
+def test_every_miss_past_the_capacity_evicts(tmp_path):
     model = Experts.write(tmp_path / "experts.bin", [9000])
-    waited, preadv, wait = Event(), os.preadv, Disk.wait
-    monkeypatch.setattr(os, "preadv", lambda *call: waited.wait(60) and preadv(*call))
-    monkeypatch.setattr(Disk, "wait", lambda *call: waited.set() or wait(*call))
-    with Pager(model.extents, model.share(0.25)) as pager:
-        with listen(pager, Step, Stall, Evict) as events:
-            model.step(pager, {1: row(0, 1, 2, 3, 4)})
-        *others, step = events
-    assert step.disk_wait_s == pytest.approx(sum(e.seconds for e in others if type(e) is Stall))
-    assert step.disk_wait_s > 0
-    assert sum(type(event) is Evict for event in others) == 3
+    with Pager(model.extents, model.share(0.25)) as pager, listen(pager, Evict, Step) as events:
+        model.step(pager, {1: row(0, 1, 2, 3, 4)})
+    assert [type(event) for event in events] == [Evict, Evict, Evict, Step]
+
+
+def test_no_event_is_lost_when_the_logs_are_too_small_for_a_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(event_log, "EVENTS", 2)
+    monkeypatch.setattr(event_log, "NUMBERS", 16)
+    model, random = Experts.write(tmp_path / "experts.bin"), np.random.default_rng(0)
+    steps = [model.routes(random, rows) for rows in (1, 3, 1, 50, 1, 1, 200, 3)]
+    with Pager(model.extents, model.share(0.3), prefetch=False) as pager:
+        with listen(pager, Route) as events:
+            for routes in steps:
+                spans = [Span(request, "decode", 1) for request in range(len(routes[1]))]
+                model.step(pager, routes, spans=spans)
+        counts = pager.hooks.totals.overall()
+        assert counts.expert_misses - counts.evictions == pager.cached().sum()
+    rows = [own for routes in steps for chosen in routes.values() for own in chosen.tolist()]
+    assert [event.experts for event in events] == rows
 
 
 def test_embedding_rows_go_to_the_first_request_that_uses_them_and_agree_with_the_os(cold):

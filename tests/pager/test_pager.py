@@ -1,14 +1,26 @@
+import threading
+
 import numpy as np
 import psutil
 import pytest
 
-from tests.pager.experts import Experts, check_entries, finish_reads, listen, resident_in, row
+from tests.pager.experts import (
+    Experts,
+    check_entries,
+    finish_reads,
+    listen,
+    resident_in,
+    row,
+    states,
+)
+from tests.pager.queues import standing_still
 from woodstar.pager import slots
 from woodstar.pager.cache import Geometry
+from woodstar.pager.kernels.table_records import ABSENT, READY
 from woodstar.pager.pager import Pager
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Read
-from woodstar.traces.system import HUGE_PAGE
+from woodstar.traces.system import HUGE_PAGE, Region
 
 READERS = ["direct", "mmap"]
 
@@ -40,7 +52,7 @@ def test_every_byte_is_right_through_resizes_guesses_and_abandoned_steps(model, 
             check_entries(pager)
         pager.resize(model.share(1))
         pager.resize(model.share(0))
-        assert not pager._cache._pinned, "a slot leaked"
+        assert states(pager) <= {ABSENT, READY}, "a slot leaked"
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -58,7 +70,7 @@ def test_capacity_bounds_resident_memory_and_shrinking_gives_it_back(tmp_path, r
 
 
 def mapped_bytes(pager):
-    return resident_in(*pager._slots._regions.values())
+    return resident_in(*pager._slots._regions)
 
 
 def test_a_capacity_below_the_smallest_is_refused_with_the_smallest(model):
@@ -103,7 +115,11 @@ def test_cached_experts_come_first_and_reads_start_before_iteration(model):
         model.consume(1, row(5), pager.fetch(1, row(5)))
         waves = pager.fetch(1, row(2, 5))
         finish_reads(pager)
-        assert [[resident.expert for resident in wave] for wave in waves] == [[5], [2]]
+        assert [[resident.expert for resident in wave] for wave in waves] == [[5, 2]]
+        with standing_still(pager._reads):
+            waves = pager.fetch(1, row(3, 5))
+            assert [resident.expert for resident in next(waves)] == [5]
+        assert [[resident.expert for resident in wave] for wave in waves] == [[3]]
 
 
 def test_a_model_that_fits_is_warmed_and_never_consults_policy_or_lookahead(model, tmp_path):
@@ -124,11 +140,12 @@ def test_closing_leaves_no_thread_or_descriptor(model):
     def is_open():
         return any(file.path == str(model.path.resolve()) for file in psutil.Process().open_files())
 
+    threads = set(threading.enumerate())
     with Pager(model.extents, model.share(1)) as pager:
         pager.warm()
         assert is_open()
     assert not is_open()
-    assert not any(thread.is_alive() for thread in pager._disk._threads)
+    assert set(threading.enumerate()) <= threads
 
 
 def test_a_model_without_experts_needs_no_memory():
@@ -139,7 +156,13 @@ def test_a_model_without_experts_needs_no_memory():
         assert pager.resident_bytes == 0
 
 
-def test_an_idle_cache_claims_its_memory_until_an_expert_is_read(tmp_path, monkeypatch):
+def skip_unless_memory_can_be_claimed():
+    if not Region(HUGE_PAGE).claim(0, HUGE_PAGE):
+        pytest.skip("needs Linux 5.14")
+
+
+def test_a_cache_claims_its_memory_while_idle_or_beside_its_first_reads(tmp_path, monkeypatch):
+    skip_unless_memory_can_be_claimed()
     monkeypatch.setattr(slots, "UNCLAIMED_BYTES", 3 << 20)
     model, random = Experts.write(tmp_path / "big.bin", [1 << 18] * 2), np.random.default_rng(0)
     for waits in True, False:
@@ -159,6 +182,7 @@ def test_an_idle_cache_claims_its_memory_until_an_expert_is_read(tmp_path, monke
 
 
 def test_an_emptied_cache_holds_its_memory_and_spoils_no_expert(tmp_path, monkeypatch):
+    skip_unless_memory_can_be_claimed()
     monkeypatch.setattr(slots, "UNCLAIMED_BYTES", 0)
     model, random = Experts.write(tmp_path / "big.bin", [1 << 18] * 2), np.random.default_rng(0)
     with Pager(model.extents, model.share(0.75)) as pager:

@@ -8,7 +8,6 @@ from tests.pager.experts import Experts
 from tests.support.places import OUTSIDE_DATA, examples
 from woodstar.pager.cache import Geometry
 from woodstar.pager.pager import Pager
-from woodstar.pager.policies.default import Forecast
 from woodstar.pager.replay import replay
 from woodstar.pager.routings import Routing, Visit, read_routing
 from woodstar.traces.errors import WoodstarError
@@ -106,7 +105,7 @@ def test_there_is_no_cliff_below_one_tokens_experts():
     assert replay(routing, 600).hit_rate > 0.65  # three quarters fit
 
 
-def test_the_default_learns_what_follows_a_token(monkeypatch):
+def test_the_default_learns_what_follows_a_token(documented_policy):
     random = np.random.default_rng(0)
     tokens = random.permuted(np.tile(np.arange(32, dtype=np.int32), (6, 12, 1)), axis=2)[..., :4]
     visits = [
@@ -116,8 +115,7 @@ def test_the_default_learns_what_follows_a_token(monkeypatch):
     ]
     routing = Routing(Geometry(32, dict.fromkeys(range(12), 10)), visits)
     learned, bound = replay(routing, 600).hit_rate, replay(routing, 600, "belady").hit_rate
-    monkeypatch.setattr(Forecast, "_precedents", lambda _: 0)
-    averages_alone = replay(routing, 600).hit_rate
+    averages_alone = replay(routing, 600, documented_policy).hit_rate
     assert learned > (averages_alone + bound) / 2
 
 

@@ -17,6 +17,7 @@ HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000 if LINUX else 0
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 _MADV_HUGEPAGE, _MADV_NOHUGEPAGE, _MADV_COLLAPSE = 14, 15, 25
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 _M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -68,6 +69,10 @@ class Region:
         """Join the small pages from `start` into one now. At least one must have been touched."""
         for advice in _MADV_HUGEPAGE, _MADV_COLLAPSE:
             self._advise(start, start + HUGE_PAGE, advice)
+
+    def claim(self, start: int, stop: int) -> bool:
+        """Take memory for this range now, whatever it holds. Returns whether the OS can do that."""
+        return LINUX and not _libc.madvise(self.address + start, stop - start, _MADV_POPULATE_WRITE)
 
     def release(self, start: int, stop: int) -> None:
         """Give the whole pages in this range back to the OS. They read as zeros afterwards."""

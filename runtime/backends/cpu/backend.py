@@ -1,14 +1,15 @@
-"""The backend's operations on NumPy arrays. Each is one compiled call, or one for each wave."""
+"""The backend's operations on NumPy arrays. Each is one compiled call."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.kv.layout import Plane, StateLayout
+from woodstar.pager.waves import ExpertWaves
 from woodstar.runtime.backends.base import (
     SWIGLU,
     ExpertShape,
@@ -243,34 +244,12 @@ class CpuBackend:
     ) -> NDArray[np.float64]:
         if (layer := self._experts.get(shape)) is None:
             layer = self._experts[shape] = self._formats.expert(shape)
-        sums = self.new(x.shape, np.dtype(np.float64))
-        self.host(self._add_waves, x, *routes, layer, waves, sums)
+        sums, source = self.new(x.shape, np.dtype(np.float64)), cast(ExpertWaves, waves).address
+        chosen, weights, elsewhere = routes
+        experts.add_waves(
+            self.leader, x, chosen, weights, layer.address, source, not elsewhere, sums
+        )
         return sums
-
-    def _add_waves(
-        self,
-        x: Floats,
-        chosen: Ints,
-        weights: Floats,
-        elsewhere: Collection[int],
-        layer: ExpertRecord,
-        waves: Waves,
-        sums: NDArray[np.float64],
-    ) -> None:
-        sums[:], picks, routes = 0, 0, Routes(chosen, weights, elsewhere)
-        for wave in waves:
-            words: list[int] = []
-            for resident in wave:
-                words.append(resident.expert)
-                words += resident.addresses
-            table = np.array(words, np.int64)
-            picks += experts.add_wave(
-                self.leader, x, routes.experts, routes.weights, layer.address, table, sums
-            )
-        if routes.elsewhere:
-            picks += int(np.isin(routes.experts, list(routes.elsewhere)).sum())
-        if picks != routes.experts.size:
-            raise RuntimeError("the waves did not hold each routed expert once")
 
     def add_sums(self, sums: NDArray[np.float64], scale: float, add_to: Floats) -> None:
         experts.finish(self.leader, sums, scale, add_to)

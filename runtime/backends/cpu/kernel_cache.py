@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from woodstar.kv import layout
+from woodstar.pager.kernels import wave_records
 from woodstar.runtime.backends.base import Precision
 from woodstar.traces.kernel_cache import KernelCache, Report, stamp
 
@@ -12,7 +13,7 @@ _EXTENSIONS = _HERE / "extensions"
 # Only what compiled code is made from: an edit to the rest of the backend compiles nothing.
 _SOURCES = [
     *(source for folder in ("kernels", "codegen") for source in (_HERE / folder).rglob("*.py")),
-    *(_HERE / "build.py", _HERE / "sizes.py", Path(layout.__file__)),
+    *(_HERE / "build.py", _HERE / "sizes.py", Path(layout.__file__), Path(wave_records.__file__)),
 ]
 CACHE = KernelCache("woodstar.runtime.backends.cpu", _SOURCES)
 

@@ -6,6 +6,7 @@ below 2 ** 23, so the order of arrival cannot change a bit, and no output waits 
 
 import numpy as np
 
+from woodstar.pager.kernels.wave_records import WAVES, Interrupted
 from woodstar.runtime.backends.cpu.kernels.matmul import (
     PART_BYTES,
     encode_staged,
@@ -18,13 +19,14 @@ from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
 from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_BYTES
 from woodstar.traces.jit import (
-    Addresses,
     IndexRows,
     Record,
     Rows,
     Sums,
     address,
+    call,
     ceil_div,
+    clear,
     floats,
     inner,
     int64_fields,
@@ -39,7 +41,7 @@ _COLUMNS = 512  # of the sums, for one task
 
 # A layer's experts: three parts, the gate's settings, and the words of each entry in a wave.
 LAYER = int64_fields("parts", "gate", "interleaved", "biased_experts", "entry_words")
-_layer_at = record_at(LAYER)
+_layer_at, _waves_at = record_at(LAYER), record_at(WAVES)
 
 # A batch is a list of picks, each one row's use of one expert, grouped in runs by expert.
 _pick_at = record_at(np.dtype([("row", np.int32), ("weight", np.float32)], align=True))
@@ -104,7 +106,16 @@ def _add_job(
 
 
 @inner
-def _run_batch(me: Record, x: Rows, layer: Record, runs: int, picks: int, sums: Sums) -> None:
+def _ask(waves: int, function: int) -> None:
+    call(function, waves)
+    if _waves_at(waves, 0).failed:
+        raise Interrupted("The pager stopped the step")
+
+
+@inner
+def _run_batch(
+    me: Record, x: Rows, layer: Record, waves: int, runs: int, picks: int, sums: Sums
+) -> None:
     parts = layer.parts
     gate, up, down = part_at(parts, 0), part_at(parts, 1), part_at(parts, 2)
     for_gate = me.shared
@@ -121,6 +132,7 @@ def _run_batch(me: Record, x: Rows, layer: Record, runs: int, picks: int, sums: 
     run_jobs(me, 2 * runs, 1.0, False)
 
     _activate(me, picks, layer, outputs, for_down, picks)
+    _ask(waves, _waves_at(waves, 0).complete)
     step = _row_step(down.outputs)
     for index in range(runs):
         run = _run_at(me.jobs + _RUNS, index)
@@ -130,34 +142,19 @@ def _run_batch(me: Record, x: Rows, layer: Record, runs: int, picks: int, sums: 
     _collect(me, ceil_div(down.outputs, _COLUMNS), outputs, picks, sums)
 
 
-@kernel
-def add_wave(
-    leader: int,
-    x: Rows,
-    chosen: IndexRows,
-    weights: Rows,
-    at: int,
-    wave: Addresses,
-    sums: Sums,
+@inner
+def _add_wave(
+    me: Record, x: Rows, chosen: IndexRows, weights: Rows, layer: Record, waves: int, sums: Sums
 ) -> int:
-    """Add a wave's experts to `sums`, and count their picks.
-
-    An entry of `wave` is an expert's number, where its three matrices lie, and where any scales do.
-    """
-    layer = _layer_at(at, 0)
-    parts = layer.parts
-    if len(wave) % layer.entry_words:
+    """Returns the number of picks. An entry is an expert, its three matrices, and any scales."""
+    wave, top_k = _waves_at(waves, 0), chosen.shape[1]
+    if wave.words != layer.entry_words:
         raise ValueError("experts: an expert lacks a matrix or its scales")
-    if x.shape != sums.shape or x.shape[1] != part_at(parts, 0).inputs:
-        raise ValueError("experts: shapes differ")
-    if chosen.shape != weights.shape or len(chosen) != len(x):
-        raise ValueError("experts: the routes are for other rows")
-    address(x)
-    me, top_k = thread_at(leader, 0), chosen.shape[1]
-    capacity = min(MAX_TOKENS, SHARED_BYTES // _pick_bytes(parts))
+    capacity = min(MAX_TOKENS, SHARED_BYTES // _pick_bytes(layer.parts))
     runs = picks = total = 0
-    for entry in range(0, len(wave), layer.entry_words):
-        expert, remaining, row, rank = wave[entry], 0, 0, -1
+    for number in range(wave.count):
+        entry = wave.entries + 8 * number * wave.words
+        expert, remaining, row, rank = words(entry)[0], 0, 0, -1
         if layer.biased_experts and not 0 <= expert < layer.biased_experts:
             raise ValueError("experts: an expert has no bias")
         for index in range(len(chosen)):
@@ -167,10 +164,10 @@ def add_wave(
         while remaining:
             count = ceil_div(remaining, ceil_div(remaining, capacity))
             if picks + count > capacity:
-                _run_batch(me, x, layer, runs, picks, sums)
+                _run_batch(me, x, layer, waves, runs, picks, sums)
                 runs = picks = 0
             run = _run_at(me.jobs + _RUNS, runs)
-            run.entry, run.first, run.count = address(wave) + 8 * entry, picks, count
+            run.entry, run.first, run.count = entry, picks, count
             while picks < run.first + count:
                 row, rank = (row, rank + 1) if rank + 1 < top_k else (row + 1, 0)
                 if chosen[row, rank] == expert:
@@ -179,8 +176,37 @@ def add_wave(
                     picks += 1
             runs, remaining = runs + 1, remaining - count
     if picks:
-        _run_batch(me, x, layer, runs, picks, sums)
+        _run_batch(me, x, layer, waves, runs, picks, sums)
     return total
+
+
+@kernel
+def add_waves(
+    leader: int,
+    x: Rows,
+    chosen: IndexRows,
+    weights: Rows,
+    at: int,
+    waves: int,
+    has_all: bool,
+    sums: Sums,
+) -> None:
+    """Sum the experts that the WAVES record at `waves` gives, which may be all that were chosen."""
+    me, layer, wave = thread_at(leader, 0), _layer_at(at, 0), _waves_at(waves, 0)
+    if x.shape != sums.shape or x.shape[1] != part_at(layer.parts, 0).inputs:
+        raise ValueError("experts: shapes differ")
+    if chosen.shape != weights.shape or len(chosen) != len(x):
+        raise ValueError("experts: the routes are for other rows")
+    address(x)
+    clear(address(sums), 8 * sums.size)
+    # Work on gate and up begins while down is still coming, unless their scales come after it.
+    wave.leading, picks = 2 if layer.entry_words == 4 else layer.entry_words - 1, 0
+    _ask(waves, wave.take)
+    while wave.count:
+        picks += _add_wave(me, x, chosen, weights, layer, waves, sums)
+        _ask(waves, wave.take)
+    if has_all and picks != chosen.size:
+        raise RuntimeError("the waves did not hold each routed expert once")
 
 
 @parallel

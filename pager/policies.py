@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.pager.policies.default import Forecast
+from woodstar.pager.kernels.table_records import FORECAST, LFU, LRU
 from woodstar.traces.errors import WoodstarError
 
 Keys: TypeAlias = NDArray[np.int64]  # layer * experts + expert
@@ -24,40 +24,11 @@ class Policy(Protocol):
         """A number for each cached expert. The lowest is evicted first."""
 
 
-PolicyFactory: TypeAlias = Callable[[int, int], Policy]
+POLICIES = {"default": FORECAST, "lru": LRU, "lfu": LFU}  # They are compiled, in `kernels.ranking`.
 
 
-class LRU:
-    def __init__(self, layers: int, experts: int) -> None:
-        self._last_used = np.zeros((layers, experts), np.int64)
-        self._clock = 0
-
-    def observe(self, layer: int, routes: Ints) -> None:
-        self._clock += 1
-        self._last_used[layer][routes] = self._clock
-
-    def worth(self, keys: Keys) -> NDArray[Any]:
-        return self._last_used.take(keys)
-
-
-class LFU:
-    """Counts the steps that used an expert, also while it was not cached."""
-
-    def __init__(self, layers: int, experts: int) -> None:
-        self._uses = np.zeros((layers, experts), np.int64)
-
-    def observe(self, layer: int, routes: Ints) -> None:
-        self._uses[layer][routes] += 1
-
-    def worth(self, keys: Keys) -> NDArray[Any]:
-        return self._uses.take(keys)
-
-
-POLICIES: dict[str, PolicyFactory] = {"default": Forecast, "lru": LRU, "lfu": LFU}
-
-
-def find_policy(name: str) -> PolicyFactory:
-    """A built-in policy by name, or the user's own as `file.py:Class`."""
+def open_policy(name: str, layers: int, experts: int) -> int | Policy:
+    """A built-in policy's number by its name, or the user's own as `file.py:Class`."""
     if name in POLICIES:
         return POLICIES[name]
     path, _, attribute = name.rpartition(":")
@@ -69,7 +40,7 @@ def find_policy(name: str) -> PolicyFactory:
         raise WoodstarError(f"Cannot load the policy file {path}: {error!r}") from error
     if not all(hasattr(found, method) for method in ("observe", "worth")):
         raise WoodstarError(f"{path} has no class {attribute} with methods observe and worth")
-    return lambda layers, experts: _Foreign(name, found, layers, experts)
+    return _Foreign(name, found, layers, experts)
 
 
 class _Foreign:
@@ -86,7 +57,8 @@ class _Foreign:
         worth = self._call(lambda: np.asarray(self._policy.worth(keys.copy()), np.float64))
         if worth.shape != keys.shape:
             raise WoodstarError(f"The policy {self._name} must return one number for each key")
-        return np.asarray(worth)
+        # Eviction takes an infinite worth for an expert in use, and cannot compare NaN.
+        return np.nan_to_num(worth, nan=np.finfo(np.float64).max)  # type: ignore[no-any-return]
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         try:

@@ -1,0 +1,71 @@
+"""How compute takes the experts of the layer that is being fetched."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from woodstar.pager import kernels
+from woodstar.pager.cache import ExpertCache
+from woodstar.pager.formats.tensors import Extent
+from woodstar.pager.kernels.read_records import ALL
+from woodstar.pager.kernels.table_records import offset_of
+from woodstar.pager.reads import ReadQueue
+from woodstar.pager.slots import ExpertExtents, Slots
+from woodstar.traces.system import Region
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """An expert in memory: one address and one buffer for each of its extents."""
+
+    expert: int
+    addresses: tuple[int, ...]
+    extents: Sequence[Extent]
+    region: Region
+
+    @property
+    def buffers(self) -> tuple[NDArray[np.uint8], ...]:
+        starts = (address - self.region.address for address in self.addresses)
+        parts = zip(starts, self.extents, strict=True)
+        return tuple(self.region.array[start : start + extent.length] for start, extent in parts)
+
+
+def take_wave(cache: ExpertCache, check_reads: Callable[[], None] = lambda: None) -> int:
+    """Release the last wave and wait for one of whole experts. Returns how many it has."""
+    waves = cache.table["waves"]
+    waves["leading"] = ALL
+    kernels.load("loader").take.ctypes(cache.address + offset_of("waves"))
+    if waves["failed"]:
+        cache.check()
+        check_reads()
+        raise RuntimeError("the expert cache has lost its slots")
+    return int(waves["count"])
+
+
+class ExpertWaves:
+    """Python iterates over it. Compiled code uses the `wave_records.WAVES` record at `address`."""
+
+    def __init__(
+        self, cache: ExpertCache, reads: ReadQueue, slots: Slots, extents: ExpertExtents
+    ) -> None:
+        self._cache, self._reads, self._slots, self._extents = cache, reads, slots, extents
+        self.address, self._waves = cache.address + offset_of("waves"), cache.table["waves"]
+        loader = kernels.load("loader")
+        self._waves["take"], self._waves["complete"] = loader.take.address, loader.complete.address
+        parts = max((len(expert) for layer in extents.values() for expert in layer), default=0)
+        entries = np.zeros(cache.geometry.experts * (1 + parts), np.int64)
+        self._entries = cache.attach(self._waves, "entries", entries)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[Resident]:
+        if not (count := take_wave(self._cache, self._reads.check)):
+            raise StopIteration
+        layer, words = int(self._cache.table["fetch"]["layer"]), self._waves["words"]
+        extents, region = self._extents[layer], self._slots.region(layer)
+        entries = self._entries[: count * words].reshape(count, words).tolist()
+        return [Resident(e, tuple(addresses), extents[e], region) for e, *addresses in entries]
