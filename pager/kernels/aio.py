@@ -15,8 +15,23 @@ from woodstar.pager.kernels.blocking import (
     unlock,
     wake_all,
 )
-from woodstar.pager.kernels.pieces import drive_at, finish, log_is_filling, piece_at, take
-from woodstar.pager.kernels.read_records import CANNOT_READ, CHANGED, LOCK, PROGRESS
+from woodstar.pager.kernels.pieces import (
+    drive_at,
+    finish,
+    first_queued,
+    load_at,
+    log_is_filling,
+    piece_at,
+    take,
+)
+from woodstar.pager.kernels.read_records import (
+    CANNOT_READ,
+    CHANGED,
+    LARGEST_PIECE,
+    LOCK,
+    PROGRESS,
+    WARM,
+)
 from woodstar.traces.jit import (
     Record,
     atomic_get,
@@ -39,9 +54,7 @@ _BATCH, _IOCB_BYTES, _POLLIN = 64, abi.IOCB.itemsize, 1
 
 _iocb_at, _event_at = record_at(abi.IOCB), record_at(abi.IO_EVENT)
 _iocbs, _pointers, _pair = on_stack(_BATCH * _IOCB_BYTES), on_stack(_BATCH * 8), on_stack(16)
-_poll, _signal_event, _reset_event = map(c_function, ("poll", "eventfd_write", "eventfd_read"))
-if not abi.LINUX:  # This module is compiled everywhere, but called only on Linux.
-    _signal_event = _reset_event = _poll
+_poll, _read, _write = c_function("poll"), c_function("read", 64), c_function("write", 64)
 
 
 @inner
@@ -57,6 +70,8 @@ def _let_go(queue: Record, at: int) -> None:
     piece.holders -= 1
     if not piece.holders:
         finish(queue, at)
+        if queue.sleepers:
+            wake_all(queue.address + PROGRESS)
 
 
 @inner
@@ -93,9 +108,12 @@ def _take_for_idlest_drive(queue: Record) -> int:
 
 @inner
 def _start(queue: Record) -> bool:
-    """Submit one batch, without the lock meanwhile. Returns whether there was any."""
-    iocbs, pointers, count = _iocbs(), _pointers(), 0
-    while count < _BATCH:
+    """Submit one batch, without the lock meanwhile. Returns whether there was any.
+
+    The kernel first claims all of a batch's memory, so a long one would keep the disk waiting.
+    """
+    iocbs, pointers, count, length = _iocbs(), _pointers(), 0, 0
+    while count < _BATCH and length < LARGEST_PIECE:
         at = _take_for_idlest_drive(queue)
         if not at:
             break
@@ -107,7 +125,7 @@ def _start(queue: Record) -> bool:
         iocb.length = (piece.length + OS_PAGE - 1) & -OS_PAGE
         iocb.flags, iocb.eventfd = abi.IOCB_FLAG_RESFD, queue.completed
         piece.holders = 2
-        count += 1
+        count, length = count + 1, length + piece.length
     if not count:
         return False
     unlock(queue.address + LOCK)
@@ -140,17 +158,15 @@ def _attention_needed(queue: Record) -> int:
 
 @inner
 def advance(queue: Record) -> None:
-    """With the lock: take completions, start what may start, and leave the rest attended."""
-    started = True
-    while started:
-        _reap(queue)
-        started = _start(queue)
+    """With the lock: take completions, start a batch, and leave the rest to the background."""
+    _reap(queue)
     queue.fresh = 0
-    if queue.sleepers:
-        wake_all(queue.address + PROGRESS)
-    if _attention_needed(queue) > queue.attention:
-        queue.attention = LISTENING
-        _signal_event(queue.bell, 1)
+    is_urgent = queue.queued > 0 and load_at(queue.loads, first_queued(queue)).cause != WARM
+    more_may_start = _start(queue) if is_urgent else not queue.flying
+    if (more_may_start and queue.queued) or _attention_needed(queue) > queue.attention:
+        queue.attention, one = LISTENING, _pair()
+        words(one)[0] = 1
+        _write(queue.bell, one, 8)
 
 
 @kernel
@@ -162,10 +178,12 @@ def serve(address: int, _: int) -> bool:
     lock(address + LOCK)
     while True:
         queue.attention = LISTENING
-        advance(queue)
+        _reap(queue)
         filling = log_is_filling(queue)
         if filling or (queue.closed and not queue.flying):
             break
+        if _start(queue):
+            continue
         # While reads keep coming it only dozes, since a bell costs the ringer a system call.
         attention = max(_attention_needed(queue), DOZING if queue.logged != seen else ASLEEP)
         queue.attention, seen = attention, queue.logged
@@ -173,7 +191,7 @@ def serve(address: int, _: int) -> bool:
         _poll(watched, 2 if attention == LISTENING else 1, DOZE_MS if attention else -1)
         for index in range(2 if attention == LISTENING else 1):
             if words(watched)[index] >> 48:
-                _reset_event(integers(watched)[2 * index], count)
+                _read(integers(watched)[2 * index], count, 8)
         lock(address + LOCK)
     unlock(address + LOCK)
     return filling
