@@ -93,6 +93,14 @@ def test_each_step_reads_each_layer_once_and_the_next_steps_first_are_read_ahead
     assert counts.disk_wait_s == pytest.approx(sum(e.seconds for e in events if type(e) is Stall))
 
 
+def test_a_steps_disk_wait_is_its_stalls_for_experts_and_dense_layers(model):
+    with model.paged(read_limit=2e6) as pager, listen(pager, Stall, Step) as events:
+        model.step(pager)
+    stalls, (step,) = ([e for e in events if type(e) is kind] for kind in (Stall, Step))
+    assert step.disk_wait_s == pytest.approx(sum(stall.seconds for stall in stalls))
+    assert {stall.expert == DENSE for stall in stalls} == {False, True}
+
+
 def test_reads_ahead_go_after_needed_experts_and_before_guesses(model):
     with model.paged(io_threads=1) as pager, listen(pager, Read) as reads:
         with standing_still(pager._reads):

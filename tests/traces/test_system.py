@@ -2,7 +2,9 @@ import fcntl
 import mmap
 import os
 import resource
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,14 +29,14 @@ def test_a_region_takes_memory_only_where_touched_and_gives_it_back():
 
 @pytest.mark.parametrize("reader", ["direct", "mmap"])
 def test_paging_takes_the_plain_path_where_linuxs_calls_are_missing(tmp_path, monkeypatch, reader):
-    model, uncached, advice = Experts.write(tmp_path / "experts.bin"), [], set()
+    model, controls, advice = Experts.write(tmp_path / "experts.bin"), [], set()
     random = np.random.default_rng(0)
     with monkeypatch.context() as macos:
         macos.setattr(sys, "platform", "darwin")
         macos.setattr(system.memory, "LINUX", False)
         macos.setattr(system.memory._libc, "madvise", lambda *call: advice.add(call[2]))
         macos.setattr(fcntl, "F_NOCACHE", 48, raising=False)
-        macos.setattr(fcntl, "fcntl", lambda _, *call: uncached.append(call))
+        macos.setattr(fcntl, "fcntl", lambda _, *call: controls.append(call) or 0)
         macos.delattr(resource, "RUSAGE_THREAD", raising=False)
         for name in "O_DIRECT", "posix_fadvise", "sched_getaffinity":
             macos.delattr(os, name, raising=False)
@@ -43,11 +45,32 @@ def test_paging_takes_the_plain_path_where_linuxs_calls_are_missing(tmp_path, mo
                 pager.resize(model.share(share))
                 model.step(pager, routes := model.routes(random, 20), routes)
         system.drop_cached(0)
+        assert system.thread_device_bytes() == 0
         assert system.usable_cores(tmp_path) >= 1
         assert system.available_memory(tmp_path) > 0 < system.peak_resident_bytes()
-    assert uncached == [(48, 1)] * (reader == "direct")
+    assert controls.count((48, 1)) == (reader == "direct")
     assert advice <= {mmap.MADV_WILLNEED}
-    assert pager.hooks.totals.overall().physical_bytes_read == 0
+    assert pager._reads.form == "threads"
+
+
+@pytest.mark.skipif(not system.LINUX, reason="this is what every other test does here")
+def test_the_read_queue_compiles_and_reads_without_linuxs_calls(tmp_path):
+    program = f"""
+from pathlib import Path
+import numba
+from woodstar.traces.system import abi
+abi.LINUX, numba.config.CACHE_DIR = False, {str(tmp_path)!r}
+import woodstar.pager.kernels.reads
+from tests.pager.experts import Experts
+from tests.pager.queues import Driven
+from woodstar.traces.events import Read
+for reader in "direct", "mmap":
+    with Driven(Experts.write(Path({str(tmp_path)!r}, reader)), reader, read_limit=1e9) as reads:
+        reads.submit(5)
+        reads.require(5)
+        assert reads.holds(5) and not reads.column(Read, "physical").any()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])
 
 
 @pytest.mark.parametrize(
