@@ -162,7 +162,8 @@ class ExpertCache:
 
         In a pool that shrinks, every expert must be absent or ready.
         """
-        quotas, slots, moves = self.quotas(capacity), self.entries["slot"], []
+        quotas, slots = self.quotas(capacity), self.entries["slot"]
+        moves: list[tuple[int, int]] = []
         surplus = self.pools["quota"] - self.pools["free"] - quotas
         for number, count in enumerate(surplus):  # A policy may raise, so nothing has moved yet.
             self.call(self._kernels.evict, number, int(count))
