@@ -211,8 +211,9 @@ class ReadQueue:
         self._labels = np.array([source[:2] for source in sources], np.int64).reshape(-1, 2).T
 
     def _open_aio(self, depth: int, stack: ExitStack) -> bool:
-        """Linux reads asynchronously only from open files, and only past the page cache."""
-        if all(file.held is not None and system.is_direct(file.flags) for file in self._files):
+        """Returns whether the system and every file allow it."""
+        descriptors = (file.held for file in self._files)
+        if all(each is not None and system.reads_asynchronously(each) for each in descriptors):
             with suppress(OSError):
                 context = abi.AioContext(depth * self.drives)
                 stack.callback(context.close)

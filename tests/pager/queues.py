@@ -16,6 +16,7 @@ import pytest
 from woodstar.pager import kernels
 from woodstar.pager.kernels.read_records import ALL, DEMAND, LOCK, READING, ReadFailed
 from woodstar.pager.reads import ReadQueue, Source, span_of
+from woodstar.traces import system
 from woodstar.traces.system import OS_PAGE, Region, abi
 
 _libc = ctypes.CDLL(None)
@@ -35,6 +36,7 @@ def choose(form, monkeypatch):
             abi.AioContext(1).close()
         except OSError:
             pytest.skip("this system has no AIO")
+        monkeypatch.setattr(system, "reads_asynchronously", lambda _: True)  # It works, if slowly.
     return "mmap" if form == "mmap" else "direct"
 
 

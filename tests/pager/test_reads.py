@@ -5,7 +5,9 @@ import shutil
 import threading
 import time
 from itertools import groupby
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import psutil
@@ -220,6 +222,20 @@ def test_a_file_system_without_direct_io_is_read_by_threads(model, monkeypatch):
         reads.submit(23)
         reads.require(23)
         assert reads.form == "threads" and reads.holds(23)
+
+
+def test_aio_is_chosen_by_the_kind_of_file_system(tmp_path):
+    choose("aio", patch := pytest.MonkeyPatch())
+    patch.undo()
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    for folder in tmp_path, Path("/dev/shm"):
+        kind = next(mounts[above] for above in (folder, *folder.parents) if above in mounts)
+        if form := {"ext4": "aio", "xfs": "aio", "tmpfs": "threads"}.get(kind):
+            with (
+                TemporaryDirectory(dir=folder) as own,
+                Driven(Experts.write(Path(own, "e"))) as reads,
+            ):
+                assert reads.form == form
 
 
 @pytest.mark.parametrize("change", ["cut", "overwrite"])

@@ -1,5 +1,6 @@
 """Reading, locking and asking after files."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import psutil
+
+# The file systems ext4, XFS, Btrfs, F2FS, NFS and overlayfs, by their numbers in linux/magic.h.
+_ASYNCHRONOUS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x6969, 0x794C7630
 
 
 def open_direct(path: Path) -> int:
@@ -31,8 +35,15 @@ def open_flags(descriptor: int) -> int:
     return fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_CLOEXEC
 
 
-def is_direct(flags: int) -> bool:
-    return sys.platform == "linux" and bool(flags & os.O_DIRECT)
+def reads_asynchronously(descriptor: int) -> bool:
+    """Whether Linux AIO returns before a read of this file is over.
+
+    That takes direct IO, which many file systems accept and then do with an ordinary read.
+    """
+    if sys.platform != "linux" or not open_flags(descriptor) & os.O_DIRECT:
+        return False
+    status = (ctypes.c_uint32 * 32)()  # A `struct statfs`, which begins with the type.
+    return ctypes.CDLL(None).fstatfs(descriptor, status) == 0 and status[0] in _ASYNCHRONOUS
 
 
 def read_into(file: IO[bytes], buffer: Any, offset: int) -> int:
