@@ -1,36 +1,24 @@
 """How compute takes the experts of the layer that is being fetched."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager import kernels
 from woodstar.pager.cache import ExpertCache
-from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.kernels.read_records import ALL
 from woodstar.pager.kernels.table_records import offset_of
 from woodstar.pager.reads import ReadQueue
 from woodstar.pager.slots import ExpertExtents, Slots
-from woodstar.traces.system import Region
 
 
-@dataclass(frozen=True, slots=True)
-class Resident:
-    """An expert in memory: one address and one buffer for each of its extents."""
+class Resident(NamedTuple):
+    """An expert in memory, with one buffer for each of its extents."""
 
     expert: int
-    addresses: tuple[int, ...]
-    extents: Sequence[Extent]
-    region: Region
-
-    @property
-    def buffers(self) -> tuple[NDArray[np.uint8], ...]:
-        starts = (address - self.region.address for address in self.addresses)
-        parts = zip(starts, self.extents, strict=True)
-        return tuple(self.region.array[start : start + extent.length] for start, extent in parts)
+    buffers: list[NDArray[np.uint8]]
 
 
 def take_wave(cache: ExpertCache, check_reads: Callable[[], None] = lambda: None) -> int:
@@ -66,6 +54,9 @@ class ExpertWaves:
         if not (count := take_wave(self._cache, self._reads.check)):
             raise StopIteration
         layer, words = int(self._cache.table["fetch"]["layer"]), self._waves["words"]
-        extents, region = self._extents[layer], self._slots.region(layer)
-        entries = self._entries[: count * words].reshape(count, words).tolist()
-        return [Resident(e, tuple(addresses), extents[e], region) for e, *addresses in entries]
+        extents, region, wave = self._extents[layer], self._slots.region(layer), []
+        for expert, *addresses in self._entries[: count * words].reshape(count, words).tolist():
+            parts = zip(addresses, extents[expert], strict=True)
+            buffers = [region.array[at - region.address :][: part.length] for at, part in parts]
+            wave.append(Resident(expert, buffers))
+        return wave

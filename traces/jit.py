@@ -53,14 +53,6 @@ def kernel(function: Function) -> Function:
     return cast(Function, call)
 
 
-def host(function: Callable[..., object], *arguments: Any) -> None:
-    """Call Python now, and at this place whenever a step that is being recorded is played."""
-    if recording.tape:
-        recording.tape.call_python(function, arguments)
-    else:
-        function(*arguments)
-
-
 def inner(function: Function) -> Function:
     """A function that only compiled code calls."""
     compiled = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)

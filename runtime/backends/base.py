@@ -104,12 +104,12 @@ class ResidentExpert(Protocol):
     @property
     def expert(self) -> int: ...
     @property
-    def addresses(self) -> tuple[int, ...]: ...
-    @property
-    def buffers(self) -> tuple[NDArray[np.uint8], ...]: ...
+    def buffers(self) -> Sequence[Array]: ...
 
 
-Waves: TypeAlias = Iterable[Sequence[ResidentExpert]]  # each is valid until the next is asked for
+# Each wave is valid until the next is asked for. The CPU backend takes only the pager's own, which
+# compiled code can ask too.
+Waves: TypeAlias = Iterable[Sequence[ResidentExpert]]
 
 
 class Pending(partial[Sums]):
@@ -208,9 +208,6 @@ class Backend(Protocol):
         A recorded step calls it again each time. It is recorded anew if the result is an array of
         another shape, or any other value that has changed.
         """
-
-    def host(self, function: Callable[..., object], *arguments: Any) -> None:
-        """`function(*arguments)`, which a recorded step also stops to call each time."""
 
     def dequantise(self, stored: Stored) -> Floats:
         """The exact float32 values, on the host, in the stored shape."""

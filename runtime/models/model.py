@@ -49,13 +49,13 @@ class Model:
         for layer, block in enumerate(blocks):
             batch.between_layers(layer)
             if self._ring:
-                backend.host(self._ring.turn_to, layer)
+                self._ring.turn_to(layer)
             if block is blocks[-1] and block.drops_unwanted and step.has_unwanted:
                 block.finish(step)
             else:
                 block(step)
         if self._ring:
-            backend.host(self._ring.turn_to, len(blocks))
+            self._ring.turn_to(len(blocks))
         if step.has_unwanted:
             step.keep_wanted()
         return step.x

@@ -73,8 +73,7 @@ class Experts:
     def check(self, layer, wave):
         for resident in wave:
             parts = zip(resident.buffers, self.extents[layer][resident.expert], strict=True)
-            for index, (buffer, extent) in enumerate(parts):
-                assert buffer.ctypes.data == resident.addresses[index]
+            for buffer, extent in parts:
                 assert np.array_equal(buffer, self.data[extent.offset :][: extent.length])
 
     def consume(self, layer, routes, waves):

@@ -8,7 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.support import tiny
+from tests.support.waves import GivenWaves
 from woodstar.kv.layout import PAGE
+from woodstar.pager.pager import Pager
+from woodstar.pager.slots import geometry_of
 from woodstar.runtime.backends import open_backend
 from woodstar.runtime.backends.base import Placement
 from woodstar.runtime.backends.paged import PagedExperts
@@ -37,13 +40,12 @@ class MappedExperts:
     def _resident(self, layer, expert):
         extents = self.extents[layer][expert]
         buffers = tuple(self._map(e.path)[e.offset : e.offset + e.length] for e in extents)
-        addresses = tuple(buffer.ctypes.data for buffer in buffers)
-        return SimpleNamespace(expert=expert, buffers=buffers, addresses=addresses)
+        return SimpleNamespace(expert=expert, buffers=buffers)
 
     def fetch(self, layer, routes, rows=None, above=()):
         self.calls.append(("fetch", layer, routes.copy(), rows))
         waves = np.array_split(self._rng.permutation(np.unique(routes)), self._rng.integers(1, 4))
-        return ([self._resident(layer, e) for e in wave.tolist()] for wave in waves if len(wave))
+        return GivenWaves([self._resident(layer, e) for e in w.tolist()] for w in waves if len(w))
 
     def wants_lookahead(self):
         return self.looks_ahead
@@ -52,15 +54,43 @@ class MappedExperts:
         self.calls.append(("lookahead", layer, predicted.copy(), None))
 
 
-class Bare:
-    """Room for `sequences` sequences of `length`, on scattered pages that start as NaN."""
+class SmallPager(Pager):
+    """The real pager with room for a third of the experts. It looks ahead when it is told to."""
 
-    def __init__(self, path, backend="torch", precision="f32", threads=1, sequences=1, length=512):
+    def __init__(self, extents):
+        geometry = geometry_of(extents)
+        super().__init__(extents, max(geometry.full_capacity // 3, geometry.smallest_capacity))
+        self.looks_ahead = False
+
+    def wants_lookahead(self):
+        return self.looks_ahead
+
+
+class Bare:
+    """Room for `sequences` sequences of `length`, on scattered pages that start as NaN.
+
+    Only the real pager works without Python, so steps are compiled only with `paged`.
+    """
+
+    def __init__(
+        self,
+        path,
+        backend="torch",
+        precision="f32",
+        threads=1,
+        sequences=1,
+        length=512,
+        paged=False,
+    ):
         self.architecture = describe(open_checkpoint(path))
         self.backend = open_backend(backend, precision, threads, self.architecture.formats)
-        self.pager = MappedExperts(self.architecture.expert_extents)
+        self.pager = (SmallPager if paged else MappedExperts)(self.architecture.expert_extents)
+        if not paged:
+            self.backend.new_tape = None
         self.model = self.architecture.load(self.backend, PagedExperts(self.backend, self.pager))
         weakref.finalize(self.model, self.backend.close)
+        if paged:
+            weakref.finalize(self.model, self.pager.close)
         layout, count = self.model.layout, sequences * -(-length // PAGE)
         self.pages = np.full((count, PAGE * layout.position_elements), np.nan, layout.dtype)
         self.tables = ints(np.random.default_rng(0).permutation(count)).reshape(sequences, -1)

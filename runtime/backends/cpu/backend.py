@@ -53,8 +53,6 @@ _EVERY_POSITION = np.empty((0, 0), np.int32)
 
 
 class CpuBackend:
-    host = staticmethod(jit.host)
-
     def __init__(
         self,
         precision: Precision,

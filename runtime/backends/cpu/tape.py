@@ -14,7 +14,6 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -28,6 +27,7 @@ from woodstar.traces import jit
 T = TypeVar("T")
 
 UNHEEDING_S = 0.003  # after this long, Python is asked at the next layer whether to go on
+_END = -1  # in place of a layer: the mark at which playing must stop
 
 
 def _spoils(name: str) -> Callable[..., Any]:
@@ -79,7 +79,7 @@ class CpuTape:
         self._entries = array("q")
         self._variables: list[NDArray[Any]] = []
         self._derived: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
-        self._stops: dict[int, int | Callable[[], object]] = {}  # by place: a layer, or a call
+        self._stops: dict[int, int] = {}  # by place, the layer that begins there
         self._outside: list[Callable[[], object]] = []  # other arrays that were passed
 
     def variable(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -91,7 +91,7 @@ class CpuTape:
         try:
             self.mark(0)
             run()
-            self._mark(True, lambda: None)
+            self.mark(_END)
         finally:
             jit.recording.tape = None
         # An array that did not outlive the step was made by NumPy, from who knows what.
@@ -103,7 +103,8 @@ class CpuTape:
         del self._entries, self._outside
 
     def mark(self, layer: int) -> None:
-        self._mark(False, layer)
+        self._stops[len(self._entries)] = layer
+        self._entries.extend((0, HEADER, layer == _END, *[0] * (FLOATS - 1)))
 
     def refresh(self) -> bool:
         for derive, recorded in self._derived.values():
@@ -122,10 +123,7 @@ class CpuTape:
     def play(self, between_layers: Callable[[int], None]) -> None:
         at = 0
         while at != self._end:
-            if isinstance(stop := self._stops[at], int):
-                between_layers(stop)
-            else:
-                stop()
+            between_layers(self._stops[at])
             at = play(self._tape, at + HEADER, UNHEEDING_S)
 
     # The backend calls the rest while the step is recorded.
@@ -164,25 +162,6 @@ class CpuTape:
         header = function, HEADER + len(words), *(floats + [0] * FLOATS)[:FLOATS]
         self._entries.extend((*header, *words))
         return compiled(*arguments)
-
-    def call_python(self, function: Callable[..., object], arguments: Sequence[Any]) -> None:
-        def unheld(value: Any) -> Any:
-            """The same memory, which the arena may lend again once the layer is done with it."""
-            if not isinstance(value, np.ndarray):
-                return value
-            self._note(value)
-            return np.asarray(SimpleNamespace(__array_interface__=value.__array_interface__))
-
-        self._mark(True, call := partial(function, *map(unheld, arguments)))
-        jit.recording.tape = None
-        try:
-            call()
-        finally:
-            jit.recording.tape = self
-
-    def _mark(self, must_stop: bool, stop: int | Callable[[], object]) -> None:
-        self._stops[len(self._entries)] = stop
-        self._entries.extend((0, HEADER, must_stop, *[0] * (FLOATS - 1)))
 
     def _note(self, view: NDArray[Any]) -> None:
         if view.size and not self._arena.lent(owner := _owner(view)):

@@ -113,8 +113,6 @@ class TorchBackend:
     def derive(self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)
 
-    host = derive
-
     def dequantise(self, stored: Stored) -> Floats:
         values = np.empty(stored.shape, np.float32)
         for rows, piece in _packed(stored, on_host).pieces(WORKING_FLOATS["cpu"]):

@@ -46,7 +46,7 @@ class ExpertTier(PagedExperts):
         ]
         self._uploader = Uploader(backend.device)
         self._zeroed = self._uploader.mark()
-        self._contents: dict[_Slot, Any] = {}  # each an OnDevice
+        self._contents: dict[_Slot, OnDevice] = {}
         self._last_read: dict[_Slot, Any] = {}
 
     def start(self, shape: ExpertShape, x: Tensor, routes: Routes, rows: Ints | None) -> Pending:

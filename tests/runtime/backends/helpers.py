@@ -86,8 +86,7 @@ def random_weights(rng, format, *shape):
 def resident(expert, parts):
     buffers = tuple(part.data for part in parts)
     buffers += tuple(part.scales for part in parts if part.scales is not None)
-    addresses = tuple(buffer.ctypes.data for buffer in buffers)
-    return SimpleNamespace(expert=expert, buffers=buffers, addresses=addresses)
+    return SimpleNamespace(expert=expert, buffers=buffers)
 
 
 def scattered_pages(rng, layout, lengths):

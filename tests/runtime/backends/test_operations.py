@@ -17,6 +17,7 @@ from tests.runtime.backends.helpers import (
     resident,
     scattered_pages,
 )
+from tests.support.waves import GivenWaves
 from woodstar.kv.layout import Plane, StateLayout
 from woodstar.runtime.backends.base import ExpertShape, Gate, Norm, Placement, Router, Routes
 from woodstar.runtime.backends.torch.backend import TorchBackend
@@ -178,7 +179,9 @@ def run_experts(b, shape, rows=slice(None), order=range(4), wave_size=4):
     if shape.interleaved:
         first, last = (b.array(normal(rng, 4, n)) for n in (2 * shape.inner, shape.hidden))
         shape = replace(shape, gate_up_bias=first, down_bias=last)
-    b.add_sums(b.expert_sums(x, Routes(chosen, scores), shape, waves), 0.7, out)
+    b.add_sums(
+        b.expert_sums(x, Routes(chosen, scores), shape, GivenWaves(waves, late=True)), 0.7, out
+    )
     return out
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import tiny
 from tests.support.bare import Bare, prompt
 from woodstar.runtime.backends.cpu import tape
-from woodstar.runtime.models.compiled import MOST_ROWS, CompiledSteps
+from woodstar.runtime.models.compiled import MOST_ROWS
 from woodstar.runtime.models.layers.grouped import GroupedAttention
 from woodstar.runtime.models.step import Step
 
@@ -27,18 +27,12 @@ def steps_in_python(monkeypatch):
     return counts
 
 
-def uncompiled(bare, pieces):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CompiledSteps, "suits", lambda *_: False)
-        return bare.step(pieces)
-
-
 @pytest.mark.parametrize(
     ("make", "precision"), [(tiny.quantised, "fast"), (tiny.safetensors, "f32")]
 )
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_is_played_with_the_same_bits(family, make, precision, steps_in_python):
-    played, plain = (Bare(make(family), "cpu", precision, 2, sequences=3) for _ in range(2))
+    played, plain = (Bare(make(family), "cpu", precision, 2, 3, paged=p) for p in (True, False))
     rng, fed, steps = np.random.default_rng(0), [0, 0, 0], 0
     # Long enough to pass each family's window, selection and floor.
     for shape, count in (({0: 1}, 150), ({0: 1, 2: 1}, 20), ({1: 3, 0: MOST_ROWS - 3}, 30)):
@@ -51,7 +45,7 @@ def test_every_family_is_played_with_the_same_bits(family, make, precision, step
                     for part in state.values():
                         part[:] = np.nan
                 played.carried = moved
-            assert played.step(pieces).tobytes() == uncompiled(plain, pieces).tobytes()
+            assert played.step(pieces).tobytes() == plain.step(pieces).tobytes()
             fed, steps = [at + shape.get(s, 0) for s, at in enumerate(fed)], steps + 1
     assert played.pages.tobytes() == plain.pages.tobytes()
     assert steps_in_python[plain.backend] == steps > 4 * steps_in_python[played.backend]
@@ -59,12 +53,11 @@ def test_every_family_is_played_with_the_same_bits(family, make, precision, step
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "kimi_k3", "inkling_mm_model"])
 def test_tapes_and_their_arena_stay_within_their_stated_memory(family):
-    bare = Bare(tiny.quantised(family), "cpu", "fast", sequences=MOST_ROWS)
+    bare = Bare(tiny.quantised(family), "cpu", "fast", sequences=MOST_ROWS, paged=True)
     tracemalloc.start()
     for position, bare.pager.looks_ahead in enumerate((False, True)):
         for count in range(1, MOST_ROWS + 1):
             bare.step([(sequence, position, [1]) for sequence in range(count)])
-            bare.pager.calls.clear()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert bare.architecture.compiled_bytes / 4 < peak <= bare.architecture.compiled_bytes
@@ -101,15 +94,15 @@ def test_a_layer_that_goes_round_the_backend_stays_right_by_running_in_python(ex
         extra(Seen(tile, layer))
 
     monkeypatch.setattr(GroupedAttention, "__call__", changed)
-    played, plain = (Bare(tiny.safetensors(), "cpu", "fast") for _ in range(2))
+    played, plain = (Bare(tiny.safetensors(), "cpu", "fast", paged=p) for p in (True, False))
     for position, token in enumerate(prompt(6)):
         pieces = [(0, position, [token])]
-        assert played.step(pieces).tobytes() == uncompiled(plain, pieces).tobytes()
+        assert played.step(pieces).tobytes() == plain.step(pieces).tobytes()
 
 
 def test_a_played_step_can_be_given_up_between_layers_and_run_again(monkeypatch, steps_in_python):
     monkeypatch.setattr(tape, "UNHEEDING_S", -1)
-    played, plain = (Bare(tiny.safetensors(), "cpu", "fast") for _ in range(2))
+    played, plain = (Bare(tiny.safetensors(), "cpu", "fast", paged=p) for p in (True, False))
     heard = []
 
     def give_up(layer):
@@ -121,13 +114,13 @@ def test_a_played_step_can_be_given_up_between_layers_and_run_again(monkeypatch,
         pieces = [(0, position, [token])]
         with pytest.raises(InterruptedError):  # the first time, while it is being recorded
             played.step(pieces, between_layers=give_up)
-        assert played.step(pieces).tobytes() == uncompiled(plain, pieces).tobytes()
+        assert played.step(pieces).tobytes() == plain.step(pieces).tobytes()
     assert heard.count(1) == 3 and steps_in_python[played.backend] == 2
 
 
 def test_what_a_kernel_raises_while_it_is_played_reaches_python():
-    backend = Bare(tiny.safetensors(), "cpu", "fast").backend
-    bare, recorded = Bare(tiny.safetensors(), "cpu", "fast"), backend.new_tape()
+    bare = Bare(tiny.safetensors(), "cpu", "fast", paged=True)
+    backend, recorded = bare.backend, bare.backend.new_tape()
     batch = bare.batch([(0, 0, [1])])
     positions = recorded.variable(batch.placement.positions)
     placement = type(batch.placement)(positions, batch.placement.sequences, bare.tables)

@@ -3,8 +3,11 @@
 import json
 import threading
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
+
+from woodstar.runtime.models.compiled import CompiledSteps
 
 CITY = {
     "type": "object",
@@ -73,6 +76,9 @@ class Gate:
                 self._opened.wait()
             return fetch(*arguments, **more)
 
+        # A compiled step would reach the pager without Python.
+        self._uncompiled = patch.object(CompiledSteps, "suits", lambda *_: False)
+        self._uncompiled.start()
         self._pager.fetch = gated
         return self
 
@@ -82,6 +88,7 @@ class Gate:
     def __exit__(self, *_):
         self.open()
         del self._pager.fetch
+        self._uncompiled.stop()
 
 
 def events(response):
