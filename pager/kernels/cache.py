@@ -35,7 +35,7 @@ def window(table: Record, layer: int) -> int:
         return 1
     pool = pool_at(table.pools, layer_at(table.layers, layer).pool)
     share = pool.quota // (WINDOWS_IN_POOL if table.rows > 1 else WINDOWS_IN_POOL_ONE_ROW)
-    return max(2, min(max(WINDOW_EXPERTS, WINDOW_BYTES // pool.slot_size), share))  # type: ignore[no-any-return]
+    return max(2, min(max(WINDOW_EXPERTS, WINDOW_BYTES // pool.slot_size), share))
 
 
 @inner
@@ -60,7 +60,7 @@ def make_room(table: Record, layer: int, wanted: int) -> int:
     number = layer_at(table.layers, layer).pool
     pool = pool_at(table.pools, number)
     _evict(table, number, min(wanted, window(table, layer) - pool.incoming) - pool.free)
-    return min(wanted, pool.free)  # type: ignore[no-any-return]
+    return min(wanted, pool.free)
 
 
 @inner

@@ -264,7 +264,7 @@ def _has_arrived(table: Record, index: int, parts: int) -> bool:
     if not table.queue or index < table.fetch.hits:
         return True
     queue, key = reads.queue_at(table.queue, 0), words(table.fetch.keys)[index]
-    return reads.parts_arrived(queue, key) >= min(parts, reads.part_count(queue, key))  # type: ignore[no-any-return]
+    return reads.parts_arrived(queue, key) >= min(parts, reads.part_count(queue, key))
 
 
 @inner
