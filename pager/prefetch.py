@@ -6,7 +6,7 @@ from woodstar.pager.cache import ExpertCache
 from woodstar.pager.kernels.table_records import SEVERAL_ROWS, WORTH_READING
 
 SMOOTHING = 0.03
-WORTH_PREDICTING_S = 0.00075  # of reading a layer's misses; cached experts' work hides less
+WORTH_PREDICTING_S = 0.00005  # of reading a layer's misses: about what running a router costs
 MANY_ROWS = 16  # A step so large is worth predicting, whatever the last ones missed.
 PROBE_STEPS = 16
 

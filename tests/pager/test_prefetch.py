@@ -110,11 +110,11 @@ def test_lookahead_backs_off_when_it_is_wrong_and_returns_when_it_is_right(tmp_p
 @pytest.mark.parametrize(
     ("missed", "rate", "rows", "wanted"),
     [
-        (1e6, 5e9, 1, False),
-        (1e6, 5e9, 4, False),
-        (1e6, 5e9, 200, True),
-        (1e6, 1e9, 1, True),
-        (15e6, 5e9, 1, True),
+        (1e5, 5e9, 1, False),
+        (1e5, 5e9, 4, False),
+        (1e5, 5e9, 200, True),
+        (1e5, 1e9, 1, True),
+        (1e6, 5e9, 1, True),
     ],
 )
 def test_decode_predicts_only_misses_that_take_the_disk_a_while(model, missed, rate, rows, wanted):
@@ -124,7 +124,7 @@ def test_decode_predicts_only_misses_that_take_the_disk_a_while(model, missed, r
 
 
 def test_no_lookahead_is_wanted_while_everything_hits(model, monkeypatch):
-    monkeypatch.setattr(ReadQueue, "rate", 1e8)
+    monkeypatch.setattr(ReadQueue, "rate", 1e9)
     with Pager(model.extents, model.share(0.5)) as pager:
         for _ in range(97):
             model.step(pager, dict.fromkeys(model.extents, row(0, 1)))
