@@ -83,6 +83,7 @@ def load(
         checkpoint = open_checkpoint(name, progress=progress)
         architecture = models.describe(checkpoint)
     _warn_if_overcommitted(plan)
+    system.interleave_memory(system.nodes_for_threads(plan.threads))
     needs = architecture.formats, architecture.extensions
     backends.compile_kernels(options.backend, options.precision, *needs, plan.budget, progress)
 

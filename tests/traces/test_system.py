@@ -113,7 +113,7 @@ def test_available_memory_respects_the_limit_of_any_enclosing_cgroup(
 )
 def test_usable_cores_respect_a_containers_quota(tmp_path, monkeypatch, line, files, cores):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

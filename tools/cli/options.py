@@ -74,7 +74,9 @@ def whole_numbers(text: str, name: str) -> list[int]:
 Ram: TypeAlias = Annotated[
     str | None, _size("The most memory for the whole process, as 6GiB. Default: what is free.")
 ]
-Threads: TypeAlias = Annotated[int | None, count("Compute threads. Default: one a core.")]
+Threads: TypeAlias = Annotated[
+    int | None, count("Compute threads. Default: one a performance core.")
+]
 
 
 def model_options(

@@ -1,6 +1,5 @@
 """The memory and cores that this process uses, and those that its machine and containers allow."""
 
-import os
 import resource
 import sys
 from collections.abc import Iterator
@@ -8,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from woodstar.traces.system.cores import performance_cores
 
 
 def prefer_oom_kill() -> None:
@@ -40,10 +41,8 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, or fewer if this process's affinity or its containers' quotas say so."""
-    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if sys.platform == "linux":
-        cores.append(len(os.sched_getaffinity(0)))
+    """Performance cores, or fewer if the quotas of this process's containers say so."""
+    cores = [performance_cores(root)]
     for group in _cgroups(root, "cpu"):
         for names in ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"):
             with suppress(OSError, ValueError):
