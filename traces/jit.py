@@ -62,14 +62,13 @@ def inner(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def by_address(function: Callable[[int], None]) -> Any:
-    """A function of one integer, for `call(function.address, ...)`. It must not raise.
+def by_address(function: Callable[..., None]) -> Any:
+    """A function of integers, for `call(function.address, ...)`. It must not raise.
 
     Callers of an `inner` function each compile a copy of it. This one is compiled once.
     """
-    return numba.cfunc(types.void(types.int64), cache=True, _nrt=False, error_model="numpy")(
-        function
-    )
+    signature = types.void(*[types.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, cache=True, _nrt=False, error_model="numpy")(function)
 
 
 def _primitive(result: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,6 +156,23 @@ atomic_set = _primitive(types.none, lambda b, at, n: b.store_atomic(n, _word(b, 
 atomic_add = _primitive(
     types.int64, lambda b, at, n: b.atomic_rmw("add", _word(b, at), n, "seq_cst")
 )
+# It is ordered after the writes before it but not before the reads after it, so it doesn't wait.
+publish = _primitive(types.none, lambda b, at, n: b.store_atomic(n, _word(b, at), "release", 8))
+
+
+def _pause(builder: Any) -> None:
+    """For loops that poll: it spares power, and leaves the core to its other hardware thread."""
+    if builder.module.triple.startswith("x86"):
+        name, arguments = "llvm.x86.sse2.pause", []
+    elif builder.module.triple.startswith(("aarch64", "arm64")):
+        name, arguments = "llvm.aarch64.isb", [ir.IntType(32)(15)]  # Arm's `yield` doesn't wait.
+    else:
+        return
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+pause = _primitive(types.none, _pause)
 
 
 _clock_gettime, _timespec, _CLOCK = c_function("clock_gettime"), on_stack(16), abi.PERF_CLOCK

@@ -112,9 +112,7 @@ class CpuBackend:
         return self._formats.dequantise(self.leader, stored)
 
     def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> CpuMatrix:
-        matrix = self._formats.matrix(parts, bias, exact)
-        self._pool.matrices.append(matrix)
-        return matrix
+        return self._formats.matrix(parts, bias, exact)
 
     def norm(self, x: Floats, norm: Norm, out: Floats | None = None) -> Floats:
         out = self.empty(*x.shape) if out is None else out

@@ -17,7 +17,7 @@ from woodstar.traces.kernel_build import Build
 from woodstar.traces.kernel_cache import Report
 
 # Each comes after those that it imports, so that a task compiles one. "backend" imports them all.
-_KERNELS = ("rowwise", "matmul", "pages", "experts", "attention", "indexer", "routing")
+_KERNELS = "thread_pool", "rowwise", "matmul", "pages", "experts", "attention", "indexer", "routing"
 _MODULES = (*(f"kernels.{name}" for name in _KERNELS), "backend")
 _BUILD = Build(CACHE)
 

@@ -16,7 +16,7 @@ from woodstar.runtime.backends.cpu.kernels.matmul import (
     run_jobs,
 )
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage, stage_swiglu
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, sharing, thread_at
 from woodstar.runtime.backends.cpu.sizes import JOBS_BYTES, MAX_TOKENS, SHARED_BYTES
 from woodstar.traces.jit import (
     IndexRows,
@@ -93,11 +93,11 @@ def _pick_bytes(parts: int) -> int:
 
 @inner
 def _add_job(
-    me: Record, index: int, layer: Record, run: Record, matrix: int, encoded: int, picks: int
+    me: Record, index: int, layer: Record, run: Record, matrix: int, encoded: int, count: int
 ) -> Record:
-    """For a run's gate (0), up (1) or down (2) matrix."""
+    """For a run's gate (0), up (1) or down (2) matrix, and `count` encoded rows."""
     at, entry = layer.parts + matrix * PART_BYTES, words(run.entry)
-    job = new_job(me, index, at, encoded, run.first, run.count, picks)
+    job = new_job(me, index, at, encoded, run.first if count > 1 else 0, run.count, count)
     job.weights = entry[1 + matrix]
     job.scales = entry[4 + matrix] if layer.entry_words > 4 else 0
     if job.bias:
@@ -123,15 +123,18 @@ def _run_batch(
     for_down = for_up + picks * encoded_bytes(up)
     outputs = for_down + picks * encoded_bytes(down)  # of gate and up, and then of down
 
-    _encode_input(me, picks, x, parts, for_gate, for_up, picks)
+    inputs = (
+        1 if len(x) == 1 and runs == picks else picks
+    )  # One row is encoded once, for all of its experts.
+    _encode_input(sharing(me, 4 * inputs * gate.inputs), inputs, x, parts, for_gate, for_up, inputs)
     step = _row_step(2 * down.inputs)
     for index in range(2 * runs):
         run, is_up = _run_at(me.jobs + _RUNS, index // 2), index % 2
-        job = _add_job(me, index, layer, run, is_up, for_up if is_up else for_gate, picks)
+        job = _add_job(me, index, layer, run, is_up, for_up if is_up else for_gate, inputs)
         job.out, job.out_step = outputs + run.first * step + is_up * 4 * down.inputs, step
     run_jobs(me, 2 * runs, 1.0, False)
 
-    _activate(me, picks, layer, outputs, for_down, picks)
+    _activate(sharing(me, 8 * picks * down.inputs), picks, layer, outputs, for_down, picks)
     _ask(waves, _waves_at(waves, 0).complete)
     step = _row_step(down.outputs)
     for index in range(runs):
@@ -139,7 +142,8 @@ def _run_batch(
         job = _add_job(me, index, layer, run, 2, for_down, picks)
         job.out, job.out_step = outputs + run.first * step, step
     run_jobs(me, runs, 1.0, False)
-    _collect(me, ceil_div(down.outputs, _COLUMNS), outputs, picks, sums)
+    leader = sharing(me, 4 * picks * down.outputs)
+    _collect(leader, ceil_div(down.outputs, _COLUMNS), outputs, picks, sums)
 
 
 @inner
@@ -221,4 +225,4 @@ def finish(leader: int, sums: Sums, scale: float, out: Rows) -> None:
     if out.shape != sums.shape:
         raise ValueError("experts: shapes differ")
     address(out)
-    _finish(thread_at(leader, 0), len(out), sums, scale, out)
+    _finish(sharing(thread_at(leader, 0), 8 * sums.size), len(out), sums, scale, out)

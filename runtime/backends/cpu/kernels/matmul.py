@@ -1,10 +1,13 @@
 """Matrix products. One launch runs a list of jobs, each cut into strips of outputs."""
 
 import numpy as np
+from llvmlite import ir
 
+from woodstar.runtime.backends.cpu.codegen.emitter import F32, Value, Variable
+from woodstar.runtime.backends.cpu.codegen.isa import Portable
+from woodstar.runtime.backends.cpu.kernels.emitted import emitted
 from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
-from woodstar.runtime.backends.cpu.kernels.weight_prefetch import note_use
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, sharing, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
 from woodstar.traces.jit import (
     Heads,
@@ -30,7 +33,6 @@ PART = int64_fields(
     *("weights", "heads", "outputs", "inputs", "row_bytes", "bias"),
     *("multiply", "encode", "encoding", "record_bytes"),
     *("scales", "scale_rows", "scale_row_bytes"),  # where scales lie apart, and the rows to one
-    "entry",  # among the upcoming matrices
 )
 JOB = int64_fields(
     *("part", "weights", "scales", "bias", "first_row", "first_strip"),
@@ -82,6 +84,15 @@ def _weights_of(job: Record) -> int:
     return job.weights + job.first_row * part_at(job.part, 0).row_bytes  # type: ignore[no-any-return]
 
 
+@emitted
+def _put_strip(v: Portable, sums: Value, factor: Value, add: Value, out: Value) -> None:
+    kind = ir.VectorType(F32, STRIP)
+    values = Variable(v.load(sums, kind) * factor)
+    with v.when(add > 0):
+        values.value = v.load(out, kind) + values.value
+    v.store(out, values.value)
+
+
 @parallel
 def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
     index = _job_of(me, strip, jobs)
@@ -93,15 +104,20 @@ def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
     row_bytes = part.row_bytes
     weights = _weights_of(job) + (first - skipped) * row_bytes
     ahead = weights + STRIP * row_bytes
-    if first + STRIP >= part.outputs:
-        ahead = _weights_of(job_at(me.jobs, index + 1)) if index + 1 < jobs else weights
-    scale_step = part.scale_row_bytes if part.scale_rows == 1 else 0  # else the strip shares them
-    scales = job.scales + (job.first_row + first) // part.scale_rows * part.scale_row_bytes
-    scales -= skipped * scale_step
+    # The last job runs on past its end, where the matrix that is used next often lies.
+    if first + STRIP >= part.outputs and index + 1 < jobs:
+        ahead = _weights_of(job_at(me.jobs, index + 1))
+    scales, scale_step = job.scales, 0
+    if scales:
+        scale_step = part.scale_row_bytes if part.scale_rows == 1 else 0  # else a strip shares them
+        scales += (job.first_row + first) // part.scale_rows * part.scale_row_bytes
+        scales -= skipped * scale_step
     if part.outputs < STRIP and scale_step:
         copy(me.queries, scales, count * scale_step)
         scales = me.queries
-    if part.outputs < STRIP or part.inputs % 32:
+    if part.outputs == 1 and part.inputs % 32 == 0:
+        row_bytes = scale_step = 0  # Every lane reads the one row where it lies.
+    elif part.outputs < STRIP or part.inputs % 32:
         wider = row_bytes * padded(part.inputs) // part.inputs
         clear(me.padded, STRIP * wider)
         for row in range(skipped + count):
@@ -115,8 +131,8 @@ def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
     factor, bias = np.float32(scale), floats(job.bias + 4 * first)
     for token in range(job.tokens):
         source, target = me.sums + 4 * (token * STRIP + skipped), job.out + token * job.out_step
-        if count == STRIP and not (add or job.bias or factor != 1):
-            copy(target + 4 * first, source, 4 * STRIP)
+        if count == STRIP and not job.bias:
+            _put_strip(source, factor, add, target + 4 * first)
             continue
         sums, out = floats(source), floats(target + 4 * first)
         for i in range(count):
@@ -126,12 +142,13 @@ def _strip(me: Record, strip: int, jobs: int, scale: float, add: bool) -> None:
 
 @inner
 def run_jobs(me: Record, jobs: int, scale: float, add: bool) -> None:
-    strips = 0
+    strips = size = 0
     for index in range(jobs):
         job = job_at(me.jobs, index)
-        job.first_strip = strips
-        strips += ceil_div(part_at(job.part, 0).outputs, STRIP)
-    _strip(me, strips, jobs, scale, add)
+        part, job.first_strip = part_at(job.part, 0), strips
+        strips += ceil_div(part.outputs, STRIP)
+        size += part.outputs * part.row_bytes * job.tokens
+    _strip(sharing(me, size), strips, jobs, scale, add)
 
 
 @parallel
@@ -186,7 +203,8 @@ def project(
         size, end = _pass_size(len(x), part), column
         for row in range(0, len(x), size):
             tokens, end = min(size, len(x) - row), column
-            _encode(me, tokens, part, address(x[row]), x.strides[0], 0, tokens, norm, eps)
+            leader = sharing(me, 4 * tokens * part.inputs)
+            _encode(leader, tokens, part, address(x[row]), x.strides[0], 0, tokens, norm, eps)
             for index in range(start, stop):
                 job = new_job(
                     me, index - start, parts + index * PART_BYTES, me.shared, 0, tokens, tokens
@@ -195,8 +213,6 @@ def project(
                 end += part_at(parts, index).outputs
             run_jobs(me, stop - start, scale, add)
         start, column = stop, end
-    for index in range(count):
-        note_use(me, part_at(parts, index))
 
 
 @kernel
@@ -226,13 +242,13 @@ def linear_heads(leader: int, x: Heads, at: int, out: Heads) -> None:
     for row in range(0, rows, size):
         tokens = min(size, rows - row)
         count = heads * tokens
-        _encode(me, count, part, address(x[row]), x.strides[0], x.strides[1], tokens, 0, 0.0)
+        leader = sharing(me, 4 * count * inputs)
+        _encode(leader, count, part, address(x[row]), x.strides[0], x.strides[1], tokens, 0, 0.0)
         for head in range(heads):
             job = new_job(me, head, at, me.shared, head * tokens, tokens, count)
             job.out, job.out_step = address(out[row, head]), out.strides[0]
             job.first_row = head * part.outputs
         run_jobs(me, heads, 1.0, False)
-    note_use(me, part)
 
 
 @kernel

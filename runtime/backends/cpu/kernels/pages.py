@@ -4,7 +4,7 @@ import numpy as np
 
 from woodstar.kv.layout import PAGE
 from woodstar.runtime.backends.cpu.kernels.rowwise import stage
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, sharing, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_HEAD_WIDTH, SEGMENT, SPAN
 from woodstar.traces.jit import (
     Heads,
@@ -104,7 +104,7 @@ def store(leader: int, cache_address: int, plane_address: int, x: Heads) -> None
     if x.shape != (cache.rows, plane.heads, plane.width) or plane.width > MAX_HEAD_WIDTH:
         raise ValueError("store: shapes differ")
     address(x)
-    _store(thread_at(leader, 0), len(x), cache, plane, x)
+    _store(sharing(thread_at(leader, 0), 4 * x.size), len(x), cache, plane, x)
 
 
 @inner

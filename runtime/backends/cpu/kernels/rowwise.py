@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, sharing, thread_at
 from woodstar.runtime.backends.cpu.sizes import MAX_WIDTH
 from woodstar.traces.jit import (
     Heads,
@@ -25,7 +25,8 @@ from woodstar.traces.jit import (
 def stage(me: Record, x: int, width: int) -> None:
     """Copy a row to the thread's scratch, with the zeros that the inner loops expect after it."""
     copy(me.row, x, 4 * width)
-    clear(me.row + 4 * width, 4 * (padded(width) - width))
+    if width % 32:
+        clear(me.row + 4 * width, 4 * (padded(width) - width))
 
 
 @inner
@@ -61,7 +62,8 @@ def norm(leader: int, x: Heads, weight: Vector, bias: Vector, eps: float, out: H
     if x.shape != out.shape or len(weight) != width or width > MAX_WIDTH:
         raise ValueError("norm: shapes differ")
     address(x), address(out)
-    _norm(thread_at(leader, 0), len(x), x, address(weight), optional(bias, width), eps, out)
+    me = sharing(thread_at(leader, 0), 4 * x.size)
+    _norm(me, len(x), x, address(weight), optional(bias, width), eps, out)
 
 
 @parallel
@@ -86,7 +88,7 @@ def rope(leader: int, x: Heads, turns: Rows, interleaved: bool, out: Heads) -> N
     if x.shape != out.shape or turns.shape != (len(x), x.shape[2]) or x.shape[2] > MAX_WIDTH:
         raise ValueError("rope: shapes differ")
     address(x), address(turns), address(out)
-    _rope(thread_at(leader, 0), len(x), x, turns, interleaved, out)
+    _rope(sharing(thread_at(leader, 0), 4 * x.size), len(x), x, turns, interleaved, out)
 
 
 @inner
@@ -114,7 +116,8 @@ def swiglu(leader: int, gate: Vector, gate_up: Rows, interleaved: bool, out: Row
     if gate_up.shape != (len(out), 2 * out.shape[1]) or out.shape[1] > MAX_WIDTH:
         raise ValueError("swiglu: shapes differ")
     address(gate_up), address(out)
-    _swiglu(thread_at(leader, 0), len(out), address(gate), gate_up, interleaved, out)
+    me = sharing(thread_at(leader, 0), 4 * gate_up.size)
+    _swiglu(me, len(out), address(gate), gate_up, interleaved, out)
 
 
 @kernel

@@ -1,11 +1,15 @@
 """Parallel loops whose launch costs a few cache lines, since a decoded token makes hundreds.
 
-Each thread has a run of the tasks, so that it streams weights in order, and then takes what is left
-of the others' runs. The launcher waits only for threads that joined, never for one that is asleep
-or has lost its core. Which thread runs a task never changes a result.
+Each thread has a run of consecutive tasks, so that it streams weights in order. A run lies in a
+cache line of its own, which its thread polls: a launch is one write for each thread, and ends with
+one addition from each. A thread that has finished takes tasks from other runs, so the leader
+waits only for tasks that are claimed, and never for a thread that is asleep.
+
+Invariant: a run holds tasks only while their launch lasts. So whoever claims a task may then read
+the launch's function and arguments, however long ago it last looked. Which thread runs a task
+never changes a result.
 """
 
-import mmap
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -18,99 +22,132 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from woodstar.runtime.backends.cpu.codegen.rows import ROUTINES
-from woodstar.runtime.backends.cpu.kernels.weight_prefetch import fetch_a_piece, latest_use
 from woodstar.runtime.backends.cpu.sizes import POOL_SCRATCH, THREAD_SCRATCH
+from woodstar.traces import system
 from woodstar.traces.jit import (
     Record,
     atomic_add,
     atomic_get,
-    atomic_set,
+    by_address,
+    c_function,
     call,
     inner,
     int64_fields,
     kernel,
+    pause,
+    publish,
     record_at,
     words,
 )
 
 # What a thread needs: its own scratch, and the pool's, and the addresses of the inner loops.
 THREAD = int64_fields(
-    *("address", "index", "threads", "control", "wake_in", "wake_out"),
+    *("launch", "address", "index", "threads", "control", "wake_in", "wake_out", "alone"),
     *POOL_SCRATCH,
     *THREAD_SCRATCH,
     *ROUTINES,
 )
 thread_at = record_at(THREAD)
 
+_LINE = 128  # Cores fetch lines in pairs.
 # Byte offsets in the control block. Words that different threads write lie in different lines.
-_OPEN, _BODY, _ARGUMENTS, _STOPPING, _LAUNCHES, _JOINED, _SLEEPERS = 0, 8, 16, 24, 128, 256, 384
-_RUNS, _RUN_BYTES = 512, 128  # each thread's next task, then the end of its run
-_POLLS_BETWEEN_YIELDS, _YIELDS_BEFORE_SLEEP = 4096, 512  # about a millisecond in all
+_STOPPING, _SLEEPERS, _REPORTED, _AWAITED, _RUNS = range(0, 5 * _LINE, _LINE)
+# A run's first word is its next task plus its end times _END. Two more words describe the launch.
+_END, _BODY, _ARGUMENTS = 2**32, 8, 16
 
-_transfer = types.int64(types.int32, types.int64, types.int64)
-_read, _write = (types.ExternalFunction(name, _transfer) for name in ("read", "write"))
-_yield_core = types.ExternalFunction("sched_yield", types.int32())
+_POLLS_BETWEEN_LOOKS, _POLLS_BETWEEN_YIELDS = 32, 256
+_POLLS_BEFORE_SLEEP = 2**17  # a few milliseconds
+_LEAST_SHARED_BYTES = 32 << 10  # One thread reads as many in the time that a launch costs.
 
-
-@inner
-def _run_tasks(me: Record) -> None:
-    body, arguments = words(me.control + _BODY)[0], words(me.control + _ARGUMENTS)[0]
-    for offset in range(me.threads):
-        run = me.control + _RUNS + (me.index + offset) % me.threads * _RUN_BYTES
-        task = atomic_add(run, 1)
-        while task < words(run)[1]:
-            call(body, me.address, task, arguments)
-            task = atomic_add(run, 1)
+_read, _write, _yield_core = map(c_function, ("read", "write", "sched_yield"))
 
 
 @inner
-def _launch(me: Record, count: int, body: int, arguments: int) -> None:
-    control = me.control
-    if count < 2 or me.threads < 2:
+def _left(tasks: int) -> int:
+    return tasks // _END - tasks % _END
+
+
+@inner
+def _work(me: Record, offset: int) -> int:
+    """Empty the run that is `offset` threads on from this one's, and count the tasks taken.
+
+    Its owner takes one task at a time. Others take several, since weights stream best in order.
+    """
+    run, done = me.control + _RUNS + (me.index + offset) % me.threads * _LINE, 0
+    left = _left(atomic_get(run)) if offset else 1
+    while left > 0:
+        wanted = (left + 2) // 3 if offset else 1
+        tasks = atomic_add(run, wanted)
+        left = _left(tasks)
+        for task in range(tasks % _END, tasks % _END + min(wanted, left)):
+            call(words(run + _BODY)[0], me.address, task, words(run + _ARGUMENTS)[0])
+            done += 1
+        left -= wanted
+    return done
+
+
+@inner
+def _wait_a_little(polls: int) -> None:
+    pause()
+    if polls % _POLLS_BETWEEN_YIELDS == 0:
+        _yield_core()
+
+
+@by_address
+def _launch(leader: int, count: int, body: int, arguments: int) -> None:
+    me = thread_at(leader, 0)
+    control, runs = me.control, min(count, me.threads)
+    if runs < 2:
         for task in range(count):
             call(body, me.address, task, arguments)
         return
-    words(control + _BODY)[0], words(control + _ARGUMENTS)[0] = body, arguments
-    for index in range(me.threads):
-        run = words(control + _RUNS + index * _RUN_BYTES)
-        run[0], run[1] = count * index // me.threads, count * (index + 1) // me.threads
-    atomic_set(control + _OPEN, atomic_add(control + _LAUNCHES, 1) + 1)
+    for index in range(runs):
+        run = control + _RUNS + index * _LINE
+        words(run + _BODY)[0], words(run + _ARGUMENTS)[0] = body, arguments
+        # The leader starts first, so it has any odd task.
+        start, end = -(-count * index // runs), -(-count * (index + 1) // runs)
+        publish(run, start + end * _END)
     sleepers = atomic_get(control + _SLEEPERS)
     if sleepers:
         atomic_add(control + _SLEEPERS, -sleepers)
-        _write(np.int32(me.wake_out), me.row, sleepers)
-    _run_tasks(me)
-    atomic_set(control + _OPEN, 0)
-    polls = 0
-    while atomic_get(control + _JOINED):
+        _write(me.wake_out, me.row, sleepers)
+    # The other threads' reports add up from launch to launch, so nobody has to reset them.
+    awaited, polls = words(control + _AWAITED)[0] + count - _work(me, 0), 0
+    while atomic_get(control + _REPORTED) != awaited:
         polls += 1
-        if polls % _POLLS_BETWEEN_YIELDS == 0:
-            _yield_core()
+        if polls < runs:
+            awaited -= _work(me, polls)
+        else:
+            _wait_a_little(polls)
+    words(control + _AWAITED)[0] = awaited
 
 
 @kernel
 def serve(thread: int) -> None:
+    """An idle thread looks at each other run once, and slowly: most launches end long before."""
     me = thread_at(thread, 0)
-    control, served, polls, fetched_after = me.control, 0, 0, 0
+    control, polls = me.control, 0
     while not atomic_get(control + _STOPPING):
-        launch = atomic_get(control + _OPEN)
-        if launch not in (0, served):
-            atomic_add(control + _JOINED, 1)
-            served, polls = atomic_get(control + _OPEN), 0  # it may have closed meanwhile
-            if served:
-                _run_tasks(me)
-            atomic_add(control + _JOINED, -1)
-            continue
-        latest = latest_use(me)
-        if latest != fetched_after and not fetch_a_piece(me, latest):
-            fetched_after = latest
-        polls += 1
-        if polls % _POLLS_BETWEEN_YIELDS == 0:
-            _yield_core()
-        if polls == _POLLS_BETWEEN_YIELDS * _YIELDS_BEFORE_SLEEP:
+        looks, done = polls // _POLLS_BETWEEN_LOOKS + 1, 0
+        if _left(atomic_get(control + _RUNS + me.index * _LINE)) > 0:
+            done, polls = _work(me, 0), -1
+        elif polls % _POLLS_BETWEEN_LOOKS == 0 and looks < me.threads:
+            done = _work(me, looks)
+        elif polls < _POLLS_BEFORE_SLEEP:
+            _wait_a_little(polls)
+        else:
             atomic_add(control + _SLEEPERS, 1)
-            _read(np.int32(me.wake_in), me.row, 1)
-            polls = 0
+            _read(me.wake_in, me.row, 1)
+            polls = -1
+        if done:
+            atomic_add(control + _REPORTED, done)
+        polls += 1
+
+
+@inner
+def sharing(me: Record, size: int) -> Record:
+    """The leader for a launch that reads about `size` bytes: alone, if that is quicker."""
+    return thread_at(me.alone if size < _LEAST_SHARED_BYTES else me.address, 0)
 
 
 def parallel(body: Callable[..., None]) -> Callable[..., None]:
@@ -122,13 +159,8 @@ def parallel(body: Callable[..., None]) -> Callable[..., None]:
     word = ir.IntType(64)
 
     def declare(_: Any, *given: Any) -> Any:
-        thread, _, *rest = (types.unliteral(kind) for kind in given)
+        thread, counted, *rest = (types.unliteral(kind) for kind in given)
         packed = types.Tuple(rest)
-
-        def invoke(context: Any, builder: Any, function: Any, kinds: Any, values: Any) -> None:
-            result = function.get_compile_result(types.none(*kinds))
-            context.add_linking_libs([result.library])
-            context.call_internal_no_propagate(builder, result.fndesc, result.signature, values)
 
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
             me, count, *others = cgutils.unpack_tuple(builder, values[0])
@@ -141,12 +173,25 @@ def parallel(body: Callable[..., None]) -> Callable[..., None]:
             address, task, at = trampoline.args
             loaded = b.load(b.inttoptr(at, context.get_value_type(packed).as_pointer()))
             passed = [b.inttoptr(address, me.type), task, *cgutils.unpack_tuple(b, loaded)]
-            invoke(context, b, compiled, [thread, types.int64, *rest], passed)
+            result = compiled.get_compile_result(types.none(thread, types.int64, *rest))
+            context.add_linking_libs([result.library])
+            context.call_internal_no_propagate(b, result.fndesc, result.signature, passed)
             b.ret_void()
 
-            slot = cgutils.alloca_once_value(builder, context.make_tuple(builder, packed, others))
-            pointers = [builder.ptrtoint(pointer, word) for pointer in (trampoline, slot)]
-            invoke(context, builder, _launch, [thread, *[types.int64] * 3], [me, count, *pointers])
+            # The other threads read the arguments, so the leader's other variables are kept away.
+            spaced = ir.LiteralStructType(
+                [context.get_value_type(packed), ir.ArrayType(word, _LINE // 8)]
+            )
+            room = cgutils.alloca_once(builder, spaced)
+            room.align = _LINE
+            slot = cgutils.gep_inbounds(builder, room, 0, 0)
+            builder.store(context.make_tuple(builder, packed, others), slot)
+            leader, *pointers = (builder.ptrtoint(each, word) for each in (me, trampoline, slot))
+            kind = ir.FunctionType(ir.VoidType(), [word] * 4).as_pointer()
+            launch = builder.load(builder.bitcast(me, kind.as_pointer()))  # the record's first word
+            builder.call(
+                launch, [leader, context.cast(builder, count, counted, types.int64), *pointers]
+            )
             return context.get_dummy_value()
 
         return types.none(types.StarArgTuple.from_types(given)), generate
@@ -155,19 +200,24 @@ def parallel(body: Callable[..., None]) -> Callable[..., None]:
 
 
 class ThreadPool:
-    """The threads and their scratch. Whoever calls a kernel with `leader` is thread 0."""
+    """The threads and their scratch. Whoever calls a kernel with `leader` is thread 0.
+
+    The thread that makes the pool is expected to lead it, and is kept to the same cores.
+    """
 
     def __init__(self, threads: int, routines: Mapping[str, int]) -> None:
-        control_bytes = -(-(_RUNS + threads * _RUN_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
+        control_bytes = system.round_up(_RUNS + threads * _LINE)
         own_bytes = sum(THREAD_SCRATCH.values())
         size = control_bytes + sum(POOL_SCRATCH.values()) + threads * own_bytes
-        memory = np.zeros(size + mmap.PAGESIZE, np.uint8)
-        self._memory = memory[-memory.ctypes.data % mmap.PAGESIZE :]
-        self._records = records = np.zeros(threads, THREAD)
+        memory = np.zeros(size + system.OS_PAGE, np.uint8)
+        self._memory = memory[-memory.ctypes.data % system.OS_PAGE :]
+        # One more record is for the leader when it works alone.
+        self._records = records = np.zeros(threads + 1, THREAD)
         self._wake_in, self._wake_out = os.pipe()
-        indices, start = np.arange(threads), self._memory.ctypes.data
-        records["address"] = records.ctypes.data + indices * THREAD.itemsize
-        records["index"], records["threads"] = indices, threads
+        indices, start = np.arange(threads + 1) % threads, self._memory.ctypes.data
+        records["address"] = records.ctypes.data + np.arange(threads + 1) * THREAD.itemsize
+        records["index"], records["threads"] = indices, [*[threads] * threads, 1]
+        records["alone"], records["launch"] = records["address"][-1], _launch.address
         records["wake_in"], records["wake_out"] = self._wake_in, self._wake_out
         for name, routine in routines.items():
             records[name] = routine
@@ -176,16 +226,17 @@ class ThreadPool:
         for name, size in THREAD_SCRATCH.items():
             records[name], start = start + indices * own_bytes, start + size
 
-        self.leader = records.ctypes.data
-        self.matrices: list[object] = []  # idle threads read them, so they outlive the threads
+        self.leader, self._cpus = records.ctypes.data, system.cpus_for_threads(threads)
         self._workers = [
             threading.Thread(target=self._serve, args=[i], name="woodstar-compute", daemon=True)
             for i in range(1, threads)
         ]
         for worker in self._workers:
             worker.start()
+        system.keep_thread_to(self._cpus[0])
 
     def _serve(self, index: int) -> None:
+        system.keep_thread_to(self._cpus[index])
         serve(int(self._records["address"][index]))
 
     def close(self) -> None:
@@ -194,6 +245,5 @@ class ThreadPool:
             os.write(self._wake_out, bytes(len(self._workers)))
             for worker in self._workers:
                 worker.join()
-            self.matrices.clear()
             os.close(self._wake_in)
             os.close(self._wake_out)
