@@ -262,6 +262,8 @@ def test_attention_ignores_its_batch_and_threads(kind):
         (1, [2, 258, 259, 672]),
         (2, slice(250, 290)),
         (5, slice(0, 9)),
+        (16, [602]),
+        (16, [1, 100, 602, 672]),
     ):
         assert (
             run_attention(cpu(threads=threads), kind, rows=rows).tobytes() == whole[rows].tobytes()

@@ -20,7 +20,7 @@ from woodstar.runtime.backends.cpu.kernels.pages import (
     score_pages,
     visible_rows,
 )
-from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
+from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, sharing, thread_at
 from woodstar.runtime.backends.cpu.sizes import (
     MAX_HEAD_WIDTH,
     MAX_JOBS,
@@ -50,11 +50,12 @@ from woodstar.traces.jit import (
 )
 
 _LOG2_E = math.log2(math.e)
+_FEWEST_QUERIES = 4  # that a tile is cut down to, since each tile unpacks the keys again
 
 # One call's settings. A query is numbered row * group + its head within the group.
 _CALL = int64_fields(
     *("cache", "keys", "values", "heads", "group", "value_width", "partial_step", "running"),
-    *("selected", "top_k", "window", "sinks", "log_totals", "continues"),
+    *("selected", "top_k", "window", "sinks", "log_totals", "continues", "tile_size"),
     *("bias", "bias_row_step", "bias_head_step", "bias_length"),
 )
 _call_at = record_at(_CALL)
@@ -169,51 +170,84 @@ def _merge(
             floats(work.log_totals)[slot] = running[0] / _LOG2_E + np.log(running[1])
 
 
+@inner
+def _first_position(tile: Record, segment: int) -> int:
+    """Of one of the tile's segments, counted from its first."""
+    return (tile.start // SEGMENT + segment) * SEGMENT  # type: ignore[no-any-return]
+
+
 @parallel
 def _by_tile(me: Record, task: int, tiles: int, q: Heads, scale: float, out: Heads) -> None:
     head, work = task // tiles, _call_at(me.jobs, 0)
     tile = _tile_at(me.jobs + _TILES, task % tiles)
     _load_queries(me, work, tile, head, q, scale)
-    for start in range(tile.start // SEGMENT * SEGMENT, max(tile.stop, 1), SEGMENT):
+    for start in range(_first_position(tile, 0), max(tile.stop, 1), SEGMENT):
         _attend_segment(me, work, tile, head, start, me.partial)
         for index in range(tile.count):
             _merge(work, tile, index, head, start, me.partial + index * work.partial_step, out)
 
 
+@inner
+def _partial(me: Record, task: int, index: int) -> int:
+    """Where a task of `_by_segment` leaves what it found for one of its queries."""
+    work = _call_at(me.jobs, 0)
+    return me.shared + (task * work.tile_size + index) * work.partial_step  # type: ignore[no-any-return]
+
+
 @parallel
 def _by_segment(
-    me: Record, task: int, tile: Record, first: int, segments: int, q: Heads, scale: float
+    me: Record, task: int, tiles: int, first: int, segments: int, q: Heads, scale: float
 ) -> None:
-    head, work = task // segments, _call_at(me.jobs, 0)
-    _load_queries(me, work, tile, head, q, scale)
-    partials = me.shared + task * tile.count * work.partial_step
-    _attend_segment(me, work, tile, head, first + task % segments * SEGMENT, partials)
+    head, work = task // segments // tiles, _call_at(me.jobs, 0)
+    tile = _tile_at(me.jobs + _TILES, task // segments % tiles)
+    start = _first_position(tile, first + task % segments)
+    if start < tile.stop:
+        _load_queries(me, work, tile, head, q, scale)
+        _attend_segment(me, work, tile, head, start, _partial(me, task, 0))
 
 
 @parallel
 def _merge_segments(
-    me: Record, task: int, tile: Record, first: int, segments: int, out: Heads
+    me: Record, task: int, tiles: int, first: int, segments: int, out: Heads
 ) -> None:
-    (head, index), work = divmod(task, tile.count), _call_at(me.jobs, 0)
-    for segment in range(segments):
-        partial = me.shared + ((head * segments + segment) * tile.count + index) * work.partial_step
-        _merge(work, tile, index, head, first + segment * SEGMENT, partial, out)
+    work = _call_at(me.jobs, 0)
+    pair, index = divmod(task, work.tile_size)  # of a head and a tile
+    tile = _tile_at(me.jobs + _TILES, pair % tiles)
+    for segment in range(segments if index < tile.count else 0):
+        start = _first_position(tile, first + segment)
+        if start < max(tile.stop, 1):
+            partial = _partial(me, pair * segments + segment, index)
+            _merge(work, tile, index, pair // tiles, start, partial, out)
 
 
 @inner
 def _run_tiles(me: Record, tiles: int, heads: int, q: Heads, scale: float, out: Heads) -> None:
-    step = _call_at(me.jobs, 0).partial_step
-    if tiles * heads >= 4 * me.threads or heads * MAX_QUERIES * step > SHARED_BYTES:
-        _by_tile(me, tiles * heads, tiles, q, scale, out)
-        return
-    for index in range(tiles):  # too few to share out, as in decoding
+    work, pairs = _call_at(me.jobs, 0), tiles * heads
+    work.tile_size = longest = 1
+    for index in range(tiles):
         tile = _tile_at(me.jobs + _TILES, index)
-        most = SHARED_BYTES // (heads * tile.count * step)
-        stop = max(tile.stop, 1)
-        for first in range(tile.start // SEGMENT * SEGMENT, stop, most * SEGMENT):
-            segments = min(most, ceil_div(stop - first, SEGMENT))
-            _by_segment(me, heads * segments, tile, first, segments, q, scale)
-            _merge_segments(me, heads * tile.count, tile, first, segments, out)
+        work.tile_size = max(work.tile_size, tile.count)
+        longest = max(longest, ceil_div(tile.stop - _first_position(tile, 0), SEGMENT))
+    segment_bytes = pairs * work.tile_size * work.partial_step
+    if pairs >= 4 * me.threads or longest == 1 or segment_bytes > SHARED_BYTES:
+        _by_tile(me, pairs, tiles, q, scale, out)
+        return
+    most = SHARED_BYTES // segment_bytes
+    for first in range(0, longest, most):  # The tiles are too few to share out, as in decoding.
+        segments = min(most, longest - first)
+        _by_segment(me, pairs * segments, tiles, first, segments, q, scale)
+        leader = sharing(me, segments * segment_bytes)
+        _merge_segments(leader, pairs * work.tile_size, tiles, first, segments, out)
+
+
+@inner
+def _tile_size(me: Record, work: Record, row: int, queries: int, heads: int) -> int:
+    """Even tiles. They are made smaller if heads and whole segments would leave threads idle."""
+    size = min(MAX_QUERIES, (ceil_div(queries, ceil_div(queries, MAX_QUERIES)) + 7) & -8)
+    low, high = _bounds(work, row)
+    sequences = ceil_div(cache_at(work.cache, 0).rows * work.group, queries)  # if all are like it
+    pieces = ceil_div(me.threads, sequences * heads * max(1, (high - low) // SEGMENT))
+    return min(size, max(_FEWEST_QUERIES, ceil_div(queries, pieces)))
 
 
 @inner
@@ -277,8 +311,7 @@ def attend(
         stop = row + 1
         while stop < rows and sequences[stop] == sequences[row] and not work.selected:
             stop += 1
-        queries = (stop - row) * group
-        size = min(MAX_QUERIES, (ceil_div(queries, ceil_div(queries, MAX_QUERIES)) + 7) & -8)
+        size = _tile_size(me, work, row, (stop - row) * group, key_heads)
         for first in range(row * group, stop * group, size):
             tile = _tile_at(me.jobs + _TILES, tiles)
             tile.first, tile.count = first, min(size, stop * group - first)
