@@ -12,6 +12,7 @@ from woodstar.traces.jit import (
     floats,
     inner,
     int64_fields,
+    integers,
     kernel,
     record_at,
 )
@@ -33,14 +34,21 @@ _LOWEST = np.finfo(np.float32).min
 
 
 @inner
+def _best(scores: int, count: int) -> int:
+    """The first index of the highest score. It is a maximum of integers, so it is vectorised."""
+    best = -(2**63 - 1)
+    for i in range(count):
+        bits = np.int64(integers(scores)[i])
+        rank = bits ^ (bits >> 31 & 0x7FFFFFFF)  # The floats' bits, changed to order as they do.
+        best = max(best, (rank << 32) - i)  # type: ignore[assignment]
+    return -best & 0xFFFFFFFF
+
+
+@inner
 def _take_best(scores: int, count: int) -> tuple[int, float]:
     """Remove the best score from the running, and return its index and value."""
-    values, best = floats(scores), 0
-    value = values[0]
-    for i in range(1, count):
-        if values[i] > value:
-            best, value = i, values[i]
-    values[best] = -np.inf
+    values, best = floats(scores), _best(scores, count)
+    value, values[best] = values[best], -np.inf
     return best, value
 
 
@@ -64,11 +72,10 @@ def _limit_groups(me: Record, router: Record, choice: int, experts: int) -> None
 def _score(scoring: int, logits: int, experts: int) -> None:
     scores, one = floats(logits), np.float32(1)
     if scoring == _SOFTMAX:
-        largest, total = scores[0], np.float32(0)
-        for i in range(experts):
-            largest = max(largest, scores[i])
+        largest, total = scores[_best(logits, experts)], np.float32(0)
         for i in range(experts):
             scores[i] = np.exp(scores[i] - largest)
+        for i in range(experts):
             total += scores[i]
         for i in range(experts):
             scores[i] /= total
