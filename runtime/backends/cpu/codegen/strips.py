@@ -11,6 +11,8 @@ from woodstar.runtime.backends.cpu.codegen.isa import Portable
 from woodstar.runtime.backends.cpu.sizes import SPAN, STRIP
 
 LINE = 64
+# A panel's last row is needed as soon as its first, so prefetches run this far into the one after.
+_LEAD = 3072
 
 
 def encode(
@@ -74,6 +76,7 @@ def multiply(
     operands_in_block = block.weights // arithmetic.inputs_per_operand
     spans, blocks_in_span = (inputs + (SPAN - 1)) // SPAN, SPAN // block.weights
     lines_in_panel = v.lanes * block.size / LINE
+    lead = _LEAD if issubclass(block, Quantised) else 0  # Floats may be a page of keys.
 
     def unpack(first_row: Value, number: Value) -> Panel:
         start = weights + first_row * row_bytes + number * block.size
@@ -109,7 +112,7 @@ def multiply(
             number = span * blocks_in_span + index
             panel, following = unpack(first_row, number), first_row + v.lanes
             next_panel = (following < STRIP).choose(weights + following * row_bytes, ahead)
-            near = next_panel + number * (v.lanes * block.size)
+            near = next_panel + number * (v.lanes * block.size) + lead
             # The core drops prefetches while memory is saturated, so each line is asked for twice.
             for start in ahead_of(first_row, v.lanes, number), near:
                 fetch = _Prefetcher(v, start, LINE, once=True)
