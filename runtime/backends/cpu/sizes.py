@@ -15,8 +15,9 @@ MAX_JOBS = 512  # products in one launch
 PADDED_BYTES = 2**21  # for a strip, or a segment's keys and values, that cannot be read in place
 SHARED_BYTES = 2**24
 JOBS_BYTES = 2**17
+UPCOMING_BYTES = 2**17
 
-POOL_SCRATCH = {"jobs": JOBS_BYTES, "shared": SHARED_BYTES}
+POOL_SCRATCH = {"jobs": JOBS_BYTES, "upcoming": UPCOMING_BYTES, "shared": SHARED_BYTES}
 THREAD_SCRATCH = {
     "unpacked": 4 * SPAN * STRIP,
     "sums": 4 * MAX_TOKENS * STRIP,

@@ -41,6 +41,7 @@ class Machine:
             "atomic_add": self.add,
             "call": self.call,
             "pause": self.tick,
+            "prefetch_a_piece": lambda *_: (0, 0),
             "_yield_core": lambda: None,
         }
         for name, compiled in vars(thread_pool).items():

@@ -8,6 +8,7 @@ from woodstar.runtime.backends.cpu.codegen.isa import Portable
 from woodstar.runtime.backends.cpu.kernels.emitted import emitted
 from woodstar.runtime.backends.cpu.kernels.rowwise import normalise_staged, stage
 from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, sharing, thread_at
+from woodstar.runtime.backends.cpu.kernels.weight_prefetch import note_use
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
 from woodstar.traces.jit import (
     Heads,
@@ -33,6 +34,7 @@ PART = int64_fields(
     *("weights", "heads", "outputs", "inputs", "row_bytes", "bias"),
     *("multiply", "encode", "encoding", "record_bytes"),
     *("scales", "scale_rows", "scale_row_bytes"),  # where scales lie apart, and the rows to one
+    "entry",  # among the upcoming matrices
 )
 JOB = int64_fields(
     *("part", "weights", "scales", "bias", "first_row", "first_strip"),
@@ -195,6 +197,8 @@ def project(
         outputs += part_at(parts, index).outputs
     if x.shape[1] != part_at(parts, 0).inputs or out.shape != (len(x), outputs):
         raise ValueError("linear: shapes differ")
+    for index in range(count):
+        note_use(me, part_at(parts, index))
     start, column = 0, 0
     while start < count:
         part, stop = part_at(parts, start), start + 1
@@ -238,6 +242,7 @@ def linear_heads(leader: int, x: Heads, at: int, out: Heads) -> None:
         raise ValueError("linear_heads: shapes differ")
     if heads > MAX_JOBS or heads * encoded_bytes(part) > SHARED_BYTES:
         raise ValueError("linear_heads: too many heads")
+    note_use(me, part)
     size = _pass_size(rows, part)
     for row in range(0, rows, size):
         tokens = min(size, rows - row)

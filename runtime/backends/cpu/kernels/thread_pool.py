@@ -22,6 +22,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from woodstar.runtime.backends.cpu.codegen.rows import ROUTINES
+from woodstar.runtime.backends.cpu.kernels.weight_prefetch import prefetch_a_piece
 from woodstar.runtime.backends.cpu.sizes import POOL_SCRATCH, THREAD_SCRATCH
 from woodstar.traces import system
 from woodstar.traces.jit import (
@@ -126,7 +127,7 @@ def _launch(leader: int, count: int, body: int, arguments: int) -> None:
 def serve(thread: int) -> None:
     """An idle thread looks at each other run once, and slowly: most launches end long before."""
     me = thread_at(thread, 0)
-    control, polls = me.control, 0
+    control, polls, place, fetched = me.control, 0, 0, 0
     while not atomic_get(control + _STOPPING):
         looks, done = polls // _POLLS_BETWEEN_LOOKS + 1, 0
         if _left(atomic_get(control + _RUNS + me.index * _LINE)) > 0:
@@ -134,6 +135,7 @@ def serve(thread: int) -> None:
         elif polls % _POLLS_BETWEEN_LOOKS == 0 and looks < me.threads:
             done = _work(me, looks)
         elif polls < _POLLS_BEFORE_SLEEP:
+            place, fetched = prefetch_a_piece(me, place, fetched)
             _wait_a_little(polls)
         else:
             atomic_add(control + _SLEEPERS, 1)
