@@ -56,7 +56,7 @@ class StateLayout:
     def position_bytes(self) -> int:
         return self.position_elements * np.dtype(self.dtype).itemsize
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
         return PAGE * self.position_bytes
 
@@ -64,7 +64,7 @@ class StateLayout:
     def carried_elements(self) -> int:
         return sum(carried.size for carried in self.carried)
 
-    @property
+    @cached_property
     def carried_pages(self) -> int:
         """What one copy of the carried state counts for in a pool, in pages."""
         return -(-4 * self.carried_elements // self.page_bytes)

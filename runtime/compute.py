@@ -106,7 +106,7 @@ class ComputeThread(Generic[L]):
                 output = runner.run(plan, partial(self._between_layers, scheduler, plan))
                 scheduler.commit(plan, output)
                 del output  # or a block of logits would outlive its step
-                if not all(isinstance(report, Token) for _, report in scheduler.reports):
+                if not _only_tokens(scheduler.reports):
                     self._send_reports(scheduler)
             elif scheduler.reports:
                 self._send_reports(scheduler)
@@ -151,13 +151,17 @@ class ComputeThread(Generic[L]):
         return (
             step_ends < self._sent_at + BURST_S
             and all(chunk.phase == "decode" for chunk in plan)
-            and all(isinstance(report, Token) for _, report in scheduler.reports)
+            and _only_tokens(scheduler.reports)
         )
 
     def _send_reports(self, scheduler: Scheduler) -> None:
         if scheduler.reports:
             reports, scheduler.reports, self._sent_at = scheduler.reports, [], perf_counter()
             self._send(reports)
+
+
+def _only_tokens(reports: Reports) -> bool:
+    return {type(report) for _, report in reports} <= {Token}
 
 
 def _resolve(future: Future[T], work: Callable[[], T]) -> None:

@@ -16,6 +16,7 @@ from woodstar.runtime.models.batch import Batch
 
 MOST_ROWS = 8
 MOST_TAPES = 4
+LEAST_PAGES = 255
 TAPES_LAYER_BYTES = 192 << 10  # for all tapes and one recording, above what was measured
 
 Layers: TypeAlias = Callable[[Batch, Array, bool], Array]
@@ -41,7 +42,9 @@ class CompiledSteps:
         """What `layers` returns for these arguments. It is valid until the next call."""
         placement = batch.placement
         sequences, pages = placement.page_tables.shape
-        room = max(pages, 8).bit_length()  # tables are twice as long, so they seldom outgrow a tape
+        room = max(
+            pages, LEAST_PAGES
+        ).bit_length()  # Tables grow by doubling, and each needs a tape.
         shape = placement.sequences.tobytes(), sequences, room, id(batch.pages), looks_ahead
         recorded = self._recorded.pop(shape, None)
         if recorded and not recorded.tape.playable:

@@ -82,7 +82,9 @@ def _softmax(logits: Floats) -> tuple[int, Floats, float]:
 def score(logits: Floats, token: int, top: int, total: float | None = None) -> Score:
     """A token's logprob, with the `top` likeliest. `total` is the log normaliser, if known."""
     total = _softmax(logits)[2] if total is None else total
-    likeliest = [(i, logits.item(i) - total) for i in largest(logits, top).tolist()] if top else []
+    if not top:
+        return Score(token, logits.item(token) - total)
+    likeliest = [(i, logits.item(i) - total) for i in largest(logits, top).tolist()]
     return Score(token, logits.item(token) - total, tuple(sorted(likeliest, key=lambda p: -p[1])))
 
 

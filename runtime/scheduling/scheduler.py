@@ -311,10 +311,12 @@ class Scheduler:
         while rest and len(ready) < self._limits.sequences and not rest[0].group.paused:
             state = self._running[sequence := rest.pop(0)]
             count = len(sequence) - len(state)
-            if short and state.pages_needed(count):
+            if not state.pages_needed(count):
+                state.reserve(count)
+                ready.append(sequence)
+            elif short:
                 continue  # the pages that come back are for the older one
-            room = self._make_room(sequence.group, state, count, rest)
-            if room == "later":
+            elif (room := self._make_room(sequence.group, state, count, rest)) == "later":
                 short = True
             elif room == "none" and ready:
                 self._preempt(sequence)

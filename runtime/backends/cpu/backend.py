@@ -84,7 +84,8 @@ class CpuBackend:
         return self._extension(name)
 
     def array(self, values: Floats) -> Floats:
-        return np.require(values, _FLOAT, ["C", "A", "W"])
+        suits = values.dtype == _FLOAT and values.flags.carray  # contiguous, aligned and writable
+        return values if suits else np.array(values, _FLOAT, order="C")
 
     def numpy(self, x: Floats) -> Floats:
         return x

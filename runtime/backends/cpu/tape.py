@@ -138,7 +138,7 @@ class CpuTape:
         self.playable &= all(any(_owner(a) is each for each in self._variables) for a in arrays)
         known = ((a.ctypes.data, a.shape) if isinstance(a, np.ndarray) else a for a in arguments)
         if (key := (function, *known)) not in self._derived:
-            value = function(*arguments)
+            value: Any = function(*arguments)
             value = np.asarray(self.variable(value)) if isinstance(value, np.ndarray) else value
             self._derived[key] = partial(function, *arguments), value
         value = self._derived[key][1]
@@ -146,7 +146,8 @@ class CpuTape:
 
     def call_kernel(self, compiled: Any, arguments: Sequence[Any]) -> Any:
         (result,), arguments = compiled.overloads.values(), _plain(arguments)
-        floats, words = [], []
+        floats: list[int] = []
+        words: list[int] = []
         for kind, value in zip(result.signature.args, arguments, strict=True):
             if isinstance(value, np.ndarray):
                 self._note(value)

@@ -49,6 +49,7 @@ class Formats:
     def __init__(self, target: Target, libraries: Mapping[Unit, Library], exact: bool) -> None:
         self._target, self._libraries, self._exact = target, libraries, exact
         self._encodings: dict[str, int] = {}
+        self._expanders: dict[str, int] = {}  # by format, since each token's embedding needs one
 
     def _unit(self, format: str, exact: bool = False) -> Unit:
         unit = Unit(format, exact or self._exact).plainest(self._target)
@@ -119,8 +120,11 @@ class Formats:
         if BLOCKS[stored.format][0] == 1:
             return widen(stored.format, stored.data).reshape(stored.shape)
         values, block = np.empty(prod(stored.shape), np.float32), FORMATS[stored.format]
-        expand, data = self._libraries[self._unit(stored.format)]["expand"], stored.data.ctypes.data
-        matmul.dequantise(leader, expand, data, block.size, block.weights, values)
+        if (expand := self._expanders.get(format := stored.format)) is None:
+            expand = self._expanders[format] = self._libraries[self._unit(format)]["expand"]
+        matmul.dequantise(
+            leader, expand, stored.data.ctypes.data, block.size, block.weights, values
+        )
         return values.reshape(stored.shape)
 
 

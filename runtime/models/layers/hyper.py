@@ -91,7 +91,7 @@ class HyperMixture(Mixture):
         step.experts.lookahead(self.layer, experts)
 
     def _given(self, backend: Backend, ids: Ints) -> Ints | None:
-        return None if self.table is None else backend.derive(self.table.take, ids, 0)
+        return None if self.table is None else backend.derive(self.table.__getitem__, ids)
 
 
 class HyperDecoder(Decoder):

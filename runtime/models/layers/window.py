@@ -31,7 +31,7 @@ def _wrapping_table(ring: int, doublings: int) -> Ints:
 
 def _doublings(positions: Ints) -> int:
     """How long a page table these positions need, as a power of two."""
-    return max(int(positions[-1]) // PAGE, 8).bit_length()
+    return max(int(positions[-1]) // PAGE, 255).bit_length()
 
 
 def _cuts(positions: Ints, size: int, ring: int) -> tuple[int, ...]:

@@ -19,8 +19,7 @@ FLOATS, WORDS = 4, 80
 HEADER = 2 + FLOATS
 
 
-@intrinsic
-def _call(_: Any, entry: Any) -> Any:
+def _declare_call(_: Any, entry: Any) -> Any:
     """Call an entry's kernel as Numba would, so that what it raises reaches Python."""
     kinds = [types.float64] * FLOATS + [types.int64] * WORDS
 
@@ -38,6 +37,9 @@ def _call(_: Any, entry: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64), generate
+
+
+_call = intrinsic(_declare_call)
 
 
 @kernel
