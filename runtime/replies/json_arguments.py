@@ -1,7 +1,7 @@
 """Reads arguments that are written as JSON, and tells them in our own spacing as they come.
 
 Only slips with one possible meaning are forgiven: a raw line break in a string, a comma before a
-closing bracket, and Python's names for the constants.
+closing bracket, and Python's quotes and names for the constants.
 """
 
 import json
@@ -16,7 +16,9 @@ from woodstar.runtime.replies.source import Malformed, Mark, Reading, Source
 
 MOST_DEPTH = 64
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_STRING_STOP = re.compile(r'["\\]')
+_STRING_STOPS = {quote: re.compile(rf"[{quote}\\]") for quote in "\"'"}
+_ESCAPED_APOSTROPHE = Mark(r"\\", "'")
+_NULL = Mark(*"null")
 _SCALAR = Mark(r"[\w.+\-]{1,300}")
 _HEX = "[0-9a-fA-F]"
 _ESCAPES = (
@@ -28,16 +30,27 @@ _ESCAPES = (
 
 
 def read_arguments(source: Source, progress: Progress) -> Reading[dict[str, Any]]:
-    """An object, or a string that holds one. Its closing brace is not told."""
+    """An object, a string that holds one, or null. Its closing brace is not told."""
+    if (yield from source.take(_NULL)):
+        return {}
     if (yield from source.skip_space()) != '"':
         return (yield from _object(source, progress, 0))
-    inner = Source()
-    inner.append((yield from _string(source, untold())) or "{}")
-    inner.ended = True
+    inner = Source.of((yield from _string(source, untold())) or "{}")
     arguments = yield from _object(inner, progress, 0)
     if (yield from inner.skip_space()):
         raise Malformed
     return arguments
+
+
+def parse_value(text: str) -> Any:
+    """The value that is all of a finished text."""
+    source = Source.of(text)
+    try:
+        next(read_value(source, untold()))
+    except StopIteration as read:
+        if source.at == source.length:
+            return read.value
+    raise Malformed
 
 
 def read_key(source: Source) -> Reading[str]:
@@ -51,7 +64,7 @@ def read_value(source: Source, progress: Progress, depth: int = 1) -> Reading[An
         raise Malformed
     first = yield from source.skip_space()
     value: Any
-    if first == '"':
+    if first in _STRING_STOPS:
         progress.syntax('"')
         value = yield from _string(source, progress)
         progress.syntax('"')
@@ -107,7 +120,10 @@ def _comma_unless(source: Source, closer: str) -> Reading[None]:
 
 
 def _string(source: Source, progress: Progress) -> Reading[str]:
-    yield from expect(source, '"')
+    if (quote := (yield from source.skip_space())) not in _STRING_STOPS:
+        raise Malformed
+    source.at += 1
+    escapes = _ESCAPES if quote == '"' else (*_ESCAPES, _ESCAPED_APOSTROPHE)
     chunks: list[str] = []
     start = source.at
 
@@ -118,15 +134,15 @@ def _string(source: Source, progress: Progress) -> Reading[str]:
         start = source.at
 
     while True:
-        yield from source.skip_to(_STRING_STOP, take)
+        yield from source.skip_to(_STRING_STOPS[quote], take)
         take()
-        if (yield from source.next()) == '"':
+        if (yield from source.next()) == quote:
             source.at += 1
             return "".join(chunks)
-        if not (yield from source.sees(*_ESCAPES)):
+        if not (yield from source.sees(*escapes)):
             raise Malformed
         source.cross()
-        take(lambda escape: json.loads(f'"{escape}"'))
+        take(lambda escape: "'" if escape == "\\'" else json.loads(f'"{escape}"'))
 
 
 def _scalar(source: Source) -> Reading[Any]:

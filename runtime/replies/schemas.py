@@ -4,10 +4,13 @@ import ast
 import json
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from woodstar.runtime.replies.json_arguments import parse_value
 from woodstar.runtime.replies.parts import JSON_TYPES, Schema, as_json
+from woodstar.runtime.replies.source import Malformed
 
 ANY_TYPE = frozenset(JSON_TYPES.values())
 _MOST_DEPTH = 32
@@ -21,7 +24,7 @@ class Arguments:
         self._types: dict[int, tuple[Schema, frozenset[str]]] = {}  # This keeps each id in use.
         self.properties: dict[str, list[Any]] = {}  # For each key, the schemas that speak of it.
         self.required: set[str] = set()
-        for schema, binding in self._objects():
+        for schema, binding in self._parts(parameters):
             if isinstance(properties := schema.get("properties"), dict):
                 for key, value in properties.items():
                     self.properties.setdefault(key, []).append(value)
@@ -35,6 +38,12 @@ class Arguments:
         if said is None:
             return types
         return (types & {"string"} if said in ("string", "true") else types - {"string"}) or types
+
+    def is_bounded(self, key: str) -> bool:
+        """Whether a string there has a length or a pattern to keep."""
+        schemas = self.properties.get(key) or [self._root.get("additionalProperties")]
+        parts = (part for schema in schemas for part, _ in self._parts(schema))
+        return any(part.keys() & {"minLength", "maxLength", "pattern"} for part in parts)
 
     def types_of(self, schema: Any, depth: int = 0) -> frozenset[str]:
         if not isinstance(schema, dict) or depth > _MOST_DEPTH:
@@ -57,9 +66,9 @@ class Arguments:
         for options in filter(None, (_listed(schema.get("anyOf")), _listed(schema.get("oneOf")))):
             yield frozenset().union(*(self.types_of(each, depth) for each in options))
 
-    def _objects(self) -> Iterator[tuple[Schema, bool]]:
-        """The schemas of the arguments as a whole, and whether each must hold or only may."""
-        pending: list[tuple[Any, bool]] = [(self._root, True)]
+    def _parts(self, whole: Any) -> Iterator[tuple[Schema, bool]]:
+        """The schemas that speak of one value, and whether each must hold or only may."""
+        pending: list[tuple[Any, bool]] = [(whole, True)]
         seen = set()
         while pending:
             schema, binding = pending.pop()
@@ -119,9 +128,13 @@ def _parse(text: str, as_python: bool) -> Any:
         return json.loads(text)
     except ValueError:
         if text not in ("True", "False", "None") and not (
-            as_python and text.startswith(("[", "{"))
+            as_python and (text.startswith(("[", "{")) or text.lower() in ("true", "false"))
         ):
             raise
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    with suppress(Malformed):
+        return parse_value(text)
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         return json.loads(as_json(ast.literal_eval(text)))
 

@@ -9,7 +9,7 @@ import io
 import re
 from collections.abc import Callable, Generator, Sequence
 from functools import cache
-from typing import TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
 Reading: TypeAlias = Generator[None, None, _Result]
@@ -43,6 +43,14 @@ class Source:
         self.ended = False
         self.cut_off = False  # Something other than the model's stop token ended it.
         self.found: re.Match[str]  # The text of the mark that was last seen.
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        """A text that is finished, so that no reader waits."""
+        source = cls()
+        source.append(text)
+        source.ended = True
+        return source
 
     def append(self, text: str) -> None:
         self._text.seek(self.length)
