@@ -64,6 +64,9 @@ class Tagging:
         self.literals = (closing.strip(), stem, *leads)
         self.stem = mark(stem.rstrip('"'))
         self.lookalike = mark(re.split("[ =]", stem)[0])
+        # The control tokens that touch a value, where its tags are made of several.
+        self.last_tokens = tuple(re.findall(r"<\|\w+\|>$", opening))
+        self.first_tokens = tuple(re.findall(r"^<\|\w+\|>", closing))
         self.on_own_lines = opening.endswith("\n")
         self.newlines = closing.count("\n")
 
@@ -89,6 +92,7 @@ class Syntax:
         wrappers, names, leads, closers = _split(spellings)
         self.wrappers = tuple(each for each in marks(wrappers) if each not in self.ends)
         self.names, self.leads = marks(names), marks(leads)
+        self.names_twice = all(each in format.calls[0].call for each in ("{name}", "{object}"))
         # A fence round the arguments proves nothing, since Markdown has the same one.
         self.fences = marks(tag for tag in closers if "`" in tag)
         self.closers = marks(tag for tag in closers if "`" not in tag)

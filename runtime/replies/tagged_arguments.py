@@ -18,6 +18,11 @@ from woodstar.runtime.replies.syntax import Syntax, Tagging, take_name
 _MOST_PADDING = 40
 _LINE_BREAK = Mark(r"[ \t]{0,8}", r"\r{0,1}", r"\n")
 _LINE_START = re.compile(r"\n[ \t]*\Z")
+_OPENING_TAG = Mark("<", r"[^/\s]")
+_UNSURE_END = re.compile(r"\s*(?:<(?:[/|].*)?\s*)?\Z")  # It may be padding, or a misspelt closer.
+_LAST_TAG = re.compile(
+    r"(?:</ ?(?P<name>[^\s<>=]*)[^<>\n]{0,64}>?|(?P<token><\|\w+\|>)\w*(?:<\|\w+\|>)?)\s*\Z"
+)
 _SAID_TYPE = re.compile(r"""(?:string|type)\s*=\s*["']?(\w+)""")
 
 
@@ -35,22 +40,35 @@ class TaggedArguments:
         self.repaired = False  # A value was ended without its closer.
         self.holds_tags = False  # A value holds a tag as text, or its closer was repeated.
         self.may_hide_one = False  # A value may hold another, whose opener was dropped.
+        self.overruns: list[str] = []  # What values hold after a closer that stood as markup does.
 
     def read(self) -> Reading[dict[str, Any]]:
         source, tagging = self.source, self.tagging
         while opened := (yield from self._open()):
             self._key, said = opened
+            if "=" in self._key and self._key not in self._schema.properties:
+                raise Malformed  # The key ran on into the rest of its tag.
             self._progress.argument = self._key
             types = self._schema.types(self._key, said)
-            value = _Value(self, self._members.open(self._key), types)
+            value = _Value(self, self._key, self._members.open(self._key), types)
             self._members.close(self._key, (yield from value.read()))
             yield from source.take_all(tagging.close)
         given, declared = self._members.values.keys(), self._schema.properties.keys()
         if self.repaired and (self.holds_tags or self._tool.strict):
             raise Malformed
-        if self.may_hide_one and not (declared and declared <= given):
+        if (self.may_hide_one or self.overruns) and (
+            not declared or any(map(self._may_be_hidden, declared - given))
+        ):
             raise Malformed
         return self._members.values
+
+    def _may_be_hidden(self, key: str) -> bool:
+        """Whether an argument that is missing could be inside another's value."""
+        types, closer = self._schema.types(key), self.tagging.literals[0]
+        if self.may_hide_one or "string" in types or any(key in each for each in self.overruns):
+            return True
+        stretches = (stretch for each in self.overruns for stretch in each.split(closer))
+        return not all(isinstance(typed(stretch, types), str) for stretch in stretches)
 
     def expects(self, key: str) -> bool:
         """Whether this key could open another argument of the call."""
@@ -60,6 +78,10 @@ class TaggedArguments:
             and key not in self._members.values
             and (key in declared or not declared)
         )
+
+    def needs_exact_closer(self, key: str) -> bool:
+        """Whether a grammar held this value, and took a closer in mid-line for more of it."""
+        return self._tool.strict and self.tagging.on_own_lines and self._schema.is_bounded(key)
 
     def _open(self) -> Reading[tuple[str, str | None] | None]:
         """Crosses a value's opener. Returns its key, and the type that it names."""
@@ -88,14 +110,17 @@ class TaggedArguments:
 class _Value:
     """Finds where one value ends. A string is told as far as it is sure to go."""
 
-    def __init__(self, call: TaggedArguments, progress: Progress, types: frozenset[str]) -> None:
-        self._call, self._progress, self._types = call, progress, types
+    def __init__(
+        self, call: TaggedArguments, key: str, progress: Progress, types: frozenset[str]
+    ) -> None:
+        self._call, self._key, self._progress, self._types = call, key, progress, types
         self._source, self._syntax, self._tagging = call.source, call.syntax, call.tagging
         self._start = self._told = self._source.at
         self._line_break = ""  # What came between the opener and the value.
         self._lookalikes = 0  # Openers in running text, each of which explains a closer.
         self._nested = 0  # Openers that stand as markup does, each of which needs a closer.
         self._overran = False  # It went on past a closer that stood as markup does.
+        self._overrun_at = 0  # Where the first of those ended that was a value's closer.
 
     def read(self) -> Reading[Any]:
         source = self._source
@@ -105,6 +130,14 @@ class _Value:
             self._start = self._told = source.at
         end, closed = yield from self._find_end()
         text = source.text(self._start, end)
+        if self._overrun_at:
+            self._call.overruns.append(source.text(self._overrun_at, end))
+        if text.startswith(self._tagging.last_tokens) or text.endswith(self._tagging.first_tokens):
+            raise Malformed  # One control token of a tag may have been repeated.
+        if not closed:
+            text = self._without_misspelt_closer(text)
+        elif source.text(end - 1, end) != "\n" and self._call.needs_exact_closer(self._key):
+            raise Malformed
         if self._tagging.on_own_lines or not closed:
             # Closers that were dropped may have left their line breaks behind.
             text = self._without_padding(text, 1 if closed else 2 * self._tagging.newlines)
@@ -119,6 +152,24 @@ class _Value:
         self._progress.syntax('"')
         return text
 
+    def _without_misspelt_closer(self, text: str) -> str:
+        """A value that lacks its closer may end in a tag that was written in the closer's place."""
+        closer = self._tagging.literals[0]
+        if not (tag := _LAST_TAG.search(text)):
+            if text.rstrip().endswith(closer.removeprefix("</")):
+                raise Malformed
+            return text
+        name, value = tag["name"], text[: tag.start()]
+        if name and f"<{name}" in value:
+            return text
+        stem = re.sub(r"(?:s|_?\d+)$", "", name or "")
+        meant = name == self._key or (len(stem) >= len("param") and stem in closer)
+        meant |= tag["token"] in self._tagging.first_tokens
+        # A tag that lies further back than this may have been told already.
+        if not (meant and value.strip() and len(text) - len(value.rstrip()) <= _MOST_PADDING):
+            raise Malformed
+        return value
+
     def _without_padding(self, text: str, newlines: int) -> str:
         cut = max(len(text) - _MOST_PADDING, 0)
         padding = rf"(?:{self._line_break or chr(10)}[ \t]*){{0,{newlines}}}\Z"
@@ -129,7 +180,7 @@ class _Value:
             return
         source = self._source
         last = source.text(max(self._told, source.at - _MOST_PADDING), source.at)
-        end = source.at - len(last) + len(last.rstrip())
+        end = source.at - len(last) + len(_UNSURE_END.split(last, maxsplit=1)[0])
         if self._told == self._start:
             first = source.text(self._start, min(end, self._start + _MOST_PADDING)).strip()
             if len(first) <= len("null") * ("null" in self._types):
@@ -192,11 +243,14 @@ class _Value:
         after = source.at
         while (mark := (yield from source.take(tagging.key, tagging.stem))) is tagging.stem:
             pass
+        another_opens = yield from source.take(_OPENING_TAG)
         source.at = after
         if mark or (yield from self._ends_call(closed=True)):
             return True
-        self._overran |= as_markup and not explained
-        call.may_hide_one |= as_markup and not explained
+        if as_markup and not explained:
+            self._overran, self._overrun_at = True, self._overrun_at or after
+            if another_opens:  # It may be an argument whose opener is misspelt.
+                raise Malformed
         return False
 
     def _opens_next(self, as_markup: bool) -> Reading[bool]:
@@ -237,7 +291,11 @@ class _Value:
             if closed and mark is self._tagging.key:
                 raise Malformed
             if closed:
-                ends = mark is not self._tagging.close and (bool(mark) or not source.cut_off)
+                # A value that could quote a call's whole ending would have quoted other tags too.
+                sure = len(closers) >= min(len(syntax.closers), 2) and not self._call.holds_tags
+                ends = mark is not self._tagging.close and (
+                    bool(mark) or sure or not source.cut_off
+                )
             else:
                 ends = mark is None and not source.cut_off and (on_new_line or len(closers) > 1)
         if ends:
