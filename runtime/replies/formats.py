@@ -7,10 +7,10 @@ is padding, which a model may leave out.
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from string import Formatter
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 # Where a prompt leaves the model: free to reason, reasoning, past reasoning, or in mid-answer.
 Opening: TypeAlias = Literal["free", "reasoning", "decided", "answering"]
@@ -41,6 +41,9 @@ class Calls:
     answer: str = ""  # what opens an answer, where calls can only follow one
     object: str = '{{"name": "{name}", "arguments": {arguments}}}'
     separators: tuple[str, str] = (", ", ": ")  # in JSON
+
+    def respelled(self, old: str, new: str) -> Self:
+        return replace(self, call=self.call.replace(old, new))
 
     @property
     def whole_call(self) -> str:
@@ -75,8 +78,13 @@ class Header:
 
     def recipient(self, header: str, known: Container[str]) -> str | None:
         """The tool that a message is for."""
-        for recipient in re.findall(rf"{self.to}\s*([\w.\-/]+)", header):
+        # After the channel's marker a tool's name is the recipient. Before it, it is the sender.
+        before = rf"{self.to}\s*|{re.escape(self.begins[0])}.*?(?={re.escape(self.tools)})"
+        for recipient in re.findall(rf"(?:{before})([\w.\-/]*[\w\-])", header):
             name: str = recipient.removeprefix(self.tools)
+            if name not in known:
+                bare = re.sub(r"^(?:functions?|tools?|assistant)[./]", "", name)
+                name = bare if bare in known else name
             # Where a token is dropped, the next word runs on from the name.
             shorter = re.sub(rf"({'|'.join(self.channels)}|json)+$", "", name)
             if name not in known and shorter in known:
@@ -158,6 +166,15 @@ def _dsml_calls(group: str) -> Calls:
     )
 
 
+def _kimi_k2_calls(group: str) -> Calls:
+    return Calls(
+        "<|tool_call_begin|>functions.{name}:{index}"
+        "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
+        begin=f"<|{group}_begin|>",
+        end=f"<|{group}_end|>",
+    )
+
+
 def _listed_calls(marker: str) -> Calls:
     return Calls("{object}", begin=f"{marker}[", between=", ", end="]")
 
@@ -165,8 +182,37 @@ def _listed_calls(marker: str) -> Calls:
 _THINK = Span("<think>", "</think>")
 _PADDED_THINK = Span("<think>\n", "\n</think>\n\n")
 _TAGGED_CALLS = Calls("<tool_call>\n{object}\n</tool_call>", before="\n", between="\n")
+_FUNCTION_CALLS = Calls(
+    "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+    argument="<parameter={key}>\n{value}\n</parameter>\n",
+    before="\n\n",
+    between="\n",
+)
+_LIKE_TAGGED_CALLS = (
+    _listed_calls("<tool_call>"),
+    Calls("<tool_call>\n```json\n{object}\n```\n</tool_call>"),
+    _FUNCTION_CALLS,
+)
+_MIXTRAL_CALLS = _listed_calls("[TOOL_CALLS]")
+_MISTRAL_CALLS = Calls("[TOOL_CALLS]{name}[ARGS]{arguments}")
+_MISTRAL = ReplyFormat(
+    "mistral-args",
+    ("[TOOL_CALLS]", "[ARGS]"),
+    (_MISTRAL_CALLS,),
+    call_id="{index:09}",
+    misspellings=(Calls("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}"), _MIXTRAL_CALLS),
+)
+_KIMI_K3_CALLS = Calls(
+    '<|open|>call tool="{name}" index="{number}"<|sep|>{arguments}<|close|>call<|sep|>',
+    argument='<|open|>argument key="{key}" type="{type}"<|sep|>{value}<|close|>argument<|sep|>',
+    answer="<|open|>response<|sep|>",
+    begin="<|close|>response<|sep|><|open|>tools<|sep|>",
+    end="<|close|>tools<|sep|><|close|>message<|sep|>",
+)
+_KIMI_K3_JSON = '<|open|>json type="{type}"<|sep|>{arguments}<|close|>json<|sep|>'
 _GRANITE_CALLS = (_listed_calls("<|tool_call|>"), _listed_calls("<tool_call>"))
 _DSML_V3, _DSML_V4 = _dsml_calls("function_calls"), _dsml_calls("tool_calls")
+_LIKE_DSML = (_dsml_calls("toolcalls"), _DSML_V4.respelled('{name}">', '{name}"/>'))
 _DEEPSEEK_V3 = _deepseek_calls("function<|tool sep|>{name}\n```json\n{arguments}\n```", "\n")
 _DEEPSEEK_V31 = _deepseek_calls("{name}<|tool sep|>{arguments}", "")
 _NEXT_BLOCK = "<|end_message|><|message_model|>"
@@ -186,15 +232,21 @@ _FORMATS = (
     # Granite 3.1 is told to write the token, and writes the tag.
     ReplyFormat("granite", ("<|tool_call|>",), _GRANITE_CALLS[::-1], misspellings=(_TAGGED_CALLS,)),
     ReplyFormat(
-        "deepseek-v3.2", ("DSML", "function_calls>"), (_DSML_V3,), _THINK, misspellings=(_DSML_V4,)
+        "deepseek-v3.2",
+        ("DSML", "function_calls>"),
+        (_DSML_V3,),
+        _THINK,
+        misspellings=(_DSML_V4, *_LIKE_DSML),
     ),
-    ReplyFormat("deepseek-v4", ("DSML",), (_DSML_V4,), _THINK, misspellings=(_DSML_V3,)),
+    ReplyFormat(
+        "deepseek-v4", ("DSML",), (_DSML_V4,), _THINK, misspellings=(_DSML_V3, *_LIKE_DSML)
+    ),
     ReplyFormat(
         "deepseek-v3",
         (_deepseek("<|tool sep|>"), "```json"),
         (_DEEPSEEK_V3,),
         _PADDED_THINK,
-        misspellings=(_DEEPSEEK_V31,),
+        misspellings=(_DEEPSEEK_V31, _DEEPSEEK_V3.respelled("```json", "```")),
     ),
     ReplyFormat(
         "deepseek-v3.1",
@@ -206,16 +258,10 @@ _FORMATS = (
     ReplyFormat(
         "kimi-k2",
         ("<|tool_calls_section_begin|>",),
-        (
-            Calls(
-                "<|tool_call_begin|>functions.{name}:{index}"
-                "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
-                begin="<|tool_calls_section_begin|>",
-                end="<|tool_calls_section_end|>",
-            ),
-        ),
+        (_kimi_k2_calls("tool_calls_section"),),
         _THINK,
         call_id="functions.{name}:{index}",
+        misspellings=(_kimi_k2_calls("tool_call_section"),),
     ),
     ReplyFormat(
         "glm-4.5",
@@ -244,15 +290,9 @@ _FORMATS = (
     ReplyFormat(
         "qwen3.5",
         ("<function=", "<parameter="),
-        (
-            Calls(
-                "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
-                argument="<parameter={key}>\n{value}\n</parameter>\n",
-                before="\n\n",
-                between="\n",
-            ),
-        ),
+        (_FUNCTION_CALLS,),
         _PADDED_THINK,
+        misspellings=(_FUNCTION_CALLS.respelled("{name}>", "{name}"),),
     ),
     ReplyFormat(
         "gpt-oss",
@@ -274,40 +314,43 @@ _FORMATS = (
             for channel in ("final", "final <|constrain|>json", "commentary")
         ),
         header=Header(
-            begins=("<|channel|>", "<|start|>", "<|constrain|>", "<|message|>", "to="),
+            begins=(
+                "<|channel|>",
+                "<|start|>",
+                "<|constrain|>",
+                "<|message|>",
+                "to=",
+                "assistant to=",
+            ),
             end="<|message|>",
             to="to=",
             tools="functions.",
             channels=("analysis", "commentary", "final"),
         ),
     ),
-    ReplyFormat(
-        "mistral-args",
-        ("[TOOL_CALLS]", "[ARGS]"),
-        (Calls("[TOOL_CALLS]{name}[ARGS]{arguments}"),),
-        call_id="{index:09}",
-        misspellings=(Calls("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}"),),
+    replace(
+        _MISTRAL,
+        name="mistral-think",
+        signs=(*_MISTRAL.signs, "[THINK]"),
+        reasoning=Span("[THINK]", "[/THINK]"),
     ),
+    _MISTRAL,
     ReplyFormat(
-        "mixtral", ("[TOOL_CALLS]",), (_listed_calls("[TOOL_CALLS]"),), call_id="{index:09}"
+        "mixtral",
+        ("[TOOL_CALLS]",),
+        (_MIXTRAL_CALLS,),
+        call_id="{index:09}",
+        misspellings=(_MISTRAL_CALLS,),
     ),
     ReplyFormat(
         "kimi-k3",
         ("<|open|>", "<|sep|>"),
-        (
-            Calls(
-                '<|open|>call tool="{name}" index="{number}"<|sep|>{arguments}<|close|>call<|sep|>',
-                argument='<|open|>argument key="{key}" type="{type}"<|sep|>'
-                "{value}<|close|>argument<|sep|>",
-                answer="<|open|>response<|sep|>",
-                begin="<|close|>response<|sep|><|open|>tools<|sep|>",
-                end="<|close|>tools<|sep|><|close|>message<|sep|>",
-            ),
-        ),
+        (_KIMI_K3_CALLS,),
         Span("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
         answers=(
             Span("<|open|>response<|sep|>", "<|close|>response<|sep|><|close|>message<|sep|>"),
         ),
+        misspellings=(_KIMI_K3_CALLS.respelled("{arguments}", _KIMI_K3_JSON),),
     ),
     ReplyFormat(
         "inkling",
@@ -323,8 +366,10 @@ _FORMATS = (
         Span("<|content_thinking|>", _NEXT_BLOCK),
         answers=(Span("<|content_text|>", _NEXT_BLOCK),),
     ),
-    ReplyFormat("qwen3", ("</think>",), (_TAGGED_CALLS,), _PADDED_THINK),
-    ReplyFormat("plain", (), (_TAGGED_CALLS,)),
+    ReplyFormat(
+        "qwen3", ("</think>",), (_TAGGED_CALLS,), _PADDED_THINK, misspellings=_LIKE_TAGGED_CALLS
+    ),
+    ReplyFormat("plain", (), (_TAGGED_CALLS,), misspellings=_LIKE_TAGGED_CALLS),
 )
 FORMATS = {format.name: format for format in _FORMATS}
 

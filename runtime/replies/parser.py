@@ -21,6 +21,9 @@ from woodstar.runtime.replies.syntax import mark, marks, syntax_of
 Place: TypeAlias = Literal["between", "reasoning", "text"]
 
 _NEWLINE, _BACKTICKS, _OBJECT = Mark(r"\n"), Mark("`{1,16}"), Mark(r"\{")
+_TILDES = Mark("~", "~", "~{1,14}")
+# A call that is quoted, stands in mid-sentence or is indented as code follows one of these.
+_BEFORE_A_MENTION = re.compile(r"""(?:\s["'\u201c\u2018]|\w |\n\n {4,8})\Z""")
 _HEADER_CHARACTERS = 256
 
 
@@ -87,20 +90,20 @@ class _Markdown:
     """Knows whether text stands in a code span or a fenced block."""
 
     def __init__(self) -> None:
-        self._fence, self._span = 0, False
+        self._fence, self._span = "", False
 
     @property
     def in_code(self) -> bool:
-        return self._span or self._fence > 0
+        return self._span or bool(self._fence)
 
     def take(self, text: str) -> None:
-        """`text` is a line break or a run of backticks."""
+        """`text` is a line break or a run of backticks or tildes."""
         if text == "\n":
             self._span = False
         elif self._fence:
-            self._fence *= len(text) < self._fence
+            self._fence *= not text.startswith(self._fence)
         elif len(text) >= len("```") and not self._span:
-            self._fence = len(text)
+            self._fence = text
         else:
             self._span = not self._span
 
@@ -119,6 +122,7 @@ class _Reply:
         self._reasoning_retried = False
         self._called = False
         self._drafts: list[_Held] = []  # Calls in the reasoning, in case the answer makes none.
+        self._last_thought_of: list[_Held] = []  # The same, in case the reasoning is never closed.
 
     def read(self) -> Reading[None]:
         if self.place == "reasoning":
@@ -126,6 +130,8 @@ class _Reply:
         while (yield from self.source.next()):
             yield from self._read_between() if self.place == "between" else self._read_span()
         self._pass_on()
+        if self.place == "reasoning":  # The model took itself to be answering.
+            self._drafts = [each for each in self._last_thought_of if each.call.name in self._tools]
         if not self._called and not self.source.cut_off:
             self._make(each for each in self._drafts if not self._is_strict(each.call.name))
 
@@ -164,12 +170,16 @@ class _Reply:
             self._pass_on_sure()
             if line_start and (yield from self._try_calls(markdown.in_code, at_line_start=True)):
                 return
+            if line_start and self._tools and (yield from source.sees(_TILDES)):
+                markdown.take(source.found[0])
             found = yield from source.scan((*ends, *begins, *watched), self._pass_on_sure)
             line_start = found is _NEWLINE
             if found is None:
                 return
             text = source.found[0]
-            if found in ends or found in begins:
+            if found in begins and markdown.in_code and source.before(1) == "`":
+                source.at += len(text)
+            elif found in ends or found in begins:
                 self._pass_on(self._newlines_before_end())
                 source.at += len(text) * (found in ends)
                 yield from self._end_span(text)
@@ -228,6 +238,7 @@ class _Reply:
             source.found[0].endswith(trigger) for trigger in self._format.triggers
         )
         in_prose = not announced and not (at_line_start and opener in syntax.openers)
+        in_prose |= self.place == "text" and bool(_BEFORE_A_MENTION.search(source.before(10)))
         drafted = self.place == "reasoning" and not syntax.calls_end_reasoning
         held = yield from self._read_group(doubted=in_code or in_prose or drafted)
         if held and (yield from self._ends_reply()):
@@ -237,6 +248,7 @@ class _Reply:
             return True
         if held and self.place == "reasoning" and not in_code:
             yield from self._keep_drafts(held)
+            self._last_thought_of = held if at_line_start else []
         self._no_call_before, source.at = max(source.at, self._no_call_before), start
         return False
 

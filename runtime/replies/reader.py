@@ -21,8 +21,9 @@ from woodstar.runtime.replies.tagged_arguments import TaggedArguments
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("name", "id", "type")
+_ID_IN_UNDERSCORES = re.compile(r"functions_(.+)_\d+")  # Some clients rewrite Kimi's ids so.
 _BRACE = Mark(r"\}")
-_ANOTHER_MEMBER = Mark(",{0,1}", r"\s{0,40}", '"')
+_ANOTHER_MEMBER = Mark(",{0,1}", r"\s{0,40}", "[\"']")
 
 
 class CallReader:
@@ -49,7 +50,7 @@ class CallReader:
         name = yield from take_name(source, syntax)
         opening |= yield from source.take_all(*syntax.leads)
         head = source.text(start, source.at)
-        if name is None or "{object}" in self._format.calls[0].call:
+        if name is None or syntax.names_twice:
             arguments = yield from self._read_object()
         else:
             self._choose(name)
@@ -72,7 +73,9 @@ class CallReader:
 
     def _choose(self, name: Any) -> None:
         if isinstance(name, str) and name not in self._tools:
-            name = re.sub(r"^functions[.:]|:\d*$", "", name)
+            name = re.sub(r"^(?:functions)?[.:]+|:\d*$", "", name)
+            if (inner := _ID_IN_UNDERSCORES.fullmatch(name)) and name not in self._tools:
+                name = inner[1] if inner[1] in self._tools else name
             if name not in self._tools and name.removeprefix("function") in self._tools:
                 name = name.removeprefix("function")  # The token after that word was dropped.
         if not (isinstance(name, str) and re.fullmatch(NAME, name)):
@@ -84,7 +87,7 @@ class CallReader:
     def _read_arguments(self) -> Reading[dict[str, Any]]:
         source, syntax = self._source, self._syntax
         start = source.at
-        is_json = (yield from source.skip_space()) == "{"
+        is_json = (yield from source.skip_space()) in (("{",) if syntax.tagging else ("{", '"'))
         source.at = start
         if is_json:
             arguments = yield from read_arguments(source, self._progress)
@@ -107,7 +110,7 @@ class CallReader:
         if (yield from source.take(*syntax.closers)):
             whole = True
         elif (yield from source.take(*syntax.openers)):
-            whole = bool(arguments)
+            whole = bool(arguments) or not schema.properties
         else:
             stopped = not (yield from source.skip_space()) and not source.cut_off
             some = bool(arguments) or not (schema.properties or syntax.closers)
@@ -115,12 +118,16 @@ class CallReader:
         source.at = start
         return whole
 
-    def _read_object(self) -> Reading[dict[str, Any]]:
+    def _read_object(self, *, inner: bool = False) -> Reading[dict[str, Any]]:
         """An object that holds both the name and the arguments."""
         source, fields, arguments = self._source, Members(untold()), None
         yield from expect(source, "{")
+        yield from accept(source, "{")  # Some templates show the model doubled braces.
         while True:
             key = yield from read_key(source)
+            may_wrap = key == "function" and not (inner or self._tool.name) and arguments is None
+            if may_wrap and fields.values.keys() <= {*_IDLE_KEYS}:  # This is OpenAI's form.
+                return (yield from self._read_object(inner=True))
             if key in _ARGUMENT_KEYS and arguments is None:
                 arguments = yield from read_arguments(source, self._progress)
             else:

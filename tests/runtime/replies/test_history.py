@@ -34,7 +34,7 @@ PUBLISHED = {
     "Qwen3.5-4B": ("qwen3.5", "<|im_end|>"),
     "openai-gpt-oss-120b": ("gpt-oss", "<|call|>"),
     "mistralai-Mistral-Nemo-Instruct-2407": ("mixtral", "</s>"),
-    "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral-args", "</s>"),
+    "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral-think", "</s>"),
 }
 
 # These write an old turn differently whatever it said: one drops the <think> that it prompted

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from textwrap import indent
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_any_one_closer_may_be_dropped(format):
             assert read(format, slipped) == [A, B], slipped
 
 
-@formats(lambda format: format.name not in ("gpt-oss", "inkling", "mistral-args"))
+@formats(lambda format: format.name not in ("gpt-oss", "inkling", "mistral-args", "mistral-think"))
 def test_the_outer_opener_may_be_dropped(format):
     text = written(format, A).replace(format.calls[0].trigger, "", 1).lstrip()
     said, call = read(format, f"Saving.\n\n{text}")
@@ -142,6 +143,83 @@ def test_a_closer_on_its_own_line_is_text_unless_it_could_hide_an_argument(forma
 
 
 @tagged
+def test_a_closer_in_a_value_hides_no_argument_of_another_type(format):
+    tools = [tool("save", file=STRING, body=STRING, force={"type": "boolean"})]
+    for rest, is_call in (("two", True), ("true", False), ("force>true", False)):
+        call = Call("save", {"file": "a.txt", "body": f"one\n{closer(format)}\n{rest}"})
+        assert calls_in(read(format, written(format, call), tools=tools)) == [call] * is_call
+
+
+@tagged
+def test_a_misspelt_closer_never_ends_up_in_a_value(format):
+    """One that plainly stands for the closer is dropped. Any other might be the value's own."""
+    right, text = closer(format), written(format, A, B)
+    plain = (right[:-1] + " >", right[:-1] + "1>", right[:-1], "</file>")
+    if right.endswith("<|sep|>"):
+        plain = (right.removesuffix("<|sep|>"), right.replace("argument", ""), "</file>")
+    for wrong in plain:
+        assert read(format, text.replace(right, wrong, 1)) == [A, B], wrong
+    for wrong in ("</value_of>", "</think>", "<|end|>"):
+        assert not calls_in(read(format, written(format, A).replace(right, wrong, 1))), wrong
+    page = Call("save", {"body": "<p>\nHi\n</p>", "file": "a.html"})
+    assert read(format, written(format, page).replace(right, "", 1)) == [page]
+
+
+@tagged
+def test_no_piece_of_a_tag_ends_up_in_the_arguments(format):
+    """Models drop and repeat tokens, and most tags are several."""
+    text = written(format, A)
+    for token in re.finditer(r'<\|\w+\|>|\uff5cDSML\uff5c|parameter|argument|</|[="]', text):
+        for copies in (0,) if token[0] == "</" else (0, 2):
+            slipped = text[: token.start()] + token[0] * copies + text[token.end() :]
+            if "arg_" not in text or token[0] != "</":  # Each of GLM's tags is one token.
+                assert calls_in(read(format, slipped, tools=[OPEN_ENDED])) in ([], [A]), slipped
+
+
+def test_a_call_with_no_arguments_may_close_itself():
+    format, tools = FORMATS["deepseek-v4"], [SAVE, tool("clock")]
+    text = written(format, A).replace(">\n", bars('>\n<|DSML|invoke name="clock"/>\n'), 1)
+    assert read(format, text, tools=tools) == [Call("clock", {}), A]
+
+
+def test_an_argument_with_a_misspelt_opener_never_ends_up_in_a_value():
+    format = FORMATS["qwen3.5"]
+    for opener in ('<parameter name="mode">', "<mode>"):
+        text = written(format, A).replace("</function>", f"{opener}\nw\n</parameter>\n</function>")
+        assert read(format, text) == [Text(text)]
+
+
+@formats(lambda format: not format.header)
+def test_a_whole_call_stands_when_the_text_after_it_is_cut_off(format):
+    assert calls_in(read(format, f"{written(format, A)}\nNow I wi", cut_off=True)) == [A]
+
+
+def test_a_strict_bounded_string_ends_only_where_its_grammar_ended_it():
+    """The grammar takes a closer in mid-line for more of the string, and checks nothing after."""
+    format, bounded = FORMATS["qwen3.5"], {"allOf": [STRING | {"maxLength": 3000}]}
+    text = written(format, A).replace("a.txt\n", "a.txt")
+    for file, calls in ((STRING, [A]), (bounded, [])):
+        tools = [replace(tool("save", file=file, body=STRING), strict=True)]
+        assert calls_in(read(format, text, tools=tools)) == calls
+        assert read(format, written(format, A), tools=tools) == [A]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        ("array", '[{"a": "x\ny", "b": true},]', [{"a": "x\ny", "b": True}]),
+        ("array", "[1] [2]", "[1] [2]"),
+        ("boolean", "TRUE", True),
+        (["boolean", "string"], "TRUE", "TRUE"),
+    ],
+)
+def test_a_bare_value_may_have_the_slips_that_json_arguments_may(kind, text, value):
+    format, tools = FORMATS["qwen3.5"], [tool("f", a={"type": kind})]
+    reply = written(format, Call("f", {"a": text}))
+    assert read(format, reply, tools=tools) == [Call("f", {"a": value})]
+
+
+@tagged
 def test_a_value_that_is_cut_off_after_a_tag_is_not_a_call(format):
     ending = written(format, A).partition("one")[2]
     for tail in (closer(format), ending.partition(closer(format))[2]):
@@ -166,6 +244,13 @@ def test_a_call_may_come_before_the_end_of_reasoning(format):
     assert calls_in(read(format, f"{text}{end}Saving.", "reasoning")) == [A, B]
 
 
+@formats(lambda format: format.reasoning and not format.answers)
+def test_reasoning_that_is_never_closed_makes_its_last_call(format):
+    text = f"Look.\n{written(format, A).strip()}\nI will wait."
+    assert calls_in(read(format, text, "reasoning")) == [A]
+    assert not calls_in(read(format, text, "reasoning", cut_off=True))
+
+
 @formats(lambda format: format.reasoning and format.name not in ("gpt-oss", "inkling"))
 def test_a_draft_in_the_reasoning_is_not_a_call(format):
     """In the two formats left out, a call's own markers end the reasoning."""
@@ -183,7 +268,11 @@ def test_text_that_mentions_a_call_stays_text(format):
     placeholder = written(format, Call("tool_name", {"key": "value"})).strip()
     for text in (
         f"Calls look like this:\n```xml\n{call}\n```",
+        f"Calls look like this:\n~~~\n{call}\n~~~",
+        f"Like this:\n\n{indent(call, ' ' * 4)}\n\nThat is all.",
         f"Write `{call}` to save.",
+        f'Write "{call}" to save.',
+        f"Write {call} to save.",
         f"Write {placeholder} to call a tool.",
         f"They begin with {spelling.trigger} and {MARKER.findall(call)[-1]} ends them.",
         '#include <functional>\nsave the file, <function=save> or {"name": "save"}',
@@ -206,6 +295,11 @@ ARGUMENTS = json.dumps(A.arguments)
         "<|channel|>commentary to=save <|constrain|> json<|message|>",
         "<|channel|>commentary to=assistant<|channel|>analysis to=functions.save code<|message|>",
         "<|channel|>commentary to=functions.save json",
+        "<|channel|>commentary to=functions.save.<|message|>",
+        "<|channel|>commentary to=assistant.save<|message|>",
+        "<|channel|>commentary to=functions/save<|message|>",
+        "<|channel|>commentary<|constrain|>functions.save<|message|>",
+        "assistant to=functions.save<|message|>",
         " to=functions.save<|message|>",
         " to=functions.savecommentary<|message|>\n",
         "to=functions.save<|channel|>analysis to=functions.save<|message|>",
@@ -215,6 +309,17 @@ def test_any_gpt_oss_header_with_a_recipient_is_a_call(header):
     format, thought = FORMATS["gpt-oss"], "<|channel|>analysis<|message|>Hm.<|end|>"
     assert read(format, header + ARGUMENTS) == [A]
     assert read(format, f"{thought}<|start|>assistant{header}{ARGUMENTS}") == [Thought("Hm."), A]
+
+
+def test_a_gpt_oss_header_that_is_quoted_or_names_a_sender_is_no_call():
+    format = FORMATS["gpt-oss"]
+    said = f"Write `<|channel|>commentary to=functions.save<|message|>{ARGUMENTS}` to save."
+    assert read(format, f"<|channel|>final<|message|>{said}") == [Text(said)]
+    result = f"<|start|>functions.save to=assistant<|channel|>commentary<|message|>{ARGUMENTS}"
+    assert not calls_in(read(format, result))
+
+
+OBJECT = json.dumps({"name": "save", "arguments": A.arguments})
 
 
 def bars(text):
@@ -234,6 +339,23 @@ def bars(text):
         ("qwen3", f'<tool_call>{{"name": "save", "parameters": {ARGUMENTS}}}}}</tool_call>'),
         ("qwen3", '<tool_call>{"name": "save", "file": "a.txt", "body": "one",}</tool_call>'),
         ("qwen3", json.dumps({"name": "save", "arguments": ARGUMENTS}).join(("<tool_call>", ""))),
+        ("qwen3", f"<tool_call>\n```json\n{OBJECT}\n```\n</tool_call>"),
+        ("qwen3", f"<tool_call>\n[{OBJECT}]\n</tool_call>"),
+        ("qwen3", f"<tool_call>\n{{{OBJECT}}}\n</tool_call>"),
+        ("qwen3", f"<tool_call>\n{json.loads(OBJECT)}\n</tool_call>"),
+        ("qwen3", f'<tool_call>{{"type": "function", "function": {OBJECT}}}</tool_call>'),
+        ("qwen3", written(FORMATS["qwen3.5"], A)),
+        ("qwen3.5", written(FORMATS["qwen3.5"], A).replace("save>", "save")),
+        ("mixtral", f"[TOOL_CALLS]save[ARGS]{ARGUMENTS}"),
+        ("mistral-args", f"[TOOL_CALLS][{OBJECT}]"),
+        ("kimi-k2", written(FORMATS["kimi-k2"], A).replace(ARGUMENTS, json.dumps(ARGUMENTS))),
+        ("kimi-k2", written(FORMATS["kimi-k2"], A).replace("calls_section", "call_section")),
+        ("kimi-k2", written(FORMATS["kimi-k2"], A).replace(".save:", "_save_")),
+        ("kimi-k3", '<|open|>call tool="save" index="1"<|sep|><|open|>json type="object"<|sep|>'
+         f"{ARGUMENTS}<|close|>json<|sep|><|close|>call<|sep|>"),
+        ("kimi-k2", written(FORMATS["kimi-k2"], A).replace("functions", "")),
+        ("deepseek-v4", written(FORMATS["deepseek-v4"], A).replace("tool_calls", "toolcalls", 1)),
+        ("deepseek-v3", written(FORMATS["deepseek-v3"], A).replace("```json", "```")),
         ("granite", f'<tool_call>{{"name": "save", "arguments": {ARGUMENTS}}}</tool_call>'),
         ("kimi-k2", f"<|tool_call_begin|> save:12 <|tool_call_argument_begin|> {ARGUMENTS}"),
         ("kimi-k2", f"<|tool_calls_section_begin|>functions.save{ARGUMENTS}<|tool_call_end|>"),
@@ -251,6 +373,11 @@ def bars(text):
 )  # fmt: skip
 def test_other_spellings(name, text):
     assert read(FORMATS[name], text) == [A]
+
+
+def test_null_arguments_are_none():
+    text = '<tool_call>{"name": "save", "arguments": null}</tool_call>'
+    assert read(FORMATS["qwen3"], text) == [Call("save", {})]
 
 
 @pytest.mark.parametrize(
@@ -278,6 +405,7 @@ def test_json_with_more_than_one_possible_meaning_stays_text(arguments):
          "<|channel|>final<|message|>Set to=functions.save",
          [Thought("Hm."), Text("Set to=functions.save")]),
         ("gpt-oss", "<|channel|>analysis to=python code<|message|>1 + 1", [Thought("1 + 1")]),
+        ("mistral-think", "[THINK]Hm.[/THINK]Hi", [Thought("Hm."), Text("Hi")]),
         ("kimi-k3", "<|open|>think<|sep|>Hm.<|open|>response<|sep|>Hi",
          [Thought("Hm."), Text("Hi")]),
         ("qwen3", "<think>\n<think>\nHm.\n</think>\n\n</think>\n\nHi",
