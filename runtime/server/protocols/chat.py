@@ -11,11 +11,13 @@ from woodstar.runtime.server.prompts import Job
 from woodstar.runtime.server.protocols.choices import ChoiceWriter, SampleCount
 from woodstar.runtime.server.protocols.conversation import Conversation, read_schema
 from woodstar.runtime.server.protocols.tools import Toolbox
-from woodstar.runtime.server.refusals import Json, unsupported
+from woodstar.runtime.server.refusals import Json
 from woodstar.runtime.server.reply import Placed
 from woodstar.runtime.server.request import ParsedRequest
 from woodstar.runtime.server.wire import Frame
 from woodstar.runtime.text import Tokenizer
+
+_NAMELESS = "unknown"  # Clients keep a call that another server streamed without its name.
 
 
 class ChatParameters(Conversation):
@@ -34,13 +36,11 @@ class ChatParameters(Conversation):
     parallel_tool_calls: bool = True
     response_format: Json | None = None
     stream_options: Json = {}
+    web_search_options: Json | None = None  # This protocol asks for the hosted tool so.
 
     def to_request(self) -> ParsedRequest:
-        for name in ("function_call", "audio"):
-            if any(message.get(name) for message in self.messages):
-                raise unsupported("messages", f"with {name}")
         toolbox, last = Toolbox(), self.messages[-1] if self.messages else {}
-        toolbox.add(self.tools)
+        toolbox.add(self.tools + [{"type": "web_search"}] * (self.web_search_options is not None))
         return self.chat_request(
             list(map(_with_function_calls, self.messages)),
             toolbox,
@@ -57,6 +57,8 @@ class ChatParameters(Conversation):
 
 
 def _with_function_calls(message: Json) -> Json:
+    """Calls and results in the one form, however a client has kept them in its history."""
+
     def function_call(call: Any) -> Any:
         match call:
             case {"custom": {"name": name, "input": text}}:
@@ -64,8 +66,16 @@ def _with_function_calls(message: Json) -> Json:
                     "id": call.get("id"),
                     "function": {"name": name, "arguments": {INPUT: text}},
                 }
+            case {"function": dict(function)} if not function.get("name"):
+                return {**call, "function": {**function, "name": _NAMELESS}}
         return call
 
+    if message.get("role") == "function":
+        return {**message, "role": "tool"}
+    if (older := message.get("function_call")) and not message.get("tool_calls"):
+        message = {**message, "function_call": None, "tool_calls": [{"function": older}]}
+    if message.get("audio") and not message.get("content"):
+        return {**message, "audio": None, "content": [{"type": "audio"}]}
     if isinstance(calls := message.get("tool_calls"), list):
         return {**message, "tool_calls": list(map(function_call, calls))}
     return message

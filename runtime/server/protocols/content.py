@@ -72,6 +72,10 @@ def _text(part: Any, strict: bool) -> str:
             labels = (part.get(name) for name in ("title", "source", "context"))
             heading = [label for label in labels if isinstance(label, str)]
             return "\n".join([*heading, text_of(inner, strict=strict)])
+        case {"text": str(text), **others} if not others:
+            return text
+        case {"type": "text" | "input_text" | "output_text"} if part.get("text") is None:
+            return ""
         case _ if strict:
             raise unsupported("messages", f"with this content {kind_of(part)}")
         case {"type": str(kind)} if kind in _MEDIA:

@@ -2,7 +2,9 @@
 
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator
 
 from woodstar.runtime.replies.parts import Schema
 from woodstar.runtime.server.protocols.content import as_text
@@ -11,7 +13,16 @@ from woodstar.runtime.server.protocols.tools import Toolbox
 from woodstar.runtime.server.refusals import Json, Refusal, unsupported
 from woodstar.runtime.server.request import ParsedRequest
 
-Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_OTHER_LEVELS = {"off": "none", "ultra": "max"}
+
+
+def _level(given: Any) -> Any:
+    return _OTHER_LEVELS.get(given.lower(), given.lower()) if isinstance(given, str) else given
+
+
+Effort: TypeAlias = Annotated[
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"], BeforeValidator(_level)
+]
 
 
 class Thinking(Nested):

@@ -64,6 +64,12 @@ def read_items(items: list[Json], toolbox: Toolbox) -> list[Json]:
                 messages.append({"role": "user", "content": f"From {author}:\n{text_of(content)}"})
             case {"type": "current_time_reminder", "current_time": str(time)}:
                 messages.append({"role": "system", "content": f"The time is {time}."})
+            case {"type": "compaction" | "compaction_summary" | "context_compaction"}:
+                # Only the provider that wrote such a summary can read it.
+                note = text_of({"type": "encrypted_content"})
+                messages.append({"role": "user", "content": note})
+            case {"type": "ghost_snapshot"}:
+                pass  # Codex keeps this to undo a turn.
             case {"role": "assistant"}:
                 turn()["content"] += text_of(item.get("content"))
             case {"role": role, "content": content}:
@@ -76,6 +82,6 @@ def read_items(items: list[Json], toolbox: Toolbox) -> list[Json]:
 
 def _reasoning(part: Any) -> str:
     match part:
-        case {"text": str(text)}:
+        case str(text) | {"text": str(text)}:
             return text
     raise unsupported("input", f"with this reasoning {kind_of(part)}")

@@ -3,7 +3,9 @@
 # ruff: noqa: RUF012  (pydantic copies defaults)
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from woodstar.runtime.events import Result, Started
 from woodstar.runtime.replies import Call, CallDelta, CallStart, Text, Thought
@@ -30,12 +32,17 @@ class Output(Nested):
     format: Json | None = None
 
 
+def _as_object(choice: Any) -> Any:
+    """Proxies pass on OpenAI's form, which is the type alone."""
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
 class MessageParameters(Conversation):
     IDLE = {"mcp_servers": [[]]}
 
     messages: list[Json]
     system: str | list[Json] = ""
-    tool_choice: Json = {"type": "auto"}
+    tool_choice: Annotated[Json, BeforeValidator(_as_object)] = {"type": "auto"}
     output_config: Output = Output()
     output_format: Json | None = None
     context_management: dict[str, list[Json]] = {}

@@ -41,7 +41,7 @@ class ResponseParameters(Conversation):
     # A prompt that would have to be truncated is refused as too long.
     IDLE = {"background": [False], "truncation": ["disabled", "auto"], "context_management": [[]]}
 
-    input: str | list[Json]
+    input: str | list[Json] = []
     instructions: str | None = None
     top_logprobs: int = 0
     include: list[str] = []

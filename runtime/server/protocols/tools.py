@@ -58,6 +58,9 @@ class Toolbox:
             case {"type": str(kind)} if kind != "function":
                 self.left_out.append(kind)
                 return []
+            case dict() if [*declared.values()] == [{}]:  # Gemini's clients name one by its key.
+                self.left_out += declared
+                return []
         address = ToolAddress(_name(declared), namespace, searches)
         name, description = self._register(address), _description(declared)
         if about:
@@ -105,7 +108,7 @@ class Toolbox:
                 mode, names = "auto", list(self._tools)
             case "required" | "any" | {"type": "required" | "any"}:
                 mode, names = "required", list(self._tools)
-            case {"type": "function" | "custom" | "tool"}:
+            case {"type": "function" | "custom" | "tool"} | {"function": dict()}:
                 mode, names, parallel = "required", [self._chosen(choice)], False
             case {"allowed_tools": {"mode": str(mode), "tools": list(allowed)}} | {
                 "mode": str(mode),

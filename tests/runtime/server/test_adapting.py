@@ -240,3 +240,41 @@ def test_documents_and_data_in_a_result_are_text(server):
     document = {"type": "document", "title": "Log", "source": {"type": "text", "data": "All well"}}
     text = prompt_text(server, MESSAGES, anthropic_result(document, {"degrees": 17}))
     assert 'Log\nAll well\n{"degrees": 17}' in text
+
+
+def test_a_history_in_an_older_or_damaged_form_does_not_end_a_conversation(server):
+    def prompt(*turns):
+        return prompt_text(server, CHAT, {"messages": [*HELLO, *turns, *HELLO]})
+
+    result = {"role": "tool", "content": "Rain"}
+    older = {"role": "assistant", "function_call": {"name": "weather", "arguments": "{}"}}
+    assert prompt(older, result | {"role": "function"}) == prompt(CALLED, result)
+    nameless = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a": 17}'}}]}
+    assert '{"a": 17}' in prompt(nameless, result)
+    assert "A recording was here" in prompt({"role": "assistant", "audio": {"id": "1"}})
+    items = [{"type": "compaction", "encrypted_content": "PIXELS"}, {"type": "ghost_snapshot"}]
+    items += [{"type": "reasoning", "summary": ["Hm"]}, *HELLO]
+    text = prompt_text(server, RESPONSES, {"input": items})
+    assert "Encrypted text was here" in text and "Hm" in text and "PIXELS" not in text
+
+
+@pytest.mark.parametrize(
+    ("loose", "plain"),
+    [
+        ({"reasoning": True}, {"think": True}),
+        ({"reasoning": "off"}, {"reasoning_effort": "none"}),
+        ({"reasoningEffort": "Ultra", "textVerbosity": "low"}, {"reasoning_effort": "max"}),
+        ({"structured_outputs": {"json": CITY}}, {"json_schema": CITY}),
+        ({"format": "", "do_sample": True, "ttl": 300, "backend_sampling": False}, {}),
+        ({"messages": [{"role": "user", "content": [{"text": "Hello"}]}]}, {}),
+        ({"tools": [{"googleSearch": {}}]}, {"tools": [{"type": "googleSearch"}]}),
+        ({"web_search_options": {}}, {"tools": [{"type": "web_search"}]}),
+        (
+            {"tools": TOOLS, "tool_choice": {"function": FUNCTION}},
+            {"tools": TOOLS, "tool_choice": TOOLS[0]},
+        ),
+    ],
+)
+def test_a_loose_spelling_asks_for_what_the_plain_one_does(loose, plain):
+    loose, plain = (ChatParameters.read({"messages": HELLO} | each) for each in (loose, plain))
+    assert loose.to_request() == plain.to_request()

@@ -44,7 +44,7 @@ LEAST = {
         (CHAT, "mirostat", 2),
         (CHAT, "min_tokens", 5),
         (CHAT, "modalities", ["audio"]),
-        (CHAT, "web_search_options", {}),
+        (CHAT, "do_sample", False),
         (CHAT, "stop", ["x"] * 33),
         (CHAT, "tool_choice", "required"),
         (CHAT, "tools", [{"type": "custom"}]),
