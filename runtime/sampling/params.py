@@ -25,6 +25,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
     "repetition_penalty": (False, 0.01, 100),
     "presence_penalty": (False, -100, 100),
     "frequency_penalty": (False, -100, 100),
+    "penalty_window": (True, 0, math.inf),
     "top_logprobs": (True, 0, MAX_TOP_LOGPROBS),
 }
 
@@ -56,6 +57,7 @@ class Sampling:
     repetition_penalty: float | None = None  # on tokens of the prompt and the answer
     presence_penalty: float = 0.0  # this and the next, on tokens of the answer
     frequency_penalty: float = 0.0
+    penalty_window: int | None = None  # Penalties see only this many latest tokens; None: all.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()  # the text ends before the first of these
     ignore_eos: bool = False

@@ -101,10 +101,14 @@ class Sampler:
         self._sampling = sampling
         self._constraint = constraint
         self._repetition = sampling.repetition_penalty or 1.0
-        self._prompt = np.fromiter(
-            set(map(token_of, prompt if self._repetition != 1 else ())), np.intp
-        )
-        self._counts: Counter[int] = Counter()
+        # For each distinct token of the prompt, how many came after its last use.
+        ages = {
+            token_of(key): len(prompt) - 1 - at
+            for at, key in enumerate(prompt if self._repetition != 1 else ())
+        }
+        self._prompt, self._ages = np.fromiter(ages, np.intp), np.fromiter(ages.values(), np.intp)
+        self._said: list[int] = []
+        self._counts: Counter[int] = Counter()  # of the answer's tokens within the window
         self._random = np.random.default_rng(
             None if sampling.seed is None else [int(sampling.seed) % 2**64, index]
         )
@@ -123,10 +127,17 @@ class Sampler:
         else:
             token = self._choose(scores, best, temperature)
 
-        self._counts[token] += 1
+        self._count(token)
         if self._constraint is not None:
             self._constraint.advance(token)
         return score(logits, token, sampling.top_logprobs, total)
+
+    def _count(self, token: int) -> None:
+        self._counts[token] += 1
+        if (window := self._sampling.penalty_window) is not None:
+            self._said.append(token)
+            if len(self._said) > window:
+                self._counts -= Counter([self._said[-window - 1]])
 
     def _choose(self, scores: Floats, best: int, temperature: float) -> int:
         top_k = self._sampling.top_k
@@ -150,7 +161,9 @@ class Sampler:
         scores = logits.copy()
         if penalised:
             said = np.fromiter(self._counts, np.intp)
-            seen = np.concatenate([self._prompt, said])
+            prompt, window = self._prompt, sampling.penalty_window
+            prompt = prompt if window is None else prompt[self._ages < window - len(self._said)]
+            seen = np.concatenate([prompt, said])
             before = scores[seen]
             scores[seen] = np.where(
                 before > 0, before / self._repetition, before * self._repetition

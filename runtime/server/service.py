@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from woodstar.runtime.engine import Engine
 from woodstar.runtime.server.admission import Admission, Ticket
+from woodstar.runtime.server.body import MAX_RAW_BYTES, IncomingBody
 from woodstar.runtime.server.monitor import Monitor
 from woodstar.runtime.server.prompts import Prompter
 from woodstar.runtime.server.refusals import Refusal, explain
@@ -33,17 +34,17 @@ class Service:
         self._preparing = anyio.CapacityLimiter(1)
 
     async def read(self, request: Request, ticket: Ticket) -> bytes:
-        body = bytearray()
-        self._check_size(int(request.headers.get("content-length", 0)))
+        body = IncomingBody()
+        self._check_size(0, int(request.headers.get("content-length", 0)))
         try:
             with anyio.fail_after(BODY_TIMEOUT_S):
                 async for chunk in request.stream():
-                    self._check_size(len(body) + len(chunk))
-                    ticket.hold(len(body) + len(chunk))
-                    body += chunk
+                    body.add(chunk)
+                    self._check_size(len(body.kept), body.raw_bytes)
+                    ticket.hold(len(body.kept))
         except (TimeoutError, ClientDisconnect):
             raise Refusal(f"the body did not arrive within {BODY_TIMEOUT_S} seconds", 408) from None
-        return bytes(body)
+        return bytes(body.kept)
 
     async def prepare(self, work: Callable[[], T]) -> T:
         """Bodies are opened one at a time, since each may grow to many times its size."""
@@ -60,8 +61,11 @@ class Service:
         folders += map(Path, filter(None, (options.cache_dir, *options.mirrors)))
         return explain(error, folders, accepted=accepted)
 
-    def _check_size(self, size: int) -> None:
-        if size > self.body_limit:
+    def _check_size(self, kept: int, raw: int) -> None:
+        if raw > (most := max(MAX_RAW_BYTES, self.body_limit)):
+            message = f"the body is larger than {most} bytes, the limit with images and files"
+            raise Refusal(message, 413, code="request_too_large")
+        if kept > self.body_limit:
             message = (
                 f"the body is larger than {self.body_limit} bytes, the limit set by --max-body"
             )

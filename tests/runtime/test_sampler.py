@@ -135,3 +135,20 @@ def test_the_largest_of_many_blocks_are_those_of_a_stable_sort(count, levels):
     values[300:900] = -np.inf
     best = np.argsort(-values, kind="stable")[:count]
     assert sorted(largest(values, count)) == sorted(best[np.isfinite(values[best])])
+
+
+@pytest.mark.parametrize("window", [0, 1, 5, 12, 100])
+def test_penalties_see_only_their_window(window):
+    rng = np.random.default_rng(window)
+    prompt, said = rng.integers(0, 12, 10).tolist(), []
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": 0.4}
+    sampler = Sampler(Sampling(temperature=0, penalty_window=window, **penalties), 0, prompt)
+    for _ in range(40):
+        logits = rng.normal(size=12).astype(np.float32)
+        expected, latest = logits.copy(), [*prompt, *said][::-1][:window]
+        for token in set(latest):
+            expected[token] *= 1.5 if logits[token] < 0 else 1 / 1.5
+            count = latest[: len(said)].count(token)
+            expected[token] -= 0.3 * (count > 0) + 0.4 * count
+        said.append(sampler.sample(logits).id)
+        assert said[-1] == expected.argmax()

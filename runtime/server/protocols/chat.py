@@ -70,6 +70,11 @@ def _with_function_calls(message: Json) -> Json:
                 return {**call, "function": {**function, "name": _NAMELESS}}
         return call
 
+    if isinstance(reasoning := message.get("reasoning"), dict | list):  # as another server's item
+        message = {
+            **message,
+            "reasoning": reasoning.get("text") if isinstance(reasoning, dict) else None,
+        }
     if message.get("role") == "function":
         return {**message, "role": "tool"}
     if (older := message.get("function_call")) and not message.get("tool_calls"):

@@ -83,7 +83,7 @@ class Parameters(Body):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    repeat_last_n: int = -1
+    penalty_window: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Annotated[
@@ -104,11 +104,6 @@ class Parameters(Body):
     def _sampling(self, top_logprobs: int) -> Sampling:
         if self.min_tokens and not self.ignore_eos:
             raise unsupported("min_tokens", "without ignore_eos")
-        penalised = self.repetition_penalty not in (None, 1)
-        if self.repeat_last_n >= 0 and (
-            penalised or self.presence_penalty or self.frequency_penalty
-        ):
-            raise unsupported("repeat_last_n", "other than -1, with a penalty,")
         try:
             return Sampling(**self.model_dump(include=_SAMPLING), top_logprobs=top_logprobs)
         except WoodstarError as error:

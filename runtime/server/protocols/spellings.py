@@ -15,6 +15,7 @@ _NAMES = {
     "seed": ("seed", "random_seed"),
     "stop": ("stop_sequences", "stop"),
     "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+    "penalty_window": ("penalty_window", "repeat_last_n"),
     "reasoning_effort": ("reasoning_effort", "reasoningEffort"),
     "think": ("enable_thinking", "think"),
     "thinking_budget": (
@@ -31,6 +32,7 @@ _UNSET: dict[str, tuple[Sequence[Any], Any]] = {
     "max_tokens": ((-1, -2), None),
     "seed": ((-1, 2**32 - 1), None),
     "top_k": ((-1,), 0),
+    "penalty_window": ((-1,), None),
     "thinking_budget": ((-1,), None),
     "json_schema": (("",), None),
     "response_format": (({},), None),

@@ -21,7 +21,6 @@ from tests.support import tiny
 from tests.support.server import running
 from woodstar.runtime.server.protocols.chat import ChatParameters
 from woodstar.runtime.server.protocols.responses import ResponseParameters
-from woodstar.runtime.server.refusals import Refusal
 
 NOTES = {"type": "namespace", "name": "notes", "tools": [{"type": "function", **FUNCTION}]}
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
@@ -47,7 +46,7 @@ def ask(**given):
         ({"max_completion_tokens": 3, "max_tokens": 9}, {"max_tokens": 3}),
         ({"max_tokens": -1, "seed": -1}, {}),
         ({"logit_bias": [[5, 1.5], [6, False]]}, {"logit_bias": {"5": 1.5, "6": -100}}),
-        ({"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "repeat_last_n": 64}, {}),
+        ({"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "repeat_last_n": -1}, {}),
         ({"enable_thinking": False}, {"thinking": {"type": "disabled"}}),
         ({"think": "high"}, {"reasoning_effort": "high"}),
         ({"reasoning": {"effort": "low", "max_tokens": None}}, {"reasoning_effort": "low"}),
@@ -62,9 +61,8 @@ def test_another_servers_spelling_asks_the_same(theirs, ours):
     assert ask(**theirs) == ask(**ours) and (ask(**ours) != ask()) == bool(ours)
 
 
-def test_a_window_on_a_penalty_is_refused():
-    with pytest.raises(Refusal, match="repeat_last_n"):
-        ask(repeat_penalty=1.1, repeat_last_n=64)
+def test_a_window_on_a_penalty_is_taken():
+    assert ask(repeat_penalty=1.1, repeat_last_n=64).sampling.penalty_window == 64
 
 
 def test_the_servers_defaults_yield_to_a_requests_own():

@@ -23,6 +23,7 @@ from tests.support import tiny
 from tests.support.server import running, until
 from woodstar.runtime.replies.lark import Unenforceable
 from woodstar.runtime.replies.matcher import Matcher
+from woodstar.runtime.server.body import MAX_RAW_BYTES
 from woodstar.runtime.server.guard import Guard
 from woodstar.runtime.server.settings import Settings
 from woodstar.traces.errors import WoodstarError
@@ -162,7 +163,8 @@ def test_no_damage_to_a_request_is_our_failure(server):
 def test_a_large_body_is_refused_before_it_is_read(server):
     limit = server.service.body_limit
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
-        head = f"POST {MESSAGES} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {limit + 1}\r\n\r\n"
+        length = f"content-length: {MAX_RAW_BYTES + 1}"
+        head = f"POST {MESSAGES} HTTP/1.1\r\nhost: localhost\r\n{length}\r\n\r\n"
         connection.sendall(head.encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
     chunked = server.http.post(MESSAGES, content=iter([b" " * limit, b"{}"]))
