@@ -30,7 +30,7 @@ class EventLog:
         events = _take(ring, self._events, ring["written"] - ring["taken"])
         batch: Tables = {}
         for number, kind in _KINDS.items() if len(events) else ():
-            if len(own := events[events["kind"] == number]):
+            if len(own := events.compress(events["kind"] == number)):
                 batch[kind] = self._columns(kind, own)
         return batch
 
@@ -63,8 +63,6 @@ class EventLog:
 
 
 def _take(ring: Any, array: NDArray[Any], count: int) -> NDArray[Any]:
-    start = ring["taken"] % len(array)
-    unwrapped = array[start : start + count]
-    taken = np.concatenate([unwrapped, array[: count - len(unwrapped)]], dtype=array.dtype)
+    taken = array.take(np.arange(ring["taken"], ring["taken"] + count) & (len(array) - 1))
     ring["taken"] += count
     return taken

@@ -154,7 +154,7 @@ class ReadQueue:
             entries = self._log.take(np.arange(first, last) % records.LOG_ENTRIES)
             self._queue["drained"] = last
         stalled = entries["cause"] == records.STALL
-        reads, stalls = entries[~stalled], entries[stalled]
+        reads, stalls = entries.compress(~stalled), entries.compress(stalled)
         plain = "offset", "length", "physical", "submitted", "started", "depth"
         tables: Tables = {}
         if len(reads):

@@ -71,6 +71,15 @@ def join(batches: Iterable[Tables]) -> Tables:
     return joined
 
 
+def number_texts(column: NDArray[Any]) -> tuple[list[str], NDArray[np.int32]]:
+    """A text column's distinct texts, and each row's index among them."""
+    # Long runs of rows hold the same object, and its address is far quicker to compare than it is.
+    starts = np.flatnonzero(np.diff(np.frombuffer(column.tobytes(), np.intp), prepend=0))
+    numbers: dict[str, int] = {}
+    runs = np.array([numbers.setdefault(text, len(numbers)) for text in column[starts]], "<i4")
+    return list(numbers), runs.repeat(np.diff(starts, append=len(column)))
+
+
 def lists_of(table: Table, name: str) -> list[NDArray[np.int32]]:
     """A list column, cut back into one array for each event."""
     ends = np.cumsum(table[f"{name}_count"]).tolist()

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 import zstandard
 
-from woodstar.traces.columns import DTYPES, Table, Tables, schema
+from woodstar.traces.columns import DTYPES, Table, Tables, number_texts, schema
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import NO_REQUEST, RECORDED, WITHHELD, Event, Route
 from woodstar.traces.hooks import Hooks
@@ -51,7 +51,7 @@ class TraceWriter:
     ) -> None:
         self._path, self._hooks, self._ids, self._id_routed = path, hooks, ids, id_routed
         self._own_settings = {"withheld_layers": list(id_routed)} if id_routed and not ids else {}
-        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self._compressor = zstandard.ZstdCompressor(level=-1, write_checksum=True)
         self._settings: dict[str, Any] | None = None
         self._failure: OSError | None = None
         self._lock, self._closed = Lock(), False  # on a stalled disk, batches outlast `close`
@@ -87,14 +87,12 @@ class TraceWriter:
             for name, values in table.items():
                 columns[name] = {"count": len(values)}
                 if values.dtype == object:
-                    codes = {text: code for code, text in enumerate(dict.fromkeys(values))}
-                    columns[name]["texts"] = list(codes)
-                    values = np.fromiter(map(codes.__getitem__, values), "<i4")
+                    columns[name]["texts"], values = number_texts(values)
                 columns[name]["type"] = values.dtype.str
-                parts.append(values.tobytes())
-        self._write({"tables": tables}, b"".join(parts))
+                parts.append(np.ascontiguousarray(values).data)
+        self._write({"tables": tables}, parts)
 
-    def _write(self, header: dict[str, Any], body: bytes = b"") -> None:
+    def _write(self, header: dict[str, Any], parts: Sequence[memoryview] = ()) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -102,7 +100,7 @@ class TraceWriter:
             if self._settings != (settings := self._hooks.settings | self._own_settings):
                 header["settings"] = self._settings = settings
             text = json.dumps(header, default=str).encode()
-            frame = self._compressor.compress(text + b"\n" + body)
+            frame = self._compressor.compress(b"".join([text, b"\n", *parts]))
             try:
                 while frame and not self._failure:
                     frame = frame[os.write(self._file, frame) :]

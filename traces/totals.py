@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from woodstar.traces.columns import Table, Tables
+from woodstar.traces.columns import Table, Tables, number_texts
 from woodstar.traces.events import (
     DENSE,
     EmbeddingRead,
@@ -107,7 +107,8 @@ def _phases(kind: type[Event], table: Table) -> NDArray[np.int64]:
     if "phase" not in table:
         phase = "prefill" if kind in (KvReuse, KvLoad) else "idle"
         return np.full(len(table["time"]), PHASES.index(phase))
-    return np.select([table["phase"] == "prefill", table["phase"] == "decode"], [0, 1], 2)
+    texts, numbers = number_texts(table["phase"])
+    return np.array([PHASES.index(text if text in PHASES else "idle") for text in texts])[numbers]
 
 
 class Totals:
