@@ -97,7 +97,7 @@ class Hit(InLayer):
 
 @dataclass(slots=True)
 class Read(InLayer):
-    """One system call's worth of an expert, or of a paged layer's DENSE weights."""
+    """One piece of an expert, or of a paged layer's DENSE weights."""
 
     expert: int
     cause: Cause

@@ -1,7 +1,7 @@
 """The read queue's form on Linux: asynchronous reads, which need no thread to wait for them.
 
-Whoever polls starts reads, many in one system call, and takes completions from the kernel's ring
-with none. One thread does the same in the background, for when compute is busy or idle.
+Whoever polls starts reads, and takes completions from the kernel's ring with no system call. One
+thread does the same in the background, for when compute is busy or idle.
 """
 
 from woodstar.pager.kernels.blocking import (
@@ -51,6 +51,9 @@ from woodstar.traces.system import OS_PAGE, abi
 ASLEEP, DOZING, LISTENING = range(3)
 DOZE_MS = 2
 _BATCH, _IOCB_BYTES, _POLLIN = 64, abi.IOCB.itemsize, 1
+# The disk sees a call's reads only when the kernel has prepared them all. With few in each, it
+# works on the first expert while the kernel prepares the next.
+_PER_CALL = 3
 
 _iocb_at, _event_at = record_at(abi.IOCB), record_at(abi.IO_EVENT)
 _iocbs, _pointers, _pair = on_stack(_BATCH * _IOCB_BYTES), on_stack(_BATCH * 8), on_stack(16)
@@ -130,7 +133,13 @@ def _start(queue: Record) -> bool:
         return False
     unlock(queue.address + LOCK)
     before = device_bytes()
-    accepted = max(system_call(abi.SYS_IO_SUBMIT, queue.ring, count, pointers), 0)
+    accepted = 0
+    while accepted < count:
+        few = min(_PER_CALL, count - accepted)
+        taken = system_call(abi.SYS_IO_SUBMIT, queue.ring, few, pointers + 8 * accepted)
+        if taken <= 0:
+            break
+        accepted += taken
     for index in range(accepted, count):  # What the kernel refuses is read the plain way.
         piece = piece_at(_iocb_at(iocbs, index).data, 0)
         file = file_at(piece.file, 0)

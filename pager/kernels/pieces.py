@@ -25,9 +25,9 @@ from woodstar.pager.kernels.read_records import (
 from woodstar.traces.jit import Record, atomic_set, copy, inner, now, record_at
 from woodstar.traces.system import OS_PAGE
 
-# Each drive has at most this much in flight: enough to keep it busy, and little enough that loads
-# arrive in order.
-WINDOW = 4 * LARGEST_PIECE
+# A drive starts no piece while it has this much in flight, which keeps it busy even when the thread
+# that refills it is late. Needed reads have more room, so that the others never shut them out.
+WINDOW, DEMAND_WINDOW = 32 << 20, 64 << 20
 # An unsure guess goes in pieces that take a drive about this long, two for each drive at a time.
 UNSURE_PIECE_S, SMALLEST_PIECE, UNSURE_IN_FLIGHT = 0.0004, 128 << 10, 2
 _MEMORY = 0.98  # The weight that the rate's past keeps at each read.
@@ -102,13 +102,15 @@ def rate(queue: Record) -> float:
 def take(queue: Record, drive_number: int) -> int:
     """The address of the piece that this drive should start now, or 0."""
     drive = drive_at(queue.drives, drive_number)
-    if not queue.queued or drive.flying == queue.depth or drive.flying_bytes >= WINDOW:
+    if not queue.queued or drive.flying == queue.depth:
         return 0
     # Each piece in flight may yet add a read and a stall to the log, which must never overflow.
     if queue.logged - queue.drained + 2 * (queue.flying + 2) > LOG_ENTRIES:
         return 0
     number, most = first_queued(queue), LARGEST_PIECE
     load = load_at(queue.loads, number)
+    if drive.flying_bytes >= (DEMAND_WINDOW if load.cause == DEMAND else WINDOW):
+        return 0
     unsure = load.cause == PREFETCH and not load.sure
     if unsure:
         brief = int(rate(queue) / queue.drive_count * UNSURE_PIECE_S) & -OS_PAGE

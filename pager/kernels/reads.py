@@ -1,6 +1,6 @@
 """The read queue, as compiled code uses it. One thread at a time may call these.
 
-`submit` and `promote` only queue a load, so that a batch takes one system call: `poll` after them.
+`submit` and `promote` only queue a load, so that a batch starts in order: `poll` after them.
 """
 
 from woodstar.pager.kernels import aio, blocking
