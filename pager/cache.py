@@ -179,6 +179,10 @@ class ExpertCache:
         self.table["fits"] = quotas == self.most_slots.tolist()
         return moves
 
+    def close(self) -> None:
+        """From now on no layer has experts, so that none is served from memory that is gone."""
+        self.table["layer_count"] = 0
+
     def _cached_keys(self, pool: int) -> NDArray[np.int64]:
         return np.flatnonzero((self.pool_of == pool) & (self.entries["state"] != ABSENT))
 

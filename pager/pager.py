@@ -70,6 +70,7 @@ class Pager:
             )
             cache.table["queue"], self.reader = reads.address, reads.reader
             self._steps = Steps(hooks, cache, reads)
+            stack.callback(cache.close)
             self._slots = stack.enter_context(closing(Slots(cache)))
             self.ring = Ring(dense, reads, len(experts), self._steps.reading_embeddings)
             stack.callback(self.ring.close)

@@ -13,14 +13,14 @@ from tests.pager.experts import (
     row,
     states,
 )
-from tests.pager.queues import standing_still
-from woodstar.pager import slots
+from tests.pager.queues import standing_still, unwritable
+from woodstar.pager import kernels, slots
 from woodstar.pager.cache import Geometry
 from woodstar.pager.kernels.table_records import ABSENT, READY
 from woodstar.pager.pager import Pager
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import Read
-from woodstar.traces.system import HUGE_PAGE, Region
+from woodstar.traces.system import HUGE_PAGE, OS_PAGE, Region
 
 READERS = ["direct", "mmap"]
 
@@ -146,6 +146,28 @@ def test_closing_leaves_no_thread_or_descriptor(model):
         assert is_open()
     assert not is_open()
     assert set(threading.enumerate()) <= threads
+
+
+def test_a_closed_pager_serves_no_expert(model):
+    with Pager(model.extents, model.share(0.5)) as pager:
+        model.step(pager, {1: row(0)})
+    with pytest.raises(WoodstarError, match="no expert 0"):
+        pager.fetch(1, row(0))
+
+
+def test_compiled_code_is_given_gate_and_up_though_down_never_arrives(tmp_path):
+    model, loader = Experts.write(tmp_path / "experts.bin", [9000]), kernels.load("loader")
+    with Pager(model.extents, model.share(0), prefetch=False) as pager:
+        down, record = pager._reads.starts(8)[2], pager._cache.table["waves"]
+        with unwritable(pager._slots.address(8, 0) + down // OS_PAGE * OS_PAGE + OS_PAGE):
+            record["leading"], waves = 2, pager.fetch(1, row(0))
+            loader.take.ctypes(waves.address)
+            assert (record["count"], record["failed"]) == (1, False)
+            loader.complete.ctypes(waves.address)
+            assert record["failed"]
+        with pytest.raises(WoodstarError, match=r"experts\.bin at byte \d+"):
+            pager.end_step()
+        model.step(pager, {1: row(0)})
 
 
 def test_a_model_without_experts_needs_no_memory():

@@ -264,6 +264,24 @@ async def test_a_fault_of_the_disk_fails_one_request_and_loses_no_state(failing)
         await check_pages(engine)
 
 
+async def test_a_users_policy_runs_in_compiled_steps_and_its_fault_is_named(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Mine:\n"
+        "    def __init__(self, *_): self.steps = 0\n"
+        "    def observe(self, layer, routes):\n"
+        "        self.steps += layer == 0\n"
+        "        if self.steps == 10: raise LookupError('the tenth')\n"
+        "    def worth(self, keys): return keys\n"
+    )
+    model, answer = tiny.safetensors(), sampling(max_tokens=20)
+    async with opened(model) as engine:
+        expected = await engine.generate(prompt(30), answer).result()
+    async with opened(model, expert_cache="200KiB", policy=f"{tmp_path}/mine.py:Mine") as engine:
+        with pytest.raises(WoodstarError, match=r"Mine raised LookupError\('the tenth"):
+            await engine.generate(prompt(30), answer).result()
+        assert (await engine.generate(prompt(30), answer).result()).text == expected.text != ""
+
+
 async def test_a_model_replaced_while_in_use_never_mixes_its_weights_or_its_state(tmp_path):
     model = shutil.copytree(tiny.safetensors(), tmp_path / "model")
     other = shutil.copy(tiny.safetensors(seed=1) / "model.safetensors", tmp_path / "other")
