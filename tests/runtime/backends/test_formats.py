@@ -72,6 +72,17 @@ def test_f32_precision_does_not_round_activations(format):
     assert relative_error(backend.linear(x, backend.matrix(stored)), expected) < 1e-6
 
 
+@pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "F32", "BF16", "FP8", "FP4"])
+def test_a_matrix_of_one_row_is_right_and_ignores_its_batch(format):
+    rng, backend = np.random.default_rng(3), cpu(format)
+    stored, x = random_weights(rng, format, 1, 512), rng.integers(-127, 128, (5, 512)).astype("f4")
+    x[:, ::32] = 127
+    whole = backend.linear(x, matrix := backend.matrix(stored))
+    assert relative_error(whole, x @ true_values(stored).T.astype(float)) < 1e-5
+    for rows in 1, 2:
+        assert backend.linear(x[:rows], matrix).tobytes() == whole[:rows].tobytes()
+
+
 def assembly(unit, target):
     return target.machine().emit_assembly(optimised(unit, target))
 

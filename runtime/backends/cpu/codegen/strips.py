@@ -69,7 +69,8 @@ def multiply(
 ) -> None:
     """out[token][STRIP] = weights[STRIP] @ x[span][token], prefetching the strip at `ahead`.
 
-    `scales` and the step from one row's to the next matter only where scales lie apart.
+    `scales` and the step from one row's to the next matter only where scales lie apart. If
+    `row_bytes` is 0 there is one row, and only each token's first output is sure to be computed.
     """
     block = arithmetic.block
     vector_bytes = 4 * v.lanes
@@ -104,8 +105,9 @@ def multiply(
         return 1 if size == SPAN else (inputs - span * SPAN).at_most(SPAN) // size
 
     def from_registers(size: int) -> None:
+        needed = row_bytes.equals(0).choose(row_bytes.like(1), STRIP)
         with (
-            v.loop(STRIP, v.lanes) as first_row,
+            v.loop(needed, v.lanes) as first_row,
             v.loop(spans) as span,
             v.loop(pieces(span, block.weights)) as index,
         ):
