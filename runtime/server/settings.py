@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from woodstar.runtime.memory.plan import TRIE_BYTES
 from woodstar.runtime.options import MIB
 from woodstar.traces.errors import WoodstarError
 
@@ -50,6 +49,8 @@ class Settings:
         return max(16 * self.body_limit(context), 16 * MIB)
 
     def set_aside(self, vocabulary: int, context: int) -> int:
+        from woodstar.runtime.memory.plan import TRIE_BYTES  # late, since `--help` loads this
+
         preparing = PREPARING_BYTES * self.body_limit(context)
         fixed = FIXED_BYTES + SCORE_CACHE_BYTES + TRIE_BYTES * vocabulary
         return fixed + preparing + self.request_bytes(context)

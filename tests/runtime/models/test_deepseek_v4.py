@@ -52,7 +52,7 @@ def swapped_carry(gates):
         (TorchBackend, "select", lambda f, s, c, q, w, *a: f(s, c, q, w.abs(), *a)),
         (
             TorchBackend,
-            "experts",
+            "expert_sums",
             lambda f, s, x, r, shape, *a, **k: f(
                 s, x, r, replace(shape, gate=type(shape.gate)()), *a, **k
             ),

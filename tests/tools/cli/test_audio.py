@@ -96,5 +96,7 @@ def test_a_conversation_from_the_store_says_that_it_lacks_its_audio(
     assert woodstar("run", MODEL, "--audio", clips[0], *flags, *store).status == 0
     (listed,) = woodstar("kv", "ls", *store, "--json").json
     assert woodstar("kv", "export", listed["id"], path, *store).status == 0
-    ran = woodstar("run", MODEL, "-p", "And?", *flags, "--kv", path, "--json")
+    again = "run", MODEL, "-p", "And?", *flags, "--kv", path, "--json"
+    assert "was fed audio" in woodstar(*again).error
+    ran = woodstar(*again, "--rebuild")
     assert "was fed audio" in ran.err and ran.json["usage"]["cached_tokens"] == 0
