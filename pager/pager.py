@@ -57,12 +57,16 @@ class Pager:
         self.geometry = geometry = geometry_of(expert_extents)
         self.capacity, self._prefetch, self._is_warming = 0, prefetch, False
         self._settled: list[int] | None = None  # the quotas, unless the last resize failed
-        self._cache = cache = ExpertCache(geometry, policy)
-        cache.quotas(capacity)  # This refuses too little before any file is opened.
-        self._loader, self._lookahead = kernels.load("loader"), Lookahead(cache)
-        self.route_history, log = RouteHistory(cache, hooks), EventLog(cache, hooks)
         dense, experts = dense or {}, sources(expert_extents, geometry)
         with ExitStack() as stack:
+            self._slots = stack.enter_context(closing(Slots(geometry)))
+            if prefetch and reader != "mmap":
+                self._slots.claim_ahead(capacity)
+            self._cache = cache = ExpertCache(geometry, policy)
+            self._slots.attach(cache)
+            cache.quotas(capacity)  # This refuses too little before any file is opened.
+            self._loader, self._lookahead = kernels.load("loader"), Lookahead(cache)
+            self.route_history, log = RouteHistory(cache, hooks), EventLog(cache, hooks)
             self._reads = reads = ReadQueue(
                 [*experts, *dense_sources(dense)],
                 *(reader, mirrors, io_threads, read_limit),
@@ -71,7 +75,6 @@ class Pager:
             cache.table["queue"], self.reader = reads.address, reads.reader
             self._steps = Steps(hooks, cache, reads)
             stack.callback(cache.close)
-            self._slots = stack.enter_context(closing(Slots(cache)))
             self.ring = Ring(dense, reads, len(experts), self._steps.reading_embeddings)
             stack.callback(self.ring.close)
             stack.enter_context(hooks.draining(lambda: self.route_history.note(log.drain())))

@@ -4,6 +4,7 @@ A pool's slots are packed from the start of one region, so its resident size is 
 of slots.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from threading import Thread
 from typing import TypeAlias
@@ -40,14 +41,17 @@ def sources(extents: ExpertExtents, geometry: Geometry) -> list[Source]:
 
 
 class Slots:
-    def __init__(self, cache: ExpertCache) -> None:
-        self._cache, self._pools = cache, cache.pools
+    def __init__(self, geometry: Geometry) -> None:
         self.limit = total_memory()  # A larger cache could not be filled.
-        sizes = (cache.most_slots * cache.pools["slot_size"]).tolist()
-        self._regions = [Region(min(size, self.limit)) for size in sizes]
-        cache.pools["memory"] = [region.address for region in self._regions]
-        self._claimed = [0] * len(sizes)  # bytes from the start of each region
+        layers = Counter(geometry.slot_sizes().values())  # by pool
+        self._most = [size * count * geometry.experts for size, count in layers.items()]
+        self._regions = [Region(min(size, self.limit)) for size in self._most]
+        self._claimed = [0] * len(layers)  # bytes from the start of each region
         self._claimer: Thread | None = None
+
+    def attach(self, cache: ExpertCache) -> None:
+        self._cache, self._pools = cache, cache.pools
+        cache.pools["memory"] = [region.address for region in self._regions]
 
     @property
     def resident_bytes(self) -> int:
@@ -63,13 +67,21 @@ class Slots:
         slot = self._cache.entries["slot"][key] if slot is None else slot
         return int(pool["memory"] + slot * pool["slot_size"])
 
-    def claim(self, wait: bool = False) -> None:
+    def claim_ahead(self, capacity: int) -> None:
+        """Begin to `claim` before there is a cache, whose kernels take a while to load."""
+        share = min(capacity, self.limit) / max(sum(self._most), capacity, 1)
+        sizes = [int(size * share) // OS_PAGE * OS_PAGE for size in self._most]
+        for region, size in zip(self._regions, sizes, strict=True):
+            region.use_huge_pages(size)
+        self.claim(sizes=sizes)
+
+    def claim(self, wait: bool = False, sizes: list[int] | None = None) -> None:
         """Take the slots' memory from the OS on another thread, ahead of the reads that fill it.
 
         A first touch can cost more than the read that it is for, most of all in a virtual machine.
         """
         if not self._claimer:
-            sizes = self._sizes()
+            sizes = self._sizes() if sizes is None else sizes
             share = 1 - UNCLAIMED_BYTES / max(sum(sizes), 1)
             ends = [int(size * share) // OS_PAGE * OS_PAGE for size in sizes]
             self._claimer = Thread(target=self._claim, args=[ends], daemon=True)

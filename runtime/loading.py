@@ -11,10 +11,12 @@ from woodstar.kv.pool import PagePool
 from woodstar.kv.store.quota import default_folder
 from woodstar.kv.store.store import Store
 from woodstar.pager.pager import Pager
+from woodstar.pager.slots import geometry_of
 from woodstar.runtime import backends, models
 from woodstar.runtime.backends.base import Backend, Experts
 from woodstar.runtime.backends.paged import PagedExperts
 from woodstar.runtime.checkpoint import Checkpoint, open_checkpoint
+from woodstar.runtime.checkpoint.checkpoint import collector_paused
 from woodstar.runtime.events import Progress
 from woodstar.runtime.identity import ModelIdentity
 from woodstar.runtime.memory.budget import Memory
@@ -87,37 +89,17 @@ def load(
     needs = architecture.formats, architecture.extensions
     backends.compile_kernels(options.backend, options.precision, *needs, plan.budget, progress)
 
-    pager = Pager(
-        architecture.expert_extents,
-        plan.least_expert_cache,
-        dense={layer: architecture.dense_extents[layer] for layer in plan.paged_layers},
-        reader=plan.reader,
-        policy=options.policy or "default",
-        prefetch=options.prefetch,
-        io_threads=options.io_threads,
-        read_limit=None if options.read_limit is None else parse_size(options.read_limit),
-        mirrors=[Path(folder).expanduser() for folder in options.mirrors],
-        hooks=hooks,
-    )
-    hooks.settings |= asdict(plan) | {"backend": options.backend, "precision": options.precision}
-    with ExitStack() as paging:  # the trace closes after the pager, to hold its last reads
-        paging.enter_context(pager)
-        if options.trace is not None:
-            path, id_routed = Path(options.trace), architecture.id_routed
-            stack.enter_context(
-                TraceWriter(path, hooks, ids=options.trace_ids, id_routed=id_routed)
-            )
-        stack.push(paging.pop_all())
-    checkpoint.check_unchanged()  # The pager has opened the files whose headers were read.
-    pager.resize(round(plan.cache_share * pager.geometry.full_capacity))
-    pager.warm()  # on another core, while the kernels load
+    with collector_paused():  # which would take a quarter of the time that Numba needs to load
+        pager = _open_pager(architecture, options, plan, hooks, stack)
+        checkpoint.check_unchanged()  # The pager has opened the files whose headers were read.
+        pager.warm()  # on another core, while the kernels load
 
-    chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
-    chat_format.audio = architecture.audio
-    system.trim_heap()
-    pool = PagePool(architecture.state_layout(options.precision), plan.kv_pages)
-    backend, experts = _open_backend(architecture, options, plan, pager, pool, progress)
-    stack.callback(backend.close)
+        chat_format = ChatFormat.load(checkpoint, Tokenizer.load(checkpoint), options.chat_template)
+        chat_format.audio = architecture.audio
+        system.trim_heap()
+        pool = PagePool(architecture.state_layout(options.precision), plan.kv_pages)
+        backend, experts = _open_backend(architecture, options, plan, pager, pool, progress)
+        stack.callback(backend.close)
     model = architecture.load(backend, experts, progress, pager.ring)
 
     identity = stack.enter_context(closing(ModelIdentity(checkpoint, backend, options, hooks)))
@@ -156,6 +138,33 @@ def load(
         Runner(model, pager, pool, plan.layers),
         perf_counter() - began,
     )
+
+
+def _open_pager(
+    architecture: models.Architecture, options: Options, plan: Plan, hooks: Hooks, stack: ExitStack
+) -> Pager:
+    pager = Pager(
+        architecture.expert_extents,
+        round(plan.cache_share * geometry_of(architecture.expert_extents).full_capacity),
+        dense={layer: architecture.dense_extents[layer] for layer in plan.paged_layers},
+        reader=plan.reader,
+        policy=options.policy or "default",
+        prefetch=options.prefetch,
+        io_threads=options.io_threads,
+        read_limit=None if options.read_limit is None else parse_size(options.read_limit),
+        mirrors=[Path(folder).expanduser() for folder in options.mirrors],
+        hooks=hooks,
+    )
+    hooks.settings |= asdict(plan) | {"backend": options.backend, "precision": options.precision}
+    with ExitStack() as paging:  # the trace closes after the pager, to hold its last reads
+        paging.enter_context(pager)
+        if options.trace is not None:
+            path, id_routed = Path(options.trace), architecture.id_routed
+            stack.enter_context(
+                TraceWriter(path, hooks, ids=options.trace_ids, id_routed=id_routed)
+            )
+        stack.push(paging.pop_all())
+    return pager
 
 
 def _open_backend(

@@ -1,7 +1,7 @@
 """Lets one `open` serve both `await` and `async with`."""
 
 from collections.abc import Callable, Coroutine, Generator
-from functools import wraps
+from functools import cached_property, partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 
@@ -16,8 +16,12 @@ P = ParamSpec("P")
 class Opening(Coroutine[Any, Any, C]):
     """Await it and call `aclose` later, or enter it and have the block's end do that."""
 
-    def __init__(self, opening: Coroutine[Any, Any, C]) -> None:
-        self._opening = opening
+    def __init__(self, begin: Callable[[], Coroutine[Any, Any, C]]) -> None:
+        self._begin = begin
+
+    @cached_property
+    def _opening(self) -> Coroutine[Any, Any, C]:
+        return self._begin()
 
     def __await__(self) -> Generator[Any, None, C]:
         return self._opening.__await__()
@@ -40,4 +44,4 @@ class Opening(Coroutine[Any, Any, C]):
 
 
 def opens(function: Callable[P, Coroutine[Any, Any, C]]) -> Callable[P, Opening[C]]:
-    return wraps(function)(lambda *given, **named: Opening(function(*given, **named)))
+    return wraps(function)(lambda *given, **named: Opening(partial(function, *given, **named)))
