@@ -1,5 +1,6 @@
 """The model under test, looked at once before anything is timed."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -62,6 +63,10 @@ class Subject:
             "options": vars(self.options),
             "plan": vars(self.plan),
         }
+
+    def report(self, summary: str, as_json: bool, **results: object) -> str:
+        document = {**self.settings, **results}
+        return json.dumps(document, default=str) if as_json else f"{self.title}\n\n{summary}"
 
 
 def survey(model: str, options: Options, text: str) -> Subject:

@@ -28,6 +28,9 @@ Answer: TypeAlias = Annotated[int, count("The length of an answer.")]
 Text: TypeAlias = Annotated[
     Path | None, Option(metavar="FILE", help="Text for the prompts. Default: the built-in one.")
 ]
+Workload: TypeAlias = Annotated[
+    Path | None, Option(metavar="FILE", help="OpenAI messages, ShareGPT or MT-Bench.")
+]
 PeerFlags: TypeAlias = Annotated[
     list[str] | None, Option(metavar="FLAGS", help="Try these flags only. May be repeated.")
 ]
@@ -41,9 +44,7 @@ app.callback()(unwind_on_sigterm)
 def conversation(
     options: Options,
     model: Model = DEFAULT_MODEL,
-    workload: Annotated[
-        Path | None, Option(metavar="FILE", help="OpenAI messages, ShareGPT or MT-Bench.")
-    ] = None,
+    workload: Workload = None,
     turns: Annotated[int | None, count(f"Default: {DEFAULT_TURNS}.")] = None,
     preset: Annotated[
         Literal["colibri"] | None, Option(help="A second turn that reuses 82% of its prompt.")
@@ -128,13 +129,11 @@ def fork(
             costs.append(bench.measure(subject, mode, number, prompt, sampling))
             notify(f"round {number}, {mode}: {costs[-1].seconds:.2f} s")
     medians = {mode: bench.median_of(costs) for mode, costs in runs.items()}
-    if as_json:
-        work = {"samples": n, "prompt_tokens": prompt_tokens, "cache_state": bench.CACHE_STATE}
-        modes = {mode: asdict(cost) for mode, cost in medians.items()}
-        show(json.dumps({**subject.settings, **work, "modes": modes}, default=str))
-    else:
-        work_done = f"{n} samples of {max_tokens} tokens after a prompt of {prompt_tokens}"
-        show(f"{subject.title}\n{work_done}; {bench.CACHE_STATE}\n\n{bench.summary(medians)}")
+    work = {"samples": n, "prompt_tokens": prompt_tokens, "cache_state": bench.CACHE_STATE}
+    modes = {mode: asdict(cost) for mode, cost in medians.items()}
+    done = f"{n} samples of {max_tokens} tokens after a prompt of {prompt_tokens}"
+    summary = f"{done}; {bench.CACHE_STATE}\n{bench.summary(medians)}"
+    show(subject.report(summary, as_json, **work, modes=modes))
 
 
 @app.command()
@@ -220,9 +219,7 @@ def serve(
         Path | None, Option(metavar="DIR", help="Time a conversation beside this llama.cpp.")
     ] = None,
     peer_flags: PeerFlags = None,
-    workload: Annotated[
-        Path | None, Option(metavar="FILE", help="OpenAI messages, ShareGPT or MT-Bench.")
-    ] = None,
+    workload: Workload = None,
     turns: Annotated[int, count("The conversation's length.")] = DEFAULT_TURNS,
     max_tokens: Annotated[int, count("The length of an answer.", least=4)] = 128,
     repeat: Repeat = 3,
@@ -260,8 +257,7 @@ def serve(
             "talks": {s: [*map(asdict, t)] for s, t in talks.items()},
         }
         summary = f"llama.cpp {peer.version()}\n{bench.conversation_summary(talks)}"
-    document = {**subject.settings, **results}
-    show(json.dumps(document, default=str) if as_json else f"{subject.title}\n\n{summary}")
+    show(subject.report(summary, as_json, **results))
 
 
 @app.command()
@@ -288,12 +284,9 @@ def score(
     options = replace(options, context=options.context or SERVED_CONTEXT)
     subject = survey(model, options, bench.QUESTIONS.read_text(encoding="utf-8"))
     runs = bench.compare(subject, Path(harness), shots, batch_size, repeat)
-    if as_json:
-        sides = {side: list(map(asdict, own)) for side, own in runs.items()}
-        work = {"shots": shots, "batch_size": batch_size, "reuse": sides}
-        show(json.dumps({**subject.settings, **work}, default=str))
-    else:
-        show(f"{subject.title}\n\n{bench.summary(runs)}")
+    sides = {side: list(map(asdict, own)) for side, own in runs.items()}
+    work = {"shots": shots, "batch_size": batch_size, "reuse": sides}
+    show(subject.report(bench.summary(runs), as_json, **work))
 
 
 @app.command()
@@ -323,5 +316,4 @@ def device(
     subject.needs(context, "a run")
     trial = Trial(subject.passage(prompt_tokens), 0, decode_tokens, warm=True)
     rows = [bench.as_json(*side) for side in bench.measure(subject, trial, repeat).items()]
-    document = json.dumps({**subject.settings, "rows": rows}, default=str)
-    show(document if as_json else f"{subject.title}\n\n{bench.summary(rows)}")
+    show(subject.report(bench.summary(rows), as_json, rows=rows))

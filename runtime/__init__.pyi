@@ -1,0 +1,20 @@
+# Each name is imported when it is first used; see __init__.py.
+from .blocking import BlockingEngine as BlockingEngine
+from .chat.chat import Chat as Chat
+from .engine import Engine as Engine
+from .events import Choice as Choice
+from .events import Event as Event
+from .events import Finished as Finished
+from .events import Prefilled as Prefilled
+from .events import Result as Result
+from .events import Score as Score
+from .events import Started as Started
+from .events import Token as Token
+from .generation import Generation as Generation
+from .memory.plan import Plan as Plan
+from .memory.plan import plan_model as plan_model
+from .options import Options as Options
+from .prefix import Prefix as Prefix
+from .requests import ContextFull as ContextFull
+from .sampling import Constraint as Constraint
+from .sampling import Sampling as Sampling
