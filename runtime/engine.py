@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    def __init__(self, client: Client[Components], options: Options) -> None:
+    def __init__(self, client: Client[Components]) -> None:
         self._client, self._loaded = client, (loaded := client.thread.loaded.result())
-        self.name, self.options, self.plan = loaded.checkpoint.name, options, loaded.plan
+        self.name, self.options, self.plan = loaded.checkpoint.name, loaded.options, loaded.plan
         self.checkpoint, self.architecture = loaded.checkpoint, loaded.architecture
         self.chat_format, self.tokenizer = loaded.chat_format, loaded.chat_format.tokenizer
         self.pager, self.hooks, self.load_s = loaded.pager, loaded.pager.hooks, loaded.load_s
@@ -70,7 +70,7 @@ class Engine:
             abandoned = True
             await client.aclose()
             raise
-        return cls(client, options)
+        return cls(client)
 
     async def aclose(self) -> None:
         """Cancel what still runs, and wait for saves and the trace. Any task may call it."""

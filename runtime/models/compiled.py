@@ -42,9 +42,8 @@ class CompiledSteps:
         """What `layers` returns for these arguments. It is valid until the next call."""
         placement = batch.placement
         sequences, pages = placement.page_tables.shape
-        room = max(
-            pages, LEAST_PAGES
-        ).bit_length()  # Tables grow by doubling, and each needs a tape.
+        # Page tables grow by doubling, since each length needs a tape of its own.
+        room = max(pages, LEAST_PAGES).bit_length()
         shape = placement.sequences.tobytes(), sequences, room, id(batch.pages), looks_ahead
         recorded = self._recorded.pop(shape, None)
         if recorded and not recorded.tape.playable:
@@ -71,16 +70,13 @@ class CompiledSteps:
             tape.mark(layer)
             batch.between_layers(layer)
 
-        def run() -> None:
-            layers(replace(watched, between_layers=between_layers), x, looks_ahead)
+        def batch_of(ids: Ints, positions: Ints, tables: Ints) -> Batch:
+            own = Placement(positions, sequences, tables)
+            return Batch(ids, own, batch.pages, batch.wanted, carried=batch.carried)
 
-        watched = Batch(ids, Placement(positions, sequences, tables), batch.pages, batch.wanted)
-        watched = replace(watched, carried=batch.carried)
-        tape.record(run, _parts(batch))
-        plain = Placement(np.asarray(positions), sequences, np.asarray(tables))
-        return _Recorded(
-            tape, replace(watched, ids=np.asarray(ids), placement=plain), np.asarray(x)
-        )
+        watched = replace(batch_of(ids, positions, tables), between_layers=between_layers)
+        tape.record(lambda: layers(watched, x, looks_ahead), _parts(batch))
+        return _Recorded(tape, batch_of(*map(np.asarray, (ids, positions, tables))), np.asarray(x))
 
     def _refill(self, recorded: _Recorded, batch: Batch, x: Floats) -> bool:
         """Returns whether the layers would make the same calls for this batch."""
