@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from woodstar.traces import system
 from woodstar.traces.columns import DTYPES, Table, Tables, number_texts, schema
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.events import NO_REQUEST, RECORDED, WITHHELD, Event, Route
+from woodstar.traces.events import NO_REQUEST, RECORDED, TABLE_ROWS, WITHHELD, Event, Route, Stall
 from woodstar.traces.hooks import Hooks
 from woodstar.traces.outputs import check_output
 from woodstar.traces.withholding import without_ids
@@ -32,7 +32,8 @@ MAX_LAYERS, MAX_EXPERTS = 512, 8192
 _FEED_BYTES = 1024  # zstd can blow this up to 32 MiB at most
 _MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 _KINDS = {kind.__name__: kind for kind in RECORDED}
-_RANGES = {
+_RANGES: dict[object, tuple[int, int]] = {  # by column, or by kind and column
+    (Stall, "expert"): (TABLE_ROWS, MAX_EXPERTS),
     "request": (NO_REQUEST, 2**53),
     "layer": (0, MAX_LAYERS),
     "top_k": (1, 2**53),
@@ -244,7 +245,8 @@ def _check(kind: type[Event], table: Table) -> None:
             expected = counts.sum()
         if not rows or values.dtype != DTYPES[column_type] or values.shape != (expected,):
             raise ValueError(name)
-        if column_type != "text" and not _within(values, *_RANGES.get(name, (0, 2**53))):
+        limits = _RANGES.get((kind, name)) or _RANGES.get(name, (0, 2**53))
+        if column_type != "text" and not _within(values, *limits):
             raise ValueError(name)
     if kind is Route and (table["experts_count"] % table["top_k"]).any():
         raise ValueError("top_k")

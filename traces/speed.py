@@ -31,7 +31,7 @@ DISTURBANCE, CROWDING_RATE = 0.3, 200e9
 @dataclass(frozen=True, kw_only=True)
 class Costs:
     compute_s: float  # for a token whose weights are all in memory
-    rest_s: float  # for a token, between steps and waiting for other machines
+    rest_s: float  # for a token, between steps, and waiting for other machines or tables
     paging_s: float  # for a byte that is read
     disk_rate: float  # bytes a second while a read is in flight
     round_bytes: float  # of one expert in each layer
@@ -65,11 +65,12 @@ class Costs:
 
         `expert_sizes` has that of one expert for each layer.
         """
-        busy_s, wait_s = counts.compute_s + counts.paging_s, counts.times["disk"]
+        rows_s = min(counts.embedding_wait_s, counts.times["disk"])  # No budget changes it.
+        busy_s, wait_s = counts.compute_s + counts.paging_s, counts.times["disk"] - rows_s
         read, tokens = counts.needed_bytes, counts.tokens
         unread = cls(
             compute_s=busy_s / tokens,
-            rest_s=(counts.rest_s + counts.network_wait_s) / tokens,
+            rest_s=(counts.rest_s + counts.network_wait_s + rows_s) / tokens,
             paging_s=_usual_paging_s(sum(expert_sizes) / max(len(expert_sizes), 1)),
             disk_rate=disk_rate or USUAL_DISK_RATE,
             round_bytes=sum(expert_sizes),

@@ -11,6 +11,7 @@ from woodstar.traces.columns import Table, Tables, number_texts
 from woodstar.traces.events import (
     DENSE,
     PHASES,
+    TABLE_ROWS,
     Call,
     Draft,
     EmbeddingRead,
@@ -63,6 +64,7 @@ class Counts:
     bytes_uploaded: int = 0
     network_bytes: int = 0
     network_wait_s: float = 0.0  # for other machines; it is part of `disk_wait_s`
+    embedding_wait_s: float = 0.0  # for rows of tables, which is another part
 
     @property
     def hit_rate(self) -> float:
@@ -144,8 +146,11 @@ def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
         return {"kv_tokens_reused": table["tokens"]}
     if kind is KvLoad or kind is KvSave:
         return {"kv_bytes_read" if kind is KvLoad else "kv_bytes_written": table["length"]}
-    if kind is Evict or kind is Stall:
-        return {"evictions" if kind is Evict else "stalls": None}
+    if kind is Stall:
+        of_rows = table["expert"] == TABLE_ROWS
+        return {"stalls": None, "embedding_wait_s": table["seconds"] * of_rows}
+    if kind is Evict:
+        return {"evictions": None}
     return {}
 
 

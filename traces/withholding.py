@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from woodstar.traces.columns import Table, Tables
-from woodstar.traces.events import DENSE, WITHHELD
+from woodstar.traces.events import WITHHELD
 
 # The columns that tell one expert from another, and what stands in their place.
 BLANKS: dict[str, int | str] = {
@@ -25,7 +25,7 @@ def _replacements(table: Table, id_routed: Sequence[int]) -> Table:
         return {"ids": table["ids"][:0], "ids_count": table["ids_count"] * 0}
     if "layer" not in table or not id_routed:
         return {}
-    hidden = np.isin(table["layer"], id_routed) & (table.get("expert", 0) != DENSE)
+    hidden = np.isin(table["layer"], id_routed) & (table.get("expert", 0) >= 0)
     return {
         name: np.where(hidden.repeat(table.get(f"{name}_count", 1)), BLANKS[name], table[name])
         for name in table.keys() & BLANKS

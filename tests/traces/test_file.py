@@ -25,12 +25,14 @@ from woodstar.traces.columns import to_columns
 from woodstar.traces.errors import WoodstarError
 from woodstar.traces.events import (
     RECORDED,
+    TABLE_ROWS,
     Call,
     Draft,
     EmbeddingRead,
     Hashed,
     KvReuse,
     Reroute,
+    Stall,
     Upload,
 )
 from woodstar.traces.file import Trace, TraceWriter
@@ -59,6 +61,7 @@ def test_every_kind_of_event_and_the_settings_come_back_as_written(tmp_path):
     )
     more = [rows, hashed, Upload(0, 0, "decode", 1, 2, 8192, 4096, 0.25, time=1e6)]
     more.append(Call(0, 0, "decode", 1, "10.0.0.2", 4096, 5120, 1e6, 0.25, 0.5, time=1e6))
+    more.append(Stall(0, 0, "decode", 0, TABLE_ROWS, 0.25, time=1e6))
     more.append(Draft(0, "decode", 3, 2, time=1e6))
     more.append(Reroute(0, "decode", 16, 3, time=1e6))
     record(tmp_path / "trace", turns=1, ids=True, more=more)

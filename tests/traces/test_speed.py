@@ -61,3 +61,12 @@ def test_a_shape_alone_gives_a_speed():
         (0.151, 0.051)
     )  # The memory limits the many.
     assert 0.45 < many.tokens_per_second(2e9) < 0.5
+
+
+def test_waiting_for_rows_of_tables_does_not_pass_for_a_slow_disk():
+    plain = simulated(0.01, 7e9)
+    waiting = plain + Counts(disk_wait_s=plain.seconds, embedding_wait_s=plain.seconds)
+    without, costs = (Costs.measured(each, [EXPERT] * LAYERS) for each in (plain, waiting))
+    assert costs.disk_rate == pytest.approx(without.disk_rate)
+    speed = costs.tokens_per_second(plain.needed_bytes / plain.tokens)
+    assert speed == pytest.approx(plain.tokens / waiting.seconds)

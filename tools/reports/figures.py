@@ -88,6 +88,7 @@ _FIGURES = [
     _time("Computing", "compute_s"),
     _time("In the pager", "paging_s"),
     _time("Waiting for disk", "disk_wait_s"),
+    _plain("  for embedding rows", "embedding_wait_s", always=False),
     _plain("  for other machines", "network_wait_s", always=False),
     _time("Between steps", "rest_s"),
     Figure("Hit rate", hit_rate, "expert_hits"),
