@@ -5,11 +5,13 @@ in the batch.
 """
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from random import Random
 
 import numpy as np
+from numpy.typing import NDArray
 
 from woodstar.kv.keys import token_of
 from woodstar.runtime.backends.base import Floats
@@ -19,6 +21,7 @@ from woodstar.runtime.sampling.params import Constraint, Sampling
 from woodstar.traces.errors import WoodstarError
 
 _COLDEST = 1e-5  # Below this temperature, the likeliest token is taken.
+_DAMAGED = "the model's logits are not finite: its weights may be damaged"
 _NO_MASK = np.empty(0, np.bool_)
 
 
@@ -28,24 +31,31 @@ def largest(values: Floats, count: int) -> list[int]:
     return found[: kernels.load("drawing").largest(values, found)].tolist()  # type: ignore[no-any-return]
 
 
-def _spare(count: int) -> Floats:
-    return np.empty(count + kernels.load("drawing").COLUMNS, np.float32)
+class _Scratch(threading.local):
+    """What a thread's samplers use in turn, since making arrays for each token is slow."""
+
+    top, spare = np.empty(0, np.int64), np.empty(0, np.float32)
+
+    def for_drawing(self, count: int, top_k: int) -> tuple[NDArray[np.int64], Floats]:
+        if len(self.top) < count:
+            columns = kernels.load("drawing").COLUMNS
+            self.top, self.spare = np.empty(count, np.int64), np.empty(2 * count + columns, "f4")
+        return self.top[: top_k if top_k < count else 0], self.spare
 
 
-def _normaliser(logits: Floats, spare: Floats) -> float:
-    total: float = kernels.load("drawing").normaliser(logits, spare)
-    if not math.isfinite(total):
-        raise WoodstarError("the model's logits are not finite: its weights may be damaged")
-    return total
+_scratch = _Scratch()
 
 
-def score(logits: Floats, token: int, top: int, total: float | None = None) -> Score:
-    """A token's logprob, with the `top` likeliest. `total` is the log normaliser, if known."""
-    total = _normaliser(logits, _spare(len(logits))) if total is None else total
-    if not top:
-        return Score(token, logits.item(token) - total)
-    likeliest = [(i, logits.item(i) - total) for i in sorted(largest(logits, top))]
-    return Score(token, logits.item(token) - total, tuple(sorted(likeliest, key=lambda p: -p[1])))
+def score(logits: Floats, token: int, top: int) -> Score:
+    """A token's logprob, with the `top` likeliest."""
+    if not math.isfinite(total := kernels.load("drawing").normaliser(logits)):
+        raise WoodstarError(_DAMAGED)
+    return Score(token, logits.item(token) - total, _likeliest(logits, top, total) if top else ())
+
+
+def _likeliest(logits: Floats, count: int, total: float) -> tuple[tuple[int, float], ...]:
+    pairs = [(i, logits.item(i) - total) for i in sorted(largest(logits, count))]
+    return tuple(sorted(pairs, key=lambda pair: -pair[1]))
 
 
 class Sampler:
@@ -80,23 +90,30 @@ class Sampler:
         self._penalises = bool(
             self._repetition != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
+        self._adjusts = self._penalises or bool(sampling.logit_bias)
+        self._draw: Callable[..., tuple[int, float, float]] | None = None
 
     def sample(self, logits: Floats) -> Score:
-        top = np.empty(self._top_k if self._top_k < len(logits) else 0, np.int64)
-        total = _normaliser(logits, spare := _spare(len(logits) + len(top)))
+        """Only one thread may call it, and always with as many logits."""
+        if not self._draw:
+            self._draw = kernels.load("drawing").draw
+            self._room = _scratch.for_drawing(len(logits), self._top_k)
+        scores = self._adjusted(logits) if self._adjusts else logits
         mask = None if self._constraint is None else self._constraint.mask()
         allowed = _NO_MASK if mask is None else np.ascontiguousarray(mask, np.bool_)
-        token: int = kernels.load("drawing").draw(
-            *(self._adjusted(logits), mask is not None, allowed, *self._shape),
-            *(self._random.getrandbits(63), top, spare),
+        seed = self._random.getrandbits(63)
+        token, logit, total = self._draw(
+            logits, scores, mask is not None, allowed, *self._shape, seed, *self._room
         )
         if token < 0:
-            raise WoodstarError("the constraint, penalties and logit_bias leave no token to choose")
+            none = "the constraint, penalties and logit_bias leave no token to choose"
+            raise WoodstarError(none if math.isfinite(total) else _DAMAGED)
         if self._penalises:
             self._count(token)
         if self._constraint is not None:
             self._constraint.advance(token)
-        return score(logits, token, self._sampling.top_logprobs, total)
+        top = self._sampling.top_logprobs
+        return Score(token, logit - total, _likeliest(logits, top, total) if top else ())
 
     def _count(self, token: int) -> None:
         self._counts[token] += 1
@@ -106,11 +123,8 @@ class Sampler:
                 self._counts -= Counter([self._said[-window - 1]])
 
     def _adjusted(self, logits: Floats) -> Floats:
-        """The logits under penalties and bias: a copy, if either applies."""
-        sampling = self._sampling
-        if not self._penalises and not sampling.logit_bias:
-            return logits
-        scores = logits.copy()
+        """A copy of the logits, under penalties and bias."""
+        sampling, scores = self._sampling, logits.copy()
         if self._penalises:
             said = np.fromiter(self._counts, np.intp)
             prompt, window = self._prompt, sampling.penalty_window

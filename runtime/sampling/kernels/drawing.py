@@ -12,12 +12,23 @@ from numba import types
 from numpy.typing import NDArray
 
 from woodstar.runtime.backends.cpu.kernels.emitted import exp
-from woodstar.traces.jit import Addresses, Vector, address, floats, inner, integers, kernel, ordered
+from woodstar.traces.jit import (
+    Addresses,
+    Vector,
+    address,
+    floats,
+    inner,
+    integers,
+    kernel,
+    on_stack,
+    ordered,
+)
 
 Values: TypeAlias = Annotated[NDArray[np.float32], types.Array(types.float32, 1, "C", True)]
 Mask: TypeAlias = Annotated[NDArray[np.bool_], types.Array(types.boolean, 1, "C", True)]
 
 COLUMNS = 256
+_columns = on_stack(4 * COLUMNS)
 _BLOCK = 64  # values that the search for the largest passes over at once
 _BARRED = -0x800000  # the bits of minus infinity
 _INDICES = 2**32  # A key is a rank times this, less the index, so ties go to the lowest.
@@ -148,19 +159,31 @@ def _draw_weighted(weights: int, count: int, top_p: float, min_p: float, seed: i
             return index
 
 
+@inner
+def _normaliser(logits: int, count: int) -> float:
+    """In the order of `_sum_above`, with no weight stored."""
+    columns, peak = floats(_columns()), _peak(logits, count)
+    for i in range(COLUMNS):
+        columns[i] = 0
+    for start in range(0, count, COLUMNS):
+        row = floats(logits + 4 * start)
+        for i in range(min(count - start, COLUMNS)):
+            columns[i] += exp(row[i] - peak)
+    total = 0.0
+    for i in range(COLUMNS):
+        total += columns[i]
+    return float(peak) + math.log(total)
+
+
 @kernel
-def normaliser(logits: Values, spare: Vector) -> float:
+def normaliser(logits: Values) -> float:
     """The log of the sum of their exponentials, which is not finite if the logits are damaged."""
-    at, count, weights = address(logits), len(logits), address(spare)
-    if len(spare) < count + COLUMNS:
-        raise ValueError("normaliser: too little room")
-    peak = _peak(at, count)
-    _weigh(at, count, peak, 1.0, weights)
-    return float(peak) + math.log(_sum_above(weights, count, np.float32(0)))
+    return _normaliser(address(logits), len(logits))
 
 
 @kernel
 def draw(
+    logits: Values,
     scores: Values,
     masked: bool,
     mask: Mask,
@@ -170,11 +193,15 @@ def draw(
     seed: int,
     top: Addresses,
     spare: Vector,
-) -> int:
-    """A token, or -1 if the best score is not finite. A `top` that is not empty is for top-k."""
+) -> tuple[int, float, float]:
+    """A token by its `scores`, or -1 if the best is not finite; its logit; and the `normaliser`.
+
+    A `top` that is not empty is for top-k.
+    """
     at, count, weights = address(scores), len(scores), address(spare)
-    if len(spare) < count + len(top) + COLUMNS:
-        raise ValueError("draw: too little room")
+    if len(spare) < count + len(top) + COLUMNS or len(logits) != count:
+        raise ValueError("draw: shapes differ")
+    total = _normaliser(address(logits), count)
     if masked:
         at, count, barred = weights, min(count, len(mask)), np.float32(-np.inf)
         for i in range(count):
@@ -186,8 +213,9 @@ def draw(
             floats(weights)[i] = floats(at)[top[i]]
         at = weights
     peak = _peak(at, count)
-    if not math.isfinite(peak):  # The weights would be NaN, and every draw would be rejected.
-        return -1
+    if not math.isfinite(peak + total):  # The weights would be NaN, and every draw be rejected.
+        return -1, 0.0, total
     _weigh(at, count, peak, 1 / temperature, weights)
     index = _draw_weighted(weights, count, top_p, min_p, seed)
-    return top[index] if len(top) else index
+    token = top[index] if len(top) else index
+    return token, float(logits[token]), total
