@@ -93,9 +93,10 @@ class State:
     def record(self, keys: Iterable[int]) -> None:
         """Note that every layer has taken in these positions."""
         self.keys += map(int, keys)
-        self.snapshots |= self.coming_snapshots
-        self.coming_snapshots = {}
-        if len(self) > self._reserved:
+        if self.coming_snapshots:
+            self.snapshots |= self.coming_snapshots
+            self.coming_snapshots = {}
+        if len(self.keys) > self._reserved:
             self.release()
             raise RuntimeError("positions were fed without being reserved; the state is cleared")
 

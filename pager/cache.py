@@ -21,7 +21,6 @@ from woodstar.pager.kernels.table_records import ABSENT, EMPTY
 from woodstar.pager.kernels.wave_records import Interrupted
 from woodstar.pager.policies import Ints, Policy, open_policy
 from woodstar.traces.errors import WoodstarError
-from woodstar.traces.records import fields_of
 
 MAX_POOLS = 4
 NEGLIGIBLE_WASTE = 0.01
@@ -71,7 +70,7 @@ class ExpertCache:
         self._error: BaseException | None = None
         memory = np.zeros(1, records.TABLE)
         self.table, self.address = memory[0], memory.ctypes.data
-        table, self.fields = self.table, fields_of(memory)  # The second is for each step's use.
+        table, self.fits = self.table, False  # whether every expert has a slot
         table["address"], table["layer_count"], table["experts"] = self.address, layers, experts
         table["reads_ahead"] = True
         self.attach(table, "tally", np.zeros(experts + 1, np.int32))
@@ -100,10 +99,6 @@ class ExpertCache:
         self.on("on_stranger", _refuse)
         self._lay_out_policy(chosen)
         self._lay_out_loader()
-
-    @property
-    def fits(self) -> bool:
-        return bool(self.fields.fits)
 
     def attach(self, record: Any, field: str, array: NDArray[Any]) -> NDArray[Any]:
         """Give a field of the table this array's address."""
@@ -177,7 +172,7 @@ class ExpertCache:
             slots[outside], free = free[: len(outside)], free[len(outside) :]
             self._free_slots[number][: len(free)] = free[::-1]  # The lowest is taken first.
             pool["quota"], pool["free"] = quota, len(free)
-        self.table["fits"] = quotas == self.most_slots.tolist()
+        self.fits = self.table["fits"] = quotas == self.most_slots.tolist()
         return moves
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ holds them, so a backend describes each matrix once. Its bytes are right only be
 `turn_to` for its layer and the next one. A buffer is refilled only once no read touches it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from operator import itemgetter
 from statistics import median
 from typing import NamedTuple, TypeAlias
@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager import kernels
-from woodstar.pager.accounting import ReadRows
 from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.kernels.read_records import NONE, ReadFailed
 from woodstar.pager.reads import ReadQueue, Source, span_of
@@ -66,14 +65,7 @@ def sources(extents: DenseExtents) -> list[Source]:
 class Ring:
     """Its `sources` are the queue's loads from `first_load` on."""
 
-    def __init__(
-        self,
-        extents: DenseExtents,
-        reads: ReadQueue,
-        first_load: int,
-        read_embeddings: Callable[[ReadRows, list[int]], NDArray[np.uint8]],
-    ) -> None:
-        self.read_embeddings = read_embeddings
+    def __init__(self, extents: DenseExtents, reads: ReadQueue, first_load: int) -> None:
         self._extents, self._reads = extents, reads
         self._loads = {layer: load for load, layer in enumerate(extents, first_load)}
         self._layers = _dealt(extents)

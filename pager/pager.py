@@ -79,11 +79,11 @@ class Pager:
                 on_full=hooks.flush,
             )
             cache.table["queue"], self.reader = reads.address, reads.reader
-            self._steps = Steps(hooks, cache, reads)
+            self._steps = Steps(hooks, cache)
             stack.callback(cache.close)
-            self.ring = Ring(dense, reads, len(experts), self._steps.read_embeddings)
+            self.ring = Ring(dense, reads, len(experts))
             stack.callback(self.ring.close)
-            self.rows = RowReader(tables, reads, len(experts) + len(dense), self._steps)
+            self.rows = RowReader(tables, reads, len(experts) + len(dense), cache.address)
             stack.callback(self.rows.close)
             stack.enter_context(hooks.draining(lambda: self.route_history.note(log.drain())))
             stack.enter_context(hooks.draining(reads.drain))
@@ -147,11 +147,14 @@ class Pager:
 
         A kernel can raise only a constant. If one has stopped the pass, this says why.
         """
+        if not finished:
+            self.rows.abandon()
         self._cache.call(self._loader.settle, False)
         self.handover.after_step()
-        self._steps.end(finished)
+        has_failed = self._steps.end(finished)
         self._cache.check()
-        self._reads.check()
+        if has_failed:
+            self._reads.check()
         self._reads.verify()
 
     def fetch(

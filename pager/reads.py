@@ -104,21 +104,6 @@ class ReadQueue:
         """Bytes a second, as lately seen."""
         return float(self._queue.lately_bytes / self._queue.lately_seconds)
 
-    @property
-    def waited_s(self) -> float:
-        """How long compute has stood still for reads in this step."""
-        return float(self._queue.waited)
-
-    @property
-    def worked_s(self) -> float:
-        """How long the compute thread has spent on the pager's own work in this step."""
-        return float(self._queue.worked)
-
-    def begin_step(self, step: int, request: int, phase: int) -> None:
-        queue = self._queue
-        queue.step, queue.request, queue.phase = step, request, phase
-        queue.waited = queue.worked = 0
-
     def starts(self, load: int) -> list[int]:
         """Where each of the load's extents begins in its slot."""
         parts = self._parts_of(load)
@@ -275,7 +260,7 @@ class ReadQueue:
         queue.mapped, queue.read_limit = self.reader == "mmap", read_limit
         first_guess = min(read_limit or 1e9, 1e9) * self.drives
         queue.lately_bytes, queue.lately_seconds = first_guess * 1e-3, 1e-3
-        self.begin_step(0, NO_REQUEST, PHASES.index("idle"))
+        queue.request, queue.phase = NO_REQUEST, PHASES.index("idle")
         system.init_mutex(self.address + records.LOCK)
         for condition in records.WORK, records.PROGRESS:
             system.init_condition(self.address + condition)

@@ -5,22 +5,22 @@ of up to `LOAD_ROWS`. A few loads are in flight at once, so the disk stays busy 
 the same however many rows a step needs.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from woodstar.pager import kernels
-from woodstar.pager.accounting import Steps
 from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.kernels.read_records import PART
 from woodstar.pager.kernels.row_records import LOAD, LOAD_ROWS, LOADS, READER, SHARD, TABLE, WANTED
 from woodstar.pager.reads import ReadQueue, Source
-from woodstar.traces.events import PHASES, TABLE_ROWS
+from woodstar.traces.events import TABLE_ROWS
 from woodstar.traces.system import OS_PAGE, Region, round_up
 
 Bytes: TypeAlias = NDArray[np.uint8]
+Ints: TypeAlias = NDArray[np.int32]
 Longs: TypeAlias = NDArray[np.int64]
 
 CACHE_BYTES = 16 << 20  # for all tables together
@@ -70,49 +70,44 @@ class RowReader:
     """Its `sources` are the queue's loads from `first_load` on."""
 
     def __init__(
-        self, tables: Collection[RowTable], reads: ReadQueue, first_load: int, steps: Steps
+        self, tables: Collection[RowTable], reads: ReadQueue, first_load: int, expert_table: int
     ) -> None:
-        self._reads, self._steps = reads, steps
+        self._reads = reads
         self._kernels: Any = kernels.load("rows") if tables else None
         self._tables = {each: _Table(each, reads, CACHE_BYTES // len(tables)) for each in tables}
         count, span = LOADS * LOAD_ROWS, _row_span(tables)
         self._region, parts = Region(count * span), np.zeros(count, PART)
         parts["start"] = span * np.arange(count)
         self._arrays = np.zeros(LOADS, LOAD), parts, np.zeros(count, WANTED)
-        fields = reads.address, first_load, self._region.address
+        fields = expert_table, reads.address, first_load, self._region.address
         self._record = np.array([(*fields, *(a.ctypes.data for a in self._arrays), 0, 0)], READER)
         self._address = self._record.ctypes.data
 
-    def read(self, wanted: Sequence[tuple[RowTable, Longs]]) -> list[Bytes]:
-        """For each table and its numbers [the step's rows, n], those rows in the same order.
+    def ask(self, table: RowTable, numbers: Ints, offsets: Longs) -> tuple[Bytes, Ints]:
+        """Start to read the rows `numbers + offsets`, which are [the step's rows, n] and [n].
 
-        A row that several of the step's need is read once, for the first request that needs it.
+        Returns where their bytes will lie after `finish`, and each number's index there. A row
+        that several of the step's need is read once, for the first request that needs it.
         """
-        try:
-            found = [self._ask(table, numbers) for table, numbers in wanted]
-            self._kernels.finish(self._address)
-        except BaseException:
+        own = self._tables[table].address
+        return self._call(self._kernels.ask, own, table.row_bytes, numbers, offsets)  # type: ignore[no-any-return]
+
+    def finish(self) -> None:
+        self._call(self._kernels.finish)
+
+    def abandon(self) -> None:
+        """Give up what was asked for. On return nothing more is written."""
+        if self._kernels:
             self._kernels.abandon(self._address)
-            self._reads.check()
-            raise
-        return [rows if order is None else rows[order] for rows, order in found]
 
     def close(self) -> None:
         """Call once the queue is closed."""
         self._region.release(0, len(self._region.array))
 
-    def _ask(self, table: RowTable, numbers: Longs) -> tuple[Bytes, Longs | None]:
-        """Where the distinct rows will be, and for several tokens each number's index there."""
-        spans, distinct, order = self._steps.spans, numbers.ravel(), None
-        ends = [len(distinct)]
-        if len(numbers) > 1:
-            _, firsts, by_size = np.unique(distinct, return_index=True, return_inverse=True)
-            in_order = np.sort(firsts)
-            distinct, order = distinct[in_order], in_order.searchsorted(firsts)[by_size]
-            bounds = np.cumsum([span.rows * numbers.shape[1] for span in spans[:-1]])
-            ends = [*in_order.searchsorted(bounds).tolist(), len(distinct)]
-        rows, own = np.empty((len(distinct), table.row_bytes), np.uint8), self._tables[table]
-        for (request, phase, _), start, stop in zip(spans, [0, *ends], ends, strict=False):
-            asked = distinct[start:stop], request, PHASES.index(phase), rows[start:stop]
-            self._kernels.ask(self._address, own.address, *asked)
-        return rows, order
+    def _call(self, kernel: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return kernel(self._address, *arguments)
+        except BaseException:
+            self.abandon()
+            self._reads.check()
+            raise

@@ -18,7 +18,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from woodstar.runtime.events import Token
 from woodstar.runtime.scheduling.messages import Cancel, Command, Report
 from woodstar.runtime.scheduling.reuse import Post
 from woodstar.runtime.scheduling.scheduler import Scheduler
@@ -112,15 +111,17 @@ class ComputeThread(Generic[L]):
         while scheduler.groups or not self._stopping:
             previous, began = began, perf_counter()
             self._progress_at = began
-            self._read_inbox(scheduler)
+            if self._unread or not self._inbox.empty():
+                self._read_inbox(scheduler)
             if plan := scheduler.schedule():
-                if not self._reports_can_wait(scheduler, plan, began + (began - previous)):
+                ends_in_burst = began + (began - previous) < self._sent_at + BURST_S
+                if not (ends_in_burst and scheduler.reports_can_wait()):
                     self._send_reports(scheduler)
                 go_on = partial(self._between_layers, scheduler, plan)
                 output = runner.run(plan, go_on, self._bell)
                 scheduler.commit(plan, output)
                 del output  # or a block of logits would outlive its step
-                if not _only_tokens(scheduler.reports):
+                if not scheduler.reports_can_wait():
                     self._send_reports(scheduler)
             elif scheduler.reports:
                 self._send_reports(scheduler)
@@ -161,14 +162,6 @@ class ComputeThread(Generic[L]):
             self._send_reports(scheduler)
         return True
 
-    def _reports_can_wait(self, scheduler: Scheduler, plan: StepPlan, step_ends: float) -> bool:
-        """Whether they are only tokens, and the coming step should end within their burst."""
-        return (
-            step_ends < self._sent_at + BURST_S
-            and all(chunk.phase == "decode" for chunk in plan)
-            and _only_tokens(scheduler.reports)
-        )
-
     def _send_reports(self, scheduler: Scheduler) -> None:
         if scheduler.reports:
             self._sent_at = perf_counter()
@@ -188,10 +181,6 @@ def quick_switching() -> Iterator[None]:
 
 def _is_urgent(message: Message) -> bool:
     return isinstance(message, Cancel | Stop)
-
-
-def _only_tokens(reports: Reports) -> bool:
-    return {type(report) for _, report in reports} <= {Token}
 
 
 def _resolve(future: Future[T], work: Callable[[], T]) -> None:

@@ -174,8 +174,8 @@ class Subscription:
 
     def _run(self) -> None:
         while not self._closed or self._backlog:
-            if not self._wake.wait(2 * FLUSH_INTERVAL_S):
-                self._hooks.flush()  # the last events before a quiet spell
+            if not self._wake.wait(FLUSH_INTERVAL_S):
+                self._hooks.flush()  # Compiled code, which logs most events, never asks for one.
             self._wake.clear()
             while self._backlog:
                 self._deliver(self, self._backlog.popleft())

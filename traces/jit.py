@@ -25,6 +25,7 @@ Heads: TypeAlias = Annotated[NDArray[np.float32], types.float32[:, :, :]]
 Sums: TypeAlias = Annotated[NDArray[np.float64], types.float64[:, ::1]]
 Indices: TypeAlias = Annotated[NDArray[np.int32], types.int32[::1]]
 IndexRows: TypeAlias = Annotated[NDArray[np.int32], types.int32[:, ::1]]
+IndexColumns: TypeAlias = Annotated[NDArray[np.int32], types.int32[:, :]]
 Bytes: TypeAlias = Annotated[NDArray[np.uint8], types.Array(types.uint8, 1, "C", readonly=True)]
 ByteRows: TypeAlias = Annotated[NDArray[np.uint8], types.uint8[:, ::1]]
 Addresses: TypeAlias = Annotated[NDArray[np.int64], types.int64[::1]]
@@ -39,6 +40,12 @@ class _Recording(threading.local):
 
 
 recording = _Recording()
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Every array that a step's kernels fill comes from here, so that a tape can keep its place."""
+    tape = recording.tape
+    return tape.empty(shape, dtype) if tape else np.empty(shape, dtype)
 
 
 def kernel(function: Function) -> Function:

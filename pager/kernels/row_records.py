@@ -12,5 +12,5 @@ TABLE = record("row_bytes shards shard_count places held cache")
 LOAD = record("table request phase count")
 WANTED = record("number target")
 # The loads from `finished` to `started`, which only count up, are in flight. Each has LOAD_ROWS of
-# the `parts` and of the `wanted`.
-READER = record("queue first_load memory loads parts wanted started finished")
+# the `parts` and of the `wanted`. `experts` is the expert table, which knows the step's requests.
+READER = record("experts queue first_load memory loads parts wanted started finished")

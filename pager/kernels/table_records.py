@@ -63,6 +63,7 @@ EVENT = record(
     phase=np.int8,
     used=np.int8,
 )
+STEP = record("step request phase rows", floats="share compute_s disk_wait_s rest_s paging_s time")
 
 _FORECAST = record("history overlaps likeness votes neighbours voters width tokens rows layer")
 
@@ -84,11 +85,13 @@ TABLE = record(
     "address entries layers layer_count experts pools fits reads_ahead queue dropped dropped_count "
     "policy clock rows tally distinct starts starts_step step spans span_count "
     "on_observe on_rank on_full on_stranger interrupted",
+    floats="began ended rest_s",  # of the latest step
     waves=WAVES,
     forecast=_FORECAST,
     fetch=_FETCH,
     lookahead=_LOOKAHEAD,
     events=RING,
+    steps=RING,
     numbers=RING,  # the Route events' lists: each one's experts, then its hits, then its misses
 )
 

@@ -170,6 +170,9 @@ class Tape(Protocol):
     def record(self, run: Callable[[], None], carried: Sequence[Floats]) -> None:
         """Run the step. `carried` lists the parts of its carried state."""
 
+    def unwatched(self, x: Array) -> Array:
+        """A variable or a result, for use between steps. Other tapes may overwrite a result."""
+
     def mark(self, layer: int) -> None:
         """Note that a layer begins."""
 
@@ -181,13 +184,14 @@ class Tape(Protocol):
 
     def play(self, between_layers: Callable[[int], None], bell: NDArray[np.int64] | None) -> None:
         """`between_layers` is called before each layer. While a `bell` holds 0, it may be called
-        only before the first and a few times a second.
+        only a few times a second.
         """
 
 
 class Backend(Protocol):
     precision: Precision
     new_tape: Callable[[], Tape] | None  # None if its steps cannot be recorded
+    records_tables: bool  # whether a tape can also hold `look_up`, and a whole vocabulary's logits
 
     @property
     def arithmetic(self) -> str:
@@ -232,6 +236,9 @@ class Backend(Protocol):
 
     def dequantise(self, stored: Stored) -> Floats:
         """The exact float32 values, on the host, in the stored shape."""
+
+    def look_up(self, table: Stored, rows: Ints) -> Array:
+        """The exact values of those rows of a matrix in which each row has scales of its own."""
 
     def matrix(self, *parts: Stored, bias: Array | None = None, exact: bool = False) -> Matrix:
         """Stack parts, of any formats, along their outputs. Their data is kept, not copied.

@@ -46,11 +46,6 @@ def owner(view: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
-def _outline(value: object) -> object:
-    """As much of a derived value as the calls that follow may depend on."""
-    return (np.ndarray, value.shape) if isinstance(value, np.ndarray) else value
-
-
 class Variables:
     """The part of `base.Tape` that is the same for every backend."""
 
@@ -82,8 +77,11 @@ class Variables:
     def refresh(self) -> bool:
         for derive, recorded in self._derived.values():
             value = derive()
-            if _outline(value) != _outline(recorded):
-                return False
-            if isinstance(recorded, np.ndarray):
+            if type(recorded) is not np.ndarray:
+                if type(value) is np.ndarray or value != recorded:
+                    return False
+            elif type(value) is np.ndarray and value.shape == recorded.shape:
                 recorded[...] = value
+            else:
+                return False
         return True

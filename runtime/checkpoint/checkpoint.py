@@ -8,7 +8,6 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,12 +68,6 @@ class Checkpoint:
         with self._file(tensor.extent.path).open() as file:
             system.read_into(file, data, tensor.extent.offset)
         return data
-
-    def item_reader(self, tensor: Tensor) -> Callable[[Sequence[int]], NDArray[np.uint8]]:
-        """Reads [indices, bytes]: entries of the outermost axis."""
-        extent, count = tensor.extent, tensor.shape[0]
-        file = self._file(extent.path)
-        return partial(file.read_items, extent.offset, extent.length // count, count)
 
     def with_tensors(self, added: Mapping[str, Tensor], file: LocalFile) -> "Checkpoint":
         """For reading those of another file too. Hashes are asked of the original."""

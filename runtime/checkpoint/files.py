@@ -7,16 +7,11 @@ since then raises, so that no answer comes from mixed weights.
 import json
 import os
 import stat
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from woodstar.pager.formats.headers import Source, refuse_lfs_pointer
 from woodstar.traces import system
@@ -56,33 +51,6 @@ class LocalFile:
         with self.open() as file:
             file.seek(offset)
             return file.read(length)
-
-    def read_items(
-        self, start: int, size: int, count: int, indices: Sequence[int]
-    ) -> NDArray[np.uint8]:
-        """[indices, size]: some of the `count` items from `start`, which the disk reads together.
-
-        The file stays open, since each token needs some.
-        """
-        file, items = self._held, np.empty((len(indices), size), np.uint8)
-        try:
-            for index in sorted(set(indices)) if len(indices) > 1 else ():
-                system.read_soon(file.fileno(), start + size * index, size)
-            for row, index in enumerate(indices):
-                if not 0 <= index < count:
-                    raise IndexError(f"there is no item {index} among {count}")
-                system.read_into(file, items[row], start + size * index)
-        except OSError as error:
-            raise _unreadable(self.path, error) from None
-        self._check(file.fileno())  # which also notices a file that was cut
-        return items
-
-    @cached_property
-    def _held(self) -> BufferedReader:
-        with _reading(self.path):
-            file = self.path.open("rb")
-        weakref.finalize(self, file.close)
-        return file
 
     def _check(self, descriptor: int) -> None:
         if system.file_stamp(os.fstat(descriptor)) != self._stamp:

@@ -35,7 +35,7 @@ class Drafting:
                 self._drafters[sequence] = [source(sequence) for source in self.sources]
             best: list[float] = []
             for drafter in self._drafters[sequence]:
-                if (own := drafter.chances(most))[:1] > best[:1]:
+                if (own := drafter.chances(most)) and own[:1] > best[:1]:
                     best, chosen = own, drafter
             if best:
                 chances.append(best)
@@ -46,8 +46,8 @@ class Drafting:
         return self.governors[len(streams)].choose(chances, token_s)
 
     def propose(self, plan: StepPlan, count: int) -> StepPlan:
-        pairs = zip(plan, self._chosen, strict=True)
-        plan = [chunk._replace(drafts=drafter.propose(chunk, count)) for chunk, drafter in pairs]
+        for chunk, drafter in zip(plan, self._chosen, strict=True):
+            chunk.drafts = drafter.propose(chunk, count)
         self._began = perf_counter()
         return plan
 

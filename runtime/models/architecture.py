@@ -91,7 +91,8 @@ class Architecture:
         """What compiled steps keep: the arena, in powers of two, the tapes and the journal."""
         layers = (each for b in self._outline.blocks for each in (b.attention, b.feed_forward))
         journal = journal_bytes([(n.carried, n.tile_floats + n.chunk_floats) for n in layers])
-        return 2 * self.step_bytes(MOST_ROWS, 0) + self.layers * TAPES_LAYER_BYTES + journal
+        tapes = (self.layers + 1 + self.has_head) * TAPES_LAYER_BYTES  # one is for the tables
+        return 2 * self.step_bytes(MOST_ROWS, MOST_ROWS) + tapes + journal
 
     def load(
         self,

@@ -23,6 +23,10 @@ Copy: TypeAlias = Callable[[Floats, Floats], None]
 _INDICES = (np.dtype(np.int32),) * 5
 
 
+def unheeding(layer: int) -> None:
+    """Between the layers of a step that nothing cancels."""
+
+
 class _Snapshotting(dict[Carried, Floats]):
     """A sequence's carried state, as the first tile after a snapshot sees it.
 
@@ -51,14 +55,19 @@ class Batch:
     frames: Mapping[int, bytes] = field(default_factory=dict)  # likewise: the codes of audio
     carried: Sequence[CarriedState] = ()  # for each sequence, updated in place
     snapshots: Mapping[int, CarriedState] = field(default_factory=dict)  # its copies, by row
-    earlier: Sequence[Sequence[int]] = ()  # for each sequence, the last keys before its rows
+    # For each sequence, the last keys before its rows.
+    earlier: list[list[int]] = field(default_factory=list)
     # For a prediction head, by sequence: the last residual before its rows, if that is known. A
     # step leaves there those of its last certain row and its drafts.
     hidden: dict[int, Array] = field(default_factory=dict)
     drafts: int = 0  # how many of each sequence's last rows wait for `Model.accept`
     decodes: bool = False  # whether it only goes on with sequences whose steps were checked
-    between_layers: Callable[[int], None] = lambda layer: None  # may raise, to cancel
+    between_layers: Callable[[int], None] = unheeding  # may raise, to cancel
     bell: NDArray[np.int64] | None = None  # see `Tape.play`
+
+    def step_on(self, row: int, id: int, position: int, earlier: list[int]) -> None:
+        """For a sequence's only row. A batch that has run may change in no other way."""
+        self.ids[row], self.placement.positions[row], self.earlier[row] = id, position, earlier
 
     def tiles(self, size: int, copy: Copy) -> Iterator[tuple[slice, Sequence[CarriedState]]]:
         """Runs of at most `size` rows, cut at each snapshot, with the carried state to use."""
@@ -73,9 +82,9 @@ class Batch:
                 yield slice(start, min(start + size, end)), carried
 
     def check(self, layout: StateLayout, hidden: int) -> None:
-        check_ids(self.ids, layout.vocabulary)
-        if self.decodes:  # The rest would be a tenth of a token's Python.
+        if self.decodes:  # The checks would be a tenth of a token's Python.
             return
+        check_ids(self.ids, layout.vocabulary)
         positions, sequences = self.placement.positions, self.placement.sequences
         tables, rows = self.placement.page_tables, len(self.ids)
         dtypes = self.ids.dtype, positions.dtype, sequences.dtype, self.wanted.dtype, tables.dtype

@@ -1,98 +1,134 @@
 """The compiled step: a step of a few rows is recorded once for its shape, and then played.
 
-It spares a decoded token the Python between its hundreds of operations. A longer step has enough
-arithmetic to hide that.
+It spares a decoded token the Python between its hundreds of operations, from the embedding's row
+to the logits. A longer step has enough arithmetic to hide that.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from operator import is_
 from typing import TypeAlias
 
 import numpy as np
 
-from woodstar.runtime.backends.base import Array, Floats, Ints, Placement, Tape
-from woodstar.runtime.models.batch import Batch
+from woodstar.runtime.backends.base import Array, Floats, Placement, Tape
+from woodstar.runtime.models.batch import Batch, unheeding
 from woodstar.runtime.models.journal import MOST_ROWS
 
 MOST_TAPES = 10  # a step for each number of drafts, and some with lookahead too
 LEAST_PAGES = 255
 TAPES_LAYER_BYTES = 400 << 10  # for all tapes and one recording, above what was measured
 
-Layers: TypeAlias = Callable[[Batch, Array, bool], Array]
+# Takes a batch, a list of arrays and any settings, and returns a list of arrays.
+Function: TypeAlias = Callable[..., list[Array]]
 
 
 @dataclass(slots=True)
 class _Recorded:
     tape: Tape
     batch: Batch  # with the tape's variables, and the carried state that it last pointed to
-    x: Floats
+    arrays: list[Array]  # likewise
+    results: list[Array]
 
 
 class CompiledSteps:
     def __init__(self, new_tape: Callable[[], Tape]) -> None:
         self._new_tape = new_tape
         self._recorded: dict[Hashable, _Recorded] = {}  # the least recently used first
+        self._latest: tuple[Batch, Hashable, _Recorded] | None = None
         self.recordings = 0
 
     @staticmethod
     def suits(batch: Batch) -> bool:
-        return len(batch.wanted) == len(batch.ids) <= MOST_ROWS and not batch.snapshots
+        is_plain = not (batch.snapshots or batch.embeddings or batch.frames)
+        return is_plain and len(batch.wanted) == len(batch.ids) <= MOST_ROWS
 
-    def run(self, layers: Layers, batch: Batch, x: Floats, looks_ahead: bool) -> Array:
-        """What `layers` returns for these arguments. It is valid until the next call."""
-        placement = batch.placement
-        sequences, pages = placement.page_tables.shape
-        # Page tables grow by doubling, since each length needs a tape of its own.
-        room = max(pages, LEAST_PAGES).bit_length()
-        rows = placement.sequences.tobytes(), sequences, batch.drafts
-        shape = *rows, room, id(batch.pages), looks_ahead
-        recorded = self._recorded.pop(shape, None)
-        if recorded and not recorded.tape.playable:
-            self._recorded[shape] = recorded
-            return layers(batch, x, looks_ahead)
-        if recorded and self._refill(recorded, batch, x):
-            self._recorded[shape] = recorded
+    def run(
+        self, function: Function, batch: Batch, arrays: Sequence[Array], *settings: Hashable
+    ) -> list[Array]:
+        """What `function` returns, which is valid until the backend's next compiled step.
+
+        It must be the same function each time, and the arrays' shapes must follow from the batch's.
+        """
+        latest, self._latest = self._latest, None
+        recorded: _Recorded | None
+        if latest and latest[0] is batch and latest[1] == settings:  # See `Batch.step_on`.
+            recorded = latest[2]
+        elif recorded := self._find(batch, settings):
+            if not recorded.tape.playable:
+                return function(batch, arrays, *settings)
+            _point_to_state(recorded, batch)
+        if recorded and _refill(recorded, batch, arrays):
             recorded.tape.play(batch.between_layers, batch.bell)
-            return recorded.x
-        if len(self._recorded) == MOST_TAPES:
-            del self._recorded[next(iter(self._recorded))]
-        tables = np.pad(placement.page_tables, ((0, 0), (0, 2**room - pages)))
-        self._recorded[shape] = recorded = self._record(layers, batch, x, tables, looks_ahead)
-        return recorded.x
+        else:
+            recorded = self._record(function, batch, arrays, settings)
+        if recorded.tape.playable:
+            self._latest = batch, settings, recorded
+        return recorded.results
+
+    def _find(self, batch: Batch, settings: Sequence[object]) -> _Recorded | None:
+        if recorded := self._recorded.pop(key := _key(batch, settings), None):
+            self._recorded[key] = recorded
+        return recorded
 
     def _record(
-        self, layers: Layers, batch: Batch, x: Floats, tables: Ints, looks_ahead: bool
+        self, function: Function, batch: Batch, arrays: Sequence[Array], settings: Sequence[object]
     ) -> _Recorded:
+        self._recorded.pop(key := _key(batch, settings), None)
+        if len(self._recorded) == MOST_TAPES:
+            del self._recorded[next(iter(self._recorded))]
         self.recordings += 1
-        tape, placement = self._new_tape(), batch.placement
-        ids, positions, tables, x = map(tape.variable, (batch.ids, placement.positions, tables, x))
-        sequences = placement.sequences.copy()
+        tape, placement, results = self._new_tape(), batch.placement, list[Array]()
+        spare = _room_for_pages(batch) - placement.page_tables.shape[1]
+        tables = np.pad(placement.page_tables, ((0, 0), (0, spare)))
+        variables = list(map(tape.variable, (batch.ids, placement.positions, tables, *arrays)))
+        sequences, earlier = placement.sequences.copy(), list(batch.earlier)
 
         def between_layers(layer: int) -> None:
             tape.mark(layer)
             batch.between_layers(layer)
 
-        def batch_of(ids: Ints, positions: Ints, tables: Ints) -> Batch:
-            own = Placement(positions, sequences, tables)
-            return Batch(
-                ids, own, batch.pages, batch.wanted, carried=batch.carried, drafts=batch.drafts
-            )
+        def with_variables(ids: Array, positions: Array, tables: Array) -> Batch:
+            own = Batch(ids, Placement(positions, sequences, tables), batch.pages, batch.wanted)
+            return replace(own, carried=batch.carried, earlier=earlier, drafts=batch.drafts)
 
-        watched = replace(batch_of(ids, positions, tables), between_layers=between_layers)
-        tape.record(lambda: layers(watched, x, looks_ahead), _parts(batch))
-        x = np.asarray(x) if isinstance(x, np.ndarray) else x  # A plain array is quicker to use.
-        return _Recorded(tape, batch_of(*map(np.asarray, (ids, positions, tables))), x)
+        watched = replace(with_variables(*variables[:3]), between_layers=between_layers)
+        tape.record(
+            lambda: results.extend(function(watched, variables[3:], *settings)), _parts(batch)
+        )
+        watched.between_layers = unheeding  # The tape may keep it, but not itself or `batch`.
+        own = list(map(tape.unwatched, variables))
+        results = list(map(tape.unwatched, results))
+        self._recorded[key] = _Recorded(tape, with_variables(*own[:3]), own[3:], results)
+        return self._recorded[key]
 
-    def _refill(self, recorded: _Recorded, batch: Batch, x: Floats) -> bool:
-        """Returns whether the layers would make the same calls for this batch."""
-        own, tables = recorded.batch, batch.placement.page_tables
-        own.ids[:], own.placement.positions[:] = batch.ids, batch.placement.positions
-        own.placement.page_tables[:, : tables.shape[1]], recorded.x[:] = tables, x
-        if not all(map(is_, own.carried, batch.carried)):
-            recorded.tape.move_carried(_parts(batch))
-            recorded.batch = replace(own, carried=batch.carried)
-        return recorded.tape.refresh()
+
+def _room_for_pages(batch: Batch) -> int:
+    """Page tables grow by doubling, since each length needs a tape of its own."""
+    return 1 << max(batch.placement.page_tables.shape[1], LEAST_PAGES).bit_length()
+
+
+def _key(batch: Batch, settings: Sequence[object]) -> Hashable:
+    rows = batch.placement.sequences.tobytes(), len(batch.placement.page_tables), batch.drafts
+    return rows, _room_for_pages(batch), id(batch.pages), *settings
+
+
+def _point_to_state(recorded: _Recorded, batch: Batch) -> None:
+    own, tables = recorded.batch, batch.placement.page_tables
+    own.placement.page_tables[:, : tables.shape[1]] = tables
+    if not all(map(is_, own.carried, batch.carried)):
+        recorded.tape.move_carried(_parts(batch))
+        own.carried = batch.carried
+
+
+def _refill(recorded: _Recorded, batch: Batch, arrays: Sequence[Array]) -> bool:
+    """Returns whether the function would make the same calls for this batch."""
+    own = recorded.batch
+    own.ids[...], own.placement.positions[...] = batch.ids, batch.placement.positions
+    own.earlier[:] = batch.earlier
+    for variable, values in zip(recorded.arrays, arrays):  # noqa: B905
+        variable[...] = values
+    return recorded.tape.refresh()
 
 
 def _parts(batch: Batch) -> list[Floats]:

@@ -1,13 +1,14 @@
 """A family's layers, in order, between the embedding and the output matrix."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
 
 from woodstar.kv.layout import StateLayout
+from woodstar.pager.rows import CACHE_BYTES
 from woodstar.runtime.backends.base import Array, Backend, Floats, Ints, Precision, Stored
 from woodstar.runtime.backends.extensions.elementwise import Elementwise
 from woodstar.runtime.models.config import Config
@@ -16,6 +17,7 @@ from woodstar.runtime.models.layers.base import Attention, FeedForward
 from woodstar.runtime.models.layers.mlp import Mixture
 from woodstar.runtime.models.ngrams import NGrams
 from woodstar.runtime.models.step import TILE, Step
+from woodstar.runtime.models.tables import PagedTable
 from woodstar.runtime.models.weights import Weights
 
 
@@ -71,11 +73,14 @@ class Decoder:
         eps = config.number("rms_norm_eps")
         self.norm = weights.norm("output_norm", self.hidden, eps) if self.normalises else None
 
-        self._table = weights.tensor("token_embd.weight", self.vocabulary, self.hidden)
-        self._read_rows = weights.row_reader(self._table)
+        table = weights.tensor("token_embd.weight", self.vocabulary, self.hidden)
         tied = "output.weight" not in weights and config.flag("tie_word_embeddings", config.gguf)
         output = weights.part("token_embd" if tied else "output", self.vocabulary, self.hidden)
-        self._resident_table = output.stored.data if tied else None
+        self._table: Stored | PagedTable
+        if tied or table.size <= CACHE_BYTES:  # On disk, it would need a cache as large.
+            self._table = (output if tied else weights.part("token_embd", *table.shape)).stored
+        else:
+            self._table = PagedTable(weights, [table])
         self.output_part, self.output, self.logit_cap = output, weights.stack(output), logit_cap
         if logit_cap > 0:
             self._elementwise: Elementwise = weights.extension("elementwise")
@@ -110,17 +115,23 @@ class Decoder:
 
     def embed(self, backend: Backend, ids: Ints, given: Mapping[int, Floats]) -> Array:
         """The residual stream of these ids, with `given` rows in place of their tokens."""
-        if self._resident_table is None:
-            rows = self._read_rows(ids.tolist())
+        scale, hidden = self.embedding_scale, self.hidden
+        if isinstance(self._table, PagedTable):
+            table, ids = self._table.ask(ids.reshape(-1, 1))
+            self._table.wait()
         else:
-            rows = self._resident_table.reshape(self.vocabulary, -1).take(ids, axis=0)
-        x = backend.dequantise(Stored(self._table.format, (len(ids), self.hidden), rows.ravel()))
-        if (scale := self.embedding_scale) != 1:
-            x *= scale
-        for row, vector in given.items():
-            x[row] = vector
-            x[row] *= scale if self.scales_given else 1
-        return backend.array(x if self.streams == 1 else np.concatenate([x] * self.streams, axis=1))
+            table = self._table
+        x = backend.look_up(replace(table, factor=scale), ids)
+        if given:
+            vectors = np.array([*given.values()], np.float32)
+            vectors *= scale if self.scales_given else 1
+            x[[*given]] = backend.array(vectors)
+        if self.streams == 1:
+            return x
+        streams = backend.empty(len(x), self.streams * hidden)
+        for start in range(0, self.streams * hidden, hidden):
+            backend.copy(x, streams[:, start : start + hidden])
+        return streams
 
     def logits(self, backend: Backend, x: Array) -> Array:
         logits = backend.linear(x, self.output, norm=self.norm, scale=self.logit_scale)

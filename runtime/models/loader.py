@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from woodstar.pager.accounting import ReadRows
 from woodstar.pager.dense import Ring
 from woodstar.pager.formats.tensors import Tensor
 from woodstar.pager.rows import Bytes, RowReader, RowTable
@@ -50,10 +48,6 @@ class Loader(Weights):
 
     def from_checkpoint(self, read: Callable[[Checkpoint], T]) -> T:
         return read(self._checkpoint)
-
-    def row_reader(self, table: Tensor) -> ReadRows:
-        read = self._checkpoint.item_reader(table)
-        return read if self._ring is None else partial(self._ring.read_embeddings, read)
 
     def constants(self, role: str, usual: Sequence[int]) -> Sequence[int]:
         return list(self._bytes(self.tensor(role, formats=["I64"])).view(np.int64).tolist())

@@ -1,5 +1,8 @@
 """A loaded model: the one loop that every family runs."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 
 from woodstar.kv.layout import Plane, StateLayout
@@ -14,7 +17,7 @@ from woodstar.runtime.backends.base import (
     Precision,
 )
 from woodstar.runtime.models.batch import Batch, check_ids
-from woodstar.runtime.models.compiled import CompiledSteps
+from woodstar.runtime.models.compiled import CompiledSteps, Function
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.heads import Head
 from woodstar.runtime.models.journal import Journal
@@ -41,7 +44,7 @@ class Model:
     ) -> None:
         self._decoder, self._backend, self._experts, self._ring = decoder, backend, experts, ring
         self.layout = state_layout(decoder, head, backend.precision)
-        self._head = head and Predicting(head, backend, experts, self.layout)
+        self._head = head and Predicting(head, decoder, backend, experts, self.layout)
         self._compiled = CompiledSteps(backend.new_tape) if backend.new_tape else None
         self._journal = Journal(backend)
 
@@ -59,39 +62,28 @@ class Model:
         """Store the state of every row, and return logits [wanted rows, vocabulary].
 
         If it raises, the batch's positions hold nothing of use; earlier positions are untouched.
+        If the batch `decodes`, the logits last only until the next call of this or of `predict`.
         """
-        decoder, backend = self._decoder, self._backend
-        batch.check(self.layout, decoder.hidden)
-        backend.begin_step(batch.pages, batch.placement, batch.carried)
-        x = decoder.embed(backend, batch.ids, batch.embeddings)
-        if decoder.audio:
-            decoder.audio.embed(backend, batch.frames, x)
-        if self._head:
-            backend.copy(x[:, : decoder.hidden], tokens := backend.empty(len(x), decoder.hidden))
-        looks_ahead = self._experts.wants_lookahead()
-        if decoder.ngrams:
-            decoder.ngrams.look_up(backend, batch)
-        if self._compiled and self._compiled.suits(batch):
-            x = self._compiled.run(self._run_layers, batch, x, looks_ahead)
+        backend, compiled, head = self._backend, self._compiled, self._head
+        self._begin(batch)
+        looks_ahead, earlier = self._experts.wants_lookahead(), head.earlier(batch) if head else []
+        if not (compiled and compiled.suits(batch)):
+            logits, x = self._run(batch, earlier, looks_ahead)
+        elif backend.records_tables:
+            logits, x = compiled.run(self._run, batch, earlier, looks_ahead)
+            logits = logits if batch.decodes else logits.copy()
         else:
-            x = self._run_layers(batch, x, looks_ahead)
-        if decoder.ngrams:
-            decoder.ngrams.release()
-        if self._head:
-            self._head.follow(batch, tokens, x)
-            x = x if len(x) == len(batch.wanted) else x[batch.wanted]
-        if not len(x):
-            return np.empty((0, decoder.vocabulary), np.float32)
-        return backend.numpy(decoder.logits(backend, x))
+            layers = partial(compiled.run, self._run_layers)
+            logits, x = self._run(batch, earlier, looks_ahead, layers)
+        if head:
+            head.keep(batch, x)
+        return backend.numpy(logits) if len(logits) else np.empty(logits.shape, np.float32)
 
     def predict(self, batch: Batch, *, own: bool, shortlist: bool) -> Floats:
         """The head's logits for the token after a batch of one row. See `Predicting.predict`."""
         assert self._head
-        decoder, backend = self._decoder, self._backend
-        batch.check(self.layout, decoder.hidden)
-        backend.begin_step(batch.pages, batch.placement, batch.carried)
-        tokens = decoder.embed(backend, batch.ids, {})[:, : decoder.hidden]
-        return self._head.predict(batch, tokens, own=own, shortlist=shortlist)
+        self._begin(batch)
+        return self._head.predict(batch, own=own, shortlist=shortlist)
 
     def accept(self, batch: Batch, sequence: int, drafts: int) -> None:
         """After `forward`, take that many of a sequence's drafted rows into its carried state."""
@@ -100,10 +92,44 @@ class Model:
             accepted = slice(first := rows.stop - batch.drafts, first + drafts)
             self._journal.accept(batch.carried[sequence], accepted, batch.placement.positions)
 
-    def _run_layers(self, batch: Batch, x: Array, looks_ahead: bool) -> Array:
+    def _begin(self, batch: Batch) -> None:
+        batch.check(self.layout, self._decoder.hidden)
+        self._backend.begin_step(batch.pages, batch.placement, batch.carried)
+
+    def _run(
+        self,
+        batch: Batch,
+        earlier: Sequence[Array],
+        looks_ahead: bool,
+        layers: Function | None = None,
+    ) -> list[Array]:
+        """Returns the logits and the last residual. `earlier` is for a head."""
+        decoder, backend, inputs = self._decoder, self._backend, self._inputs(batch)
+        if self._head:
+            tokens = backend.empty(len(batch.ids), decoder.hidden)
+            backend.copy(inputs[0][:, : decoder.hidden], tokens)
+        (x,) = (layers or self._run_layers)(batch, inputs, looks_ahead)
+        del inputs  # which hold every row of a long step
+        if self._head:
+            self._head.follow(batch, tokens, x, earlier)
+        if not len(batch.wanted):
+            return [backend.empty(0, decoder.vocabulary), x]
+        return [decoder.logits(backend, x if len(x) == len(batch.wanted) else x[batch.wanted]), x]
+
+    def _inputs(self, batch: Batch) -> list[Array]:
+        """The first residual, and the values from each n-gram table. All are read together."""
+        decoder, backend, ngrams = self._decoder, self._backend, self._decoder.ngrams
+        asked = ngrams.ask(backend, batch) if ngrams else []
+        x = decoder.embed(backend, batch.ids, batch.embeddings)
+        if decoder.audio:
+            decoder.audio.embed(backend, batch.frames, x)
+        return [x, *ngrams.look_up(backend, batch, asked)] if ngrams else [x]
+
+    def _run_layers(self, batch: Batch, inputs: Sequence[Array], looks_ahead: bool) -> list[Array]:
         """Returns the residual stream of the wanted rows, or of all rows if a head needs them."""
-        blocks, backend = self._decoder.blocks, self._backend
-        step = Step(backend, self._experts, self.layout, batch, x, looks_ahead, self._journal)
+        blocks, (x, *looked_up) = self._decoder.blocks, inputs
+        parts = self._backend, self._experts, self.layout
+        step = Step(*parts, batch, x, looks_ahead, self._journal, looked_up)
         drops = step.has_unwanted and not self._head
         for layer, block in enumerate(blocks):
             batch.between_layers(layer)
@@ -117,7 +143,7 @@ class Model:
             self._ring.turn_to(len(blocks))
         if drops and step.has_unwanted:
             step.keep_wanted()
-        return step.x
+        return [step.x]
 
     def first_rows(self, ids: Ints, positions: Ints) -> dict[Plane, Floats]:
         """What layer 0 stores for a few ids at these positions: [rows, heads, width], unrounded.

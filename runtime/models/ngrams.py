@@ -4,24 +4,25 @@ Those rows follow from a token's id and the ids just before it. The earlier ids 
 sequence's record, so there is no state here to save, fork or take back.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, islice
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from woodstar.kv.keys import MOST_EARLIER, token_of
 from woodstar.pager.formats.tensors import Tensor
-from woodstar.pager.rows import Bytes, Longs, RowTable
-from woodstar.runtime.backends.base import Array, Backend, Floats, Stored
+from woodstar.runtime.backends.base import Array, Backend, Ints, Stored
 from woodstar.runtime.models.batch import Batch
 from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.step import Tile
+from woodstar.runtime.models.tables import PagedTable
 from woodstar.runtime.models.weights import Weights
 from woodstar.traces.errors import WoodstarError
 
-__all__ = ["HASHING", "TABLE", "Hashing", "Longs", "NGramTable", "NGrams", "gguf_table"]
-
+_WORD = 2**64 - 1
 TABLE = "per_layer_token_embd"
 # GGUF's keys for the fields of `Hashing`, which are lists of 64-bit numbers.
 HASHING = ("ple.layer_multipliers", "ple.head_vocab_sizes", "ple.head_offsets")
@@ -63,107 +64,95 @@ def gguf_table(weights: Weights, hashing: Hashing, width: int) -> Tensor:
     return whole.tensor(role, (whole.shape(role) or (hashing.table_rows,))[0], width)
 
 
-class NGramTable:
-    """One layer's table, whose rows are numbered on through the `shards`."""
+class NGramTable(PagedTable):
+    """One layer's table."""
+
+    index = 0  # among the model's
 
     def __init__(self, weights: Weights, shards: Sequence[Tensor], hashing: Hashing) -> None:
         first = shards[0]
         if fault := _fault(shards, hashing):
             raise WoodstarError(f"{weights.config.model}: the n-gram table {first.name} {fault}")
-        self.longest, self.width = len(hashing.multipliers), len(hashing.sizes) * first.shape[1]
-        self._multipliers, self._sizes, self._offsets = (np.array(n, np.uint64) for n in hashing)
-        lengths = np.arange(1, self.longest)  # less one
-        self._lengths = lengths.repeat(len(hashing.sizes) // len(lengths))  # by head
-        self.row_floats = 3 * self.width  # for each row of a step: its values, and bytes twice
-        self._format, self._row_width = first.format, first.shape[1]
-        self._factor = weights.factor(first)
-        scales = [shard.scales for shard in shards if shard.scales]
-        self.stored = [_row_table(tensors) for tensors in (shards, scales) if tensors]
-        self._values: Floats = np.empty((0, self.width), np.float32)
+        super().__init__(weights, shards)
+        self.longest, self.heads = len(hashing.multipliers), len(hashing.sizes)
+        self.width, self.offsets = self.heads * first.shape[1], np.array(hashing.offsets, np.int64)
+        # For each distance back: its multiplier, and the sizes of the heads that reach so far.
+        each, sizes = self.heads // (self.longest - 1), iter(hashing.sizes)
+        self._by_distance = [
+            (multiplier, [*islice(sizes, each if back else 0)])
+            for back, multiplier in enumerate(hashing.multipliers)
+        ]
+        # For each row of a step: its values, its bytes twice, and the reader's indices.
+        self.row_floats = 3 * self.width + 5 * self.heads
 
     def __call__(self, tile: Tile) -> Array:
         """[the tile's rows, width]: the heads' rows, side by side."""
-        values = tile.backend.derive(self._slice, tile.rows.start, tile.rows.stop)
-        return tile.backend.array(values)
+        return tile.looked_up[self.index][tile.rows]
 
-    def numbers(self, windows: Longs) -> Longs:
-        """Its rows [tokens, heads] for [tokens, ids], in which a token's own id comes first."""
-        hashes = np.bitwise_xor.accumulate(windows.view(np.uint64) * self._multipliers, axis=1)
-        numbers = hashes.take(self._lengths, axis=1) % self._sizes + self._offsets
-        return numbers.view(np.int64)
-
-    def hold(self, backend: Backend, data: Bytes, scales: Bytes | None = None) -> None:
-        """Keep the values of a step's rows, given their bytes from each of `stored`."""
-        flat = data.ravel(), None if scales is None else scales.ravel()
-        stored = Stored(self._format, (len(data), self._row_width), *flat, self._factor)
-        self._values = backend.dequantise(stored).reshape(-1, self.width)
-
-    def blank(self, rows: Sequence[int]) -> None:
-        self._values[rows] = 0
-
-    def release(self) -> None:
-        self._values = np.empty((0, self.width), np.float32)
-
-    def _slice(self, start: int, stop: int) -> Floats:
-        return self._values[start:stop]
+    def add_numbers(self, window: list[int], numbers: "array[int]") -> None:
+        """Each head's row, less its offset. A token's own id comes first in its `window`."""
+        hashed = 0
+        for id, (multiplier, sizes) in zip(window, self._by_distance):  # noqa: B905
+            hashed ^= id * multiplier & _WORD
+            for size in sizes:
+                numbers.append(hashed % size)
 
 
 class NGrams:
-    """A model's tables. `respell` gives the ids to hash, from windows with -1 before the start.
+    """A model's tables. `respell` gives the ids to hash, from a window with -1 before the start.
 
     With `skips_embedded`, a position that was fed an embedding is -1 too, and its values are zeros.
     """
 
     def __init__(
         self,
-        weights: Weights,
         tables: Sequence[NGramTable],
-        respell: Callable[[Longs], Longs],
+        respell: Callable[[list[int]], list[int]],
         *,
         skips_embedded: bool = False,
     ) -> None:
         self._tables, self._respell, self._skips_embedded = tables, respell, skips_embedded
         self._length = tables[0].longest
-        self._reader = weights.table_reader([each for table in tables for each in table.stored])
+        for index, table in enumerate(tables):
+            table.index = index
 
-    def look_up(self, backend: Backend, batch: Batch) -> None:
-        """Read the rows of every table for this step, all in one batch."""
-        assert self._reader, "a model with n-gram tables is loaded with the pager's row reader"
-        windows, wanted = self._respell(self._windows(batch)), []
-        for table in self._tables:
-            numbers = table.numbers(windows)
-            wanted += [(stored, numbers) for stored in table.stored]
-        found = iter(self._reader.read(wanted))
-        for table in self._tables:
-            table.hold(backend, *(next(found) for _ in table.stored))
-            if self._skips_embedded and batch.embeddings:
-                table.blank([*batch.embeddings])
+    def ask(self, backend: Backend, batch: Batch) -> list[tuple[Stored, Ints]]:
+        """Start to read the rows of every table for this step."""
+        hashed = partial(self._numbers, batch, list(batch.placement.runs()))
+        numbers = backend.derive(hashed, batch.ids, batch.placement.positions)
+        by_table = numbers.reshape(len(batch.ids), len(self._tables), -1)
+        return [table.ask(by_table[:, table.index], table.offsets) for table in self._tables]
 
-    def release(self) -> None:
-        for table in self._tables:
-            table.release()
+    def look_up(
+        self, backend: Backend, batch: Batch, asked: list[tuple[Stored, Ints]]
+    ) -> list[Array]:
+        """A step's `looked_up`."""
+        self._tables[0].wait()
+        found = [backend.look_up(*each).reshape(len(batch.ids), -1) for each in asked]
+        for values in found if self._skips_embedded and batch.embeddings else ():
+            values[[*batch.embeddings]] = 0
+        return found
 
-    def _windows(self, batch: Batch) -> Longs:
-        """[rows, n]: each row's id, and then those before it."""
-        before, windows = self._length - 1, list[list[int]]()
-        own, positions = batch.ids.tolist(), batch.placement.positions
+    def _numbers(
+        self, batch: Batch, runs: list[tuple[slice, int]], ids: Ints, positions: Ints
+    ) -> Ints:
+        """By row, table and head. For a decoded token, NumPy's arithmetic would cost far more."""
+        own, before, numbers = ids.tolist(), self._length - 1, array("i")
         for row in batch.embeddings if self._skips_embedded else ():
             own[row] = -1
-        for rows, sequence in batch.placement.runs():
-            earlier = batch.earlier[sequence][-before:]
-            if len(earlier) != min(before, positions.item(rows.start)):
+        for rows, sequence in runs:
+            earlier, window = batch.earlier[sequence][-before:], [-1] * self._length
+            if len(earlier) < before and len(earlier) != positions.item(rows.start):
                 raise ValueError("malformed batch: a sequence lacks its earlier ids")
-            ids = [*[-1] * (before - len(earlier)), *map(self._id_of, earlier), *own[rows]]
-            windows += (ids[at : at + self._length][::-1] for at in range(len(ids) - before))
-        return np.array(windows, np.int64)
-
-    def _id_of(self, key: int) -> int:
-        return -1 if self._skips_embedded and key != token_of(key) else token_of(key)
-
-
-def _row_table(shards: Sequence[Tensor]) -> RowTable:
-    first = shards[0]
-    return RowTable(tuple(shard.extent for shard in shards), first.extent.length // first.shape[0])
+            for key in earlier:
+                id = token_of(key)
+                window.insert(0, -1 if self._skips_embedded and id != key else id)
+            for id in own[rows]:
+                window = [id, *window[:before]]
+                respelt = self._respell(window)
+                for table in self._tables:
+                    table.add_numbers(respelt, numbers)
+        return np.frombuffer(numbers, np.int32)
 
 
 def _fault(shards: Sequence[Tensor], hashing: Hashing) -> str:
@@ -179,7 +168,8 @@ def _fault(shards: Sequence[Tensor], hashing: Hashing) -> str:
     if not heads or heads % (length - 1) or heads != len(hashing.offsets):
         return "must have equally many heads for each length, each with a size and an offset"
     numbers = *hashing.multipliers, *hashing.sizes, *hashing.offsets
-    if any(type(n) is not int or not 0 <= n < 2**63 for n in numbers) or not min(hashing.sizes):
+    whole = all(type(n) is int and 0 <= n < 2**63 for n in numbers)
+    if not whole or not 0 < min(hashing.sizes) <= max(hashing.sizes) <= 2**31:
         return "has a multiplier, size or offset that is out of range"
     rows, needed = sum(shard.shape[0] for shard in shards), hashing.table_rows
     return f"has {rows:,} rows where its heads need {needed:,}" if rows < needed else ""

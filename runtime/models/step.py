@@ -29,6 +29,7 @@ class Tile:
     rows: slice
     cache: KvView = None
     carried: Sequence[CarriedState] = ()  # indexed by `placement.sequences`
+    looked_up: Sequence[Array] = ()  # each n-gram table's values, for all of the step's rows
     selected: Array | None = None  # the positions that the latest indexer chose
     candidates: Array | None = None  # the runs of positions that later indexers choose within
     drafts: int = 0  # how many of each sequence's last rows may yet be rejected
@@ -80,11 +81,12 @@ class Step:
         x: Array,
         looks_ahead: bool,
         journal: Journal | None,
+        looked_up: Sequence[Array] = (),
     ) -> None:
         self.backend, self.experts, self.batch, self.x = backend, experts, batch, x
         self.looks_ahead = looks_ahead  # whether each mixture predicts the next one's experts
         self.rows: Ints | None = None  # which of the batch's rows `x` holds, if not all
-        self._layout, self._journal = layout, journal
+        self._layout, self._journal, self._looked_up = layout, journal, looked_up
         self._scratch: dict[Any, Array] = {}
         tiles = batch.tiles(TILE, backend.copy_state)
         self.tiles = [self._tile(rows, rows, carried) for rows, carried in tiles]
@@ -94,7 +96,7 @@ class Step:
         whole = self.batch.placement
         placement = Placement(whole.positions[chosen], whole.sequences[chosen], whole.page_tables)
         cache = self.backend.cache(self._layout, self.batch.pages, placement)
-        tile = Tile(self.backend, self.x[rows], placement, rows, cache, carried)
+        tile = Tile(self.backend, self.x[rows], placement, rows, cache, carried, self._looked_up)
         tile.drafts, tile.journal, tile._scratch = self.batch.drafts, self._journal, self._scratch
         return tile
 

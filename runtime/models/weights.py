@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from woodstar.pager.accounting import ReadRows
 from woodstar.pager.formats.tensors import BLOCKS, SCALES, Tensor
 from woodstar.pager.rows import Bytes, RowReader, RowTable
 from woodstar.runtime.backends.base import Array, Floats, Ints, Matrix, Norm, Precision, Stored, T
@@ -193,18 +192,14 @@ class Weights(TensorIndex):
         """What lies outside the tensors and the settings, such as a table of the tokenizer's."""
         return None
 
-    def row_reader(self, table: Tensor) -> ReadRows:
-        """Reads the embedding's rows from the file. It needs no pager and takes no budget."""
-        return lambda _: np.empty(0, np.uint8)
-
     def constants(self, role: str, usual: Sequence[int]) -> Sequence[int]:
         """A few whole numbers of 64 bits, which are `usual` until they are read."""
         self.tensor(role, len(usual), formats=["I64"])
         return usual
 
     def table_reader(self, tables: Sequence[RowTable]) -> RowReader | None:
-        """Has the pager read rows of n-gram tables, with a cache that the budget counts."""
-        self.tally.tables += dict.fromkeys(tables)
+        """Has the pager read rows of these tables, with a cache that the budget counts."""
+        self.tally.tables += [table for table in tables if table not in self.tally.tables]
         return None
 
     def _matrix(self, *parts: Stored, bias: Array | None = None, exact: bool = False) -> Matrix:

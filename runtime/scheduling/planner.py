@@ -1,6 +1,5 @@
 """Shares a step's rows among the sequences that have room: tokens, prompts and drafts."""
 
-from collections.abc import Callable
 from itertools import repeat, starmap
 
 from woodstar.kv.keys import MOST_EARLIER
@@ -15,7 +14,7 @@ SNAPSHOT_INTERVAL = 1024  # the most positions between snapshots of carried stat
 
 
 def at_snapshot(state: State) -> bool:
-    return len(state) % SNAPSHOT_INTERVAL == 0
+    return len(state.keys) % SNAPSHOT_INTERVAL == 0
 
 
 class Planner:
@@ -35,17 +34,8 @@ class Planner:
 
     def plan(self, ready: list[Sequence], prompts_held: bool) -> StepPlan:
         self.prompts_held = prompts_held
-        return self._plan(ready, self._share_rows)
-
-    def plan_streams(self, streams: list[Sequence]) -> StepPlan:
-        """The short way, for when all of them decode."""
-        return self._plan(streams, self._reserve_rows)
-
-    def _plan(
-        self, ready: list[Sequence], share: Callable[[list[Sequence]], dict[Sequence, int]]
-    ) -> StepPlan:
         try:
-            rows = share(ready)
+            rows = self._share_rows(ready)
             if self._drafting and self.decoding:
                 return self._with_drafts(self._drafting, list(rows))
             return list(starmap(self._chunk, rows.items()))
@@ -53,11 +43,6 @@ class Planner:
             for sequence in ready:
                 self._roster.end(sequence.group, error)
             return []
-
-    def _reserve_rows(self, streams: list[Sequence]) -> dict[Sequence, int]:
-        self.prompts_held, self.decoding = False, True
-        self._budget.prepare(len(streams), scoring=False)
-        return dict.fromkeys(streams, 1)
 
     def _share_rows(self, ready: list[Sequence]) -> dict[Sequence, int]:
         """A row for each stream, then a chunk of prompts, shortest first.

@@ -6,7 +6,7 @@ from operator import attrgetter
 from time import perf_counter
 
 from woodstar.kv.state import State
-from woodstar.runtime.events import Finished, FinishReason
+from woodstar.runtime.events import Finished, FinishReason, Token
 from woodstar.runtime.scheduling.limits import Drafting
 from woodstar.runtime.scheduling.messages import Report
 from woodstar.runtime.scheduling.reuse import Reuse
@@ -26,6 +26,7 @@ class Roster:
         self._reuse, self._emit, self._drafting = reuse, emit, drafting
         self.groups: dict[int, SequenceGroup] = {}  # by request
         self.reports: list[tuple[int, Report]] = []  # for callers; the compute thread sends them
+        self.pressing = False  # whether any of them is more than a token
         self.waiting: list[Sequence] = []  # oldest first
         self.restoring: dict[Sequence, State] = {}  # their states are lent to the reader
         self.running: dict[Sequence, State] = {}
@@ -35,6 +36,7 @@ class Roster:
 
     def report(self, group: SequenceGroup, report: Report) -> None:
         group.untaken += 1
+        self.pressing |= type(report) is not Token
         self.reports.append((group.request.id, report))
 
     def preempt(self, sequence: Sequence) -> None:

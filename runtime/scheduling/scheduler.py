@@ -12,8 +12,8 @@ where each sequence stands. Only the compute thread calls.
 
 import logging
 from bisect import insort
+from collections import abc
 from collections.abc import Callable, Collection
-from functools import partial
 from time import perf_counter
 
 from woodstar.kv.keys import token_of
@@ -34,6 +34,7 @@ from woodstar.runtime.scheduling.reuse import Reuse
 from woodstar.runtime.scheduling.roster import Roster, by_age
 from woodstar.runtime.scheduling.sequence import Sequence, SequenceGroup
 from woodstar.runtime.scheduling.step import Chunk, Floats, StepOutput, StepPlan
+from woodstar.runtime.scheduling.streak import Streak
 from woodstar.traces.events import Draft, Event, RequestStart
 
 log = logging.getLogger("woodstar")
@@ -59,9 +60,11 @@ class Scheduler:
         self._emit, self._drafting = emit, drafting
         self._carried = bool(reuse.pool.layout.carried)
         self._given_up: tuple[list[int], int] = [], 0  # a prompt, and its chunk for next time
+        self._streak: Streak | None = None
 
     def handle(self, command: Command) -> None:
         """Call between steps. Only a `Cancel` may also come in the middle of one."""
+        self._streak = None
         match command:
             case Request(id=id, keys=keys):
                 prompt, chunk = self._given_up
@@ -83,8 +86,8 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         """The next step. If it is empty and nothing was reported, `rest`."""
-        if self._only_streams():
-            return self._planner.plan_streams(sorted(self._running, key=by_age))
+        if self._streak and self._streak.step_on():
+            return self._streak.plan
         for group in [group for group in self.groups.values() if group.cancelled]:
             self._roster.end(group)
         ready, short_of_room = self._admission.reserve()
@@ -93,7 +96,11 @@ class Scheduler:
         if self._waiting and not (short_of_room or overdue) and self._admission.admit():
             ready, _ = self._admission.reserve()
         held = bool(self._restoring) and perf_counter() < self._admission.held_until
-        return self._planner.plan(ready, held)
+        plan = self._planner.plan(ready, held)
+        has_all = len(plan) == len(self._running) and not self._waiting and not self._restoring
+        steady = plan and has_all and self._planner.decoding and not plan[0].drafts
+        self._streak = Streak(plan, self._roster, self._drafting) if steady else None
+        return plan
 
     def commit(self, plan: StepPlan, output: StepOutput) -> None:
         """Record the ids of the accepted rows, and take each sequence past them.
@@ -102,11 +109,12 @@ class Scheduler:
         again, and carried state goes back to its last snapshot within what was accepted. Drafts are
         recorded only once the sampler has chosen them too.
         """
-        sequences = list(map(self._roster.sequence_of, plan))
-        for index in output.rerouted:
-            self._running[sequences[index]].mark_rerouted()
-        for sequence, chunk, accepted in zip(sequences, plan, output.accepted, strict=True):
+        fed, is_typical = [], not output.recorded
+        for index, chunk in enumerate(plan):
+            sequence, accepted = self._roster.sequence_of(chunk), output.accepted[index]
             state = self._running[sequence]
+            if index in output.rerouted:
+                state.mark_rerouted()
             if accepted:
                 state.record(chunk.keys)
                 if accepted < len(chunk.keys):
@@ -114,19 +122,19 @@ class Scheduler:
             else:
                 state.rollback()
                 self._note_impatience(sequence.group, chunk)
-        for index, sequence in enumerate(sequences):
+                is_typical = False
+            fed.append((index, chunk, sequence, accepted))
+        for index, chunk, sequence, accepted in fed:
             if output.error:
                 self._roster.end(sequence.group, output.error)
-            elif (accepted := output.accepted[index]) and sequence in self._running:
-                chunk, logits = plan[index], output.logits[index]
+            elif accepted and sequence in self._running:
                 try:
-                    if chunk.drafts:
-                        self._verify(sequence, chunk, logits, partial(output.accept_drafts, index))
+                    if chunk.phase == "decode":
+                        self._decode(sequence, chunk.drafts, output, index)
                     else:
-                        self._advance(sequence, chunk, accepted, logits)
+                        self._prefill(sequence, chunk, accepted, output.logits[index])
                 except Exception as error:
                     self._roster.end(sequence.group, error)
-        is_typical = all(output.accepted) and not output.recorded
         if self._drafting and self._planner.decoding and is_typical:
             self._drafting.observe(plan)
 
@@ -149,7 +157,12 @@ class Scheduler:
     def take_reports(self) -> list[tuple[int, Report]]:
         taken = self.reports.copy()
         self.reports.clear()
+        self._roster.pressing = False
         return taken
+
+    def reports_can_wait(self) -> bool:
+        """Whether they are only tokens, and the latest step that was planned only decodes."""
+        return self._planner.decoding and not self._roster.pressing
 
     def rest(self) -> float | None:
         """After an empty plan: the seconds until `schedule` has more to do, even with no message.
@@ -170,28 +183,16 @@ class Scheduler:
         if not self._restoring:
             reuse.tree.check([*self._running.values(), *reuse.branches.values(), *reuse.saving])
 
-    def _only_streams(self) -> bool:
-        """Whether all sequences decode and need no new page, which leaves nothing to decide."""
-        if self._waiting or self._restoring or not 0 < len(self._running) <= self._limits.sequences:
-            return False
-        for sequence, state in self._running.items():
-            group, said = sequence.group, len(sequence.answer.tokens)
-            streams = said and len(group.request.keys) + said == len(state.keys) + 1
-            if not streams or group.cancelled or group.paused or not state.reserve_in_place(1):
-                return False
-        return True
-
     def _note_impatience(self, group: SequenceGroup, chunk: Chunk) -> None:
         """A client that times out within a chunk and asks again must get further each time."""
         if group.cancelled and len(chunk.keys) > (least := self._limits.least_chunk):
             self._given_up = group.request.keys, max(len(chunk.keys) // 4, least)
 
-    def _advance(self, sequence: Sequence, chunk: Chunk, accepted: int, logits: Floats) -> None:
+    def _prefill(self, sequence: Sequence, chunk: Chunk, accepted: int, logits: Floats) -> None:
         """Take a sequence past the rows that it has just fed."""
         group, state = sequence.group, self._running[sequence]
         prefilling = not sequence.answer.tokens
-        if chunk.phase == "prefill" or (self._carried and at_snapshot(state)):
-            self._reuse.publish(group, state)
+        self._reuse.publish(group, state)
         if prefilling:
             self._roster.report(group, Prefilled(len(state), len(sequence)))
         if (first := group.next_logits) is not None and first < (end := chunk.start + accepted):
@@ -207,24 +208,25 @@ class Scheduler:
                 self._roster.report(group, each.answer.extend(logits[-1]))
             self._roster.finish_if_done(each)
 
-    def _verify(
-        self, sequence: Sequence, chunk: Chunk, logits: Floats, accept: Callable[[int], None]
+    def _decode(
+        self, sequence: Sequence, drafts: abc.Sequence[int], output: StepOutput, index: int
     ) -> None:
         """Sample from each row in turn, for as long as the sampler says what was drafted."""
         group, state, answer = sequence.group, self._running[sequence], sequence.answer
-        accepted = 0
-        for row, draft in zip(logits, (*chunk.drafts, None), strict=True):
-            self._roster.report(group, answer.extend(row))
-            if answer.finish_reason or answer.tokens[-1] != draft:
+        logits, right = output.logits[index], 0
+        while True:
+            self._roster.report(group, answer.extend(logits[right]))
+            if right == len(drafts) or answer.finish_reason or answer.tokens[-1] != drafts[right]:
                 break
-            accepted += 1
-        try:
-            accept(accepted)
-        except Exception:
-            state.rollback()
-            raise
-        state.record(chunk.drafts[:accepted])
-        self._emit(Draft(group.request.id, chunk.phase, len(chunk.drafts), accepted))
+            right += 1
+        if drafts:
+            try:
+                output.accept_drafts(index, right)
+            except Exception:
+                state.rollback()
+                raise
+            state.record(drafts[:right])
+            self._emit(Draft(group.request.id, "decode", len(drafts), right))
         if self._carried and at_snapshot(state):
             self._reuse.publish(group, state)
         self._roster.finish_if_done(sequence)

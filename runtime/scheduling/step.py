@@ -1,6 +1,7 @@
 """What the scheduler and the runner say to each other. A plan is plain data."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,8 @@ Floats: TypeAlias = NDArray[np.float32]
 Bell: TypeAlias = NDArray[np.int64]  # one word, which any thread may set to get a step's attention
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     """The next positions of one sequence: one in decode, and many in prefill."""
 
     request: int
@@ -29,6 +31,7 @@ class Chunk(NamedTuple):
     drafts: Sequence[int] = ()  # guesses at the ids after `keys`; each gives one more row of logits
 
 
+# If the very same list is run again, only `start`, `keys` and `earlier` have changed in its chunks.
 StepPlan: TypeAlias = list[Chunk]
 
 

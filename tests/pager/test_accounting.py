@@ -124,19 +124,3 @@ def test_no_event_is_lost_when_the_logs_are_too_small_for_a_step(tmp_path, monke
         assert counts.expert_misses - counts.evictions == pager.cached().sum()
     rows = [own for routes in steps for chosen in routes.values() for own in chosen.tolist()]
     assert [event.experts for event in events] == rows
-
-
-def test_embedding_rows_go_to_the_first_request_that_uses_them_and_agree_with_the_os(cold):
-    spans = [Span(1, "decode", 1), Span(2, "decode", 1), Span(3, "prefill", 3)]
-    with Pager({}, 0) as pager, cold.path.open("rb", buffering=0) as file:
-        pager.begin_step(spans)
-        before = device_bytes()
-
-        def read_rows(ids):
-            return np.array([list(os.pread(file.fileno(), 1000, id * 10**6)) for id in ids], "u1")
-
-        pager.ring.read_embeddings(read_rows, [5, 5, 5, 8, 9])
-        read = device_bytes() - before
-    totals = pager.hooks.totals
-    assert [totals.request(n).embedding_bytes_read for n in (1, 2, 3)] == [1000, 0, 2000]
-    assert totals.overall().physical_bytes_read == read > 0

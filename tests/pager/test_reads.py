@@ -105,7 +105,7 @@ def test_loads_are_read_by_priority_and_a_promoted_one_changes_hands(model, read
         with standing_still(reads):
             for load, cause in enumerate([WARM, PREFETCH, PREFETCH, AHEAD, DEMAND, PREFETCH]):
                 reads.submit(load, cause)
-            reads.begin_step(7, 0, 0)
+            reads._queue.step, reads._queue.request, reads._queue.phase = 7, 0, 0
             reads.do(PROMOTE, 2)
             reads.do(CANCEL, 5)
         finish_reads(reads)
@@ -157,7 +157,7 @@ def test_events_have_their_columns_and_the_clock_of_python(model, reader):
         assert (began < read["submitted"]).all() and (read["time"] < ended).all()
         assert read["time"].max() - began >= read["length"].sum() / 20e6
         assert set(read["file"]) == {str(model.path)} and set(read["layer"]) == {2}
-        assert stall["seconds"].tolist() == [reads.waited_s] and stall["request"] == 3
+        assert stall["seconds"].tolist() == [reads._queue.waited] and stall["request"] == 3
 
 
 def test_the_rate_follows_needed_reads_and_leaves_out_idle_time_and_guesses(model, reader):

@@ -24,6 +24,16 @@ def write_table(folder, row_bytes, shard_rows):
     return RowTable(tuple(shards), row_bytes), values
 
 
+def read(pager, wanted):
+    """The rows of each table, all asked for at once. Every column has an offset of its own."""
+    asked = []
+    for table, numbers in wanted:
+        offsets = np.arange(numbers.shape[1]) << 20
+        asked.append(pager.rows.ask(table, (numbers - offsets).astype(np.int32), offsets))
+    pager.rows.finish()
+    return [found[order] for found, order in asked]
+
+
 @pytest.mark.parametrize("how", [{}, {"reader": "mmap"}, {"read_limit": 1e11}], ids=str)
 def test_rows_come_right_through_shards_loads_and_a_crowded_cache(tmp_path, monkeypatch, how):
     monkeypatch.setattr(rows, "CACHE_BYTES", 30_000)
@@ -36,7 +46,7 @@ def test_rows_come_right_through_shards_loads_and_a_crowded_cache(tmp_path, monk
             for table, values in tables.items():
                 numbers[table][0, :2] = 0, len(values) - 1
             pager.begin_step([Span(1, "decode", 1), Span(2, "prefill", count - 1)])
-            found = pager.rows.read(list(numbers.items()))
+            found = read(pager, numbers.items())
             pager.end_step()
             for (table, values), own in zip(tables.items(), found, strict=True):
                 assert np.array_equal(own, values[numbers[table].ravel()])
@@ -49,13 +59,13 @@ def test_a_row_is_read_once_for_its_first_request_and_bytes_agree_with_the_os(co
         with Pager({}, 0, tables=[table]) as pager, listen(pager, EmbeddingRead, Read) as events:
             for _ in range(2):
                 pager.begin_step([Span(n, "decode", 1) for n in (1, 2, 3)])
-                pager.rows.read([(table, np.array([[5, 900], [900, 5], [5, 3000]]))])
+                read(pager, [(table, np.array([[5, 900], [900, 5], [5, 3000]]))])
                 pager.end_step()
         return pager.hooks.totals, events
 
-    read, (totals, events) = second_time(run)
+    counted, (totals, events) = second_time(run)
     assert [totals.request(n).embedding_bytes_read for n in (1, 2, 3)] == [8192, 0, 4096]
-    assert totals.overall().physical_bytes_read == read == 3 * 4096
+    assert totals.overall().physical_bytes_read == counted == 3 * 4096
     assert {type(event) for event in events} == {EmbeddingRead}  # which tells no row's place
 
 
@@ -63,8 +73,19 @@ def test_a_changed_file_and_a_row_outside_are_refused(tmp_path):
     table, _ = write_table(tmp_path, 90, (2000,))
     with Pager({}, 0, tables=[table]) as pager:
         with pytest.raises(IndexError):
-            pager.rows.read([(table, np.array([[2000]]))])
+            read(pager, [(table, np.array([[2000]]))])
         os.truncate(table.shards[0].path, 5000)
         for _ in range(2):
             with pytest.raises(WoodstarError, match="was changed while in use"):
-                pager.rows.read([(table, np.arange(2000)[None])])
+                read(pager, [(table, np.arange(2000)[None])])
+
+
+def test_a_step_that_fails_leaves_no_read_to_write_into_its_arrays(tmp_path):
+    table, values = write_table(tmp_path, 90, (2000,))
+    with Pager({}, 0, tables=[table]) as pager:
+        pager.begin_step([Span(1, "decode", 1)])
+        left, _ = pager.rows.ask(table, np.array([[5, 1900]], np.int32), np.zeros(2, np.int64))
+        pager.end_step(finished=False)
+        left[:] = 0
+        assert np.array_equal(read(pager, [(table, np.array([[1900, 7]]))])[0], values[[1900, 7]])
+        assert not left.any()

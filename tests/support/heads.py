@@ -79,7 +79,9 @@ def predictions(bare, ids, prefilled):
         bare.step([(0, start, ids[start:stop])], wanted=[], hidden=hidden)
     for position, token in enumerate(ids[prefilled:], prefilled):
         batch = bare.batch([(0, position, [token])], hidden=dict(hidden))
-        rows.append(bare.model.predict(batch, own=False, shortlist=False))
+        rows.append(bare.model.predict(batch, own=False, shortlist=False).copy())
+        own = batch.hidden[0] * 1
         bare.step([(0, position, [token])], hidden=hidden)
     batch.placement.positions[0] += 1
+    batch.hidden[0] = own
     return np.array([*rows, bare.model.predict(batch, own=True, shortlist=False)])

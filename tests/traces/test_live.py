@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.places import examples
+from woodstar.pager.reads import span_of
 from woodstar.pager.replay import replay
 from woodstar.pager.routings import read_routing
 from woodstar.runtime import Engine, Sampling
@@ -92,13 +93,17 @@ def test_experts_that_follow_from_token_ids_are_in_a_trace_only_if_ids_are(tmp_p
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_embedding_rows_that_are_read_are_in_the_trace(tmp_path, tied):
+def test_embedding_rows_that_are_read_are_in_the_trace(tmp_path, monkeypatch, tied):
+    monkeypatch.setattr("woodstar.runtime.models.decoder.CACHE_BYTES", 0)
+
     async def run():
         model = tiny.safetensors(tie_word_embeddings=tied)
         async with Engine.open(model, threads=1, trace=tmp_path / "trace") as engine:
-            await engine.generate([4, 5, 4], Sampling(max_tokens=6, ignore_eos=True)).result()
-        return 0 if tied else 4 * engine.architecture.hidden
+            sampling = Sampling(max_tokens=6, logit_bias={9: 100})
+            await engine.generate([4, 5, 4], sampling).result()
+        found = engine.checkpoint.tensors["model.embed_tokens.weight"]
+        return [span_of([found.rows(id, id + 1).extent]) * (not tied) for id in (4, 5, 9)]
 
-    row_bytes, phases = anyio.run(run), Summary(tmp_path / "trace").totals.by_phase
-    assert phases["prefill"].embedding_bytes_read == 2 * row_bytes
-    assert phases["decode"].embedding_bytes_read == 5 * row_bytes
+    sizes, phases = anyio.run(run), Summary(tmp_path / "trace").totals.by_phase
+    assert phases["prefill"].embedding_bytes_read == sizes[0] + sizes[1]
+    assert phases["decode"].embedding_bytes_read == sizes[2]  # and from then on, the cache has it

@@ -48,11 +48,9 @@ def test_paging_takes_the_plain_path_where_linuxs_calls_are_missing(tmp_path, mo
                 pager.resize(model.share(share))
                 model.step(pager, routes := model.routes(random, 20), routes)
         system.drop_cached(0)
-        system.read_soon(0, 0, 1)
         assert system.thread_device_bytes() == 0
         assert system.usable_cores(tmp_path) >= 1
         assert system.available_memory(tmp_path) > 0 < system.peak_resident_bytes()
-    assert any(call[0] == 44 for call in controls)  # F_RDADVISE
     assert controls.count((48, 1)) == (reader == "direct")
     assert limits == [(10240, 2**63 - 1)]
     assert advice <= {mmap.MADV_WILLNEED}

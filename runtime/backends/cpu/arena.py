@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from woodstar.runtime.backends.variables import owner
+
 _LINE = 64
 
 
@@ -27,5 +29,12 @@ class Arena:
         user = self._users[id(block)] = np.frombuffer(block.data, np.uint8, size)
         return user
 
-    def lent(self, owner: NDArray[Any]) -> bool:
-        return self._users.get(id(getattr(owner.base, "obj", None))) is owner
+    def borrow(self, view: NDArray[Any]) -> NDArray[Any]:
+        """A plain view of the same memory, which does not keep its block from others."""
+        whole = owner(view)
+        memory = whole.base if self.lent(whole) else whole
+        start = view.ctypes.data - whole.ctypes.data
+        return np.ndarray(view.shape, view.dtype, memory, start, view.strides)
+
+    def lent(self, whole: NDArray[Any]) -> bool:
+        return self._users.get(id(getattr(whole.base, "obj", None))) is whole

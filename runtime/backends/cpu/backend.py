@@ -53,6 +53,8 @@ _EVERY_POSITION = np.empty((0, 0), np.int32)
 
 
 class CpuBackend:
+    records_tables = True
+
     def __init__(
         self,
         precision: Precision,
@@ -97,12 +99,7 @@ class CpuBackend:
         return x
 
     def empty(self, *shape: int) -> Floats:
-        return self.new(shape, _FLOAT)
-
-    def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Every array of a step comes from here, so that a recorded one lies in the arena."""
-        tape: CpuTape | None = jit.recording.tape
-        return tape.empty(shape, dtype) if tape else np.empty(shape, dtype)
+        return jit.empty(shape, _FLOAT)
 
     def zeros(self, *shape: int) -> Floats:
         self.clear((x := self.empty(*shape)).reshape(1, -1))
@@ -120,6 +117,9 @@ class CpuBackend:
 
     def dequantise(self, stored: Stored) -> Floats:
         return self._formats.dequantise(self.leader, stored)
+
+    def look_up(self, table: Stored, rows: Ints) -> Floats:
+        return self._formats.expand(self.leader, table, rows, self.empty(len(rows), table.shape[1]))
 
     def matrix(self, *parts: Stored, bias: Floats | None = None, exact: bool = False) -> CpuMatrix:
         return self._formats.matrix(parts, bias, exact)
@@ -163,7 +163,7 @@ class CpuBackend:
 
     def cache(self, layout: StateLayout, pages: NDArray[Any], placement: Placement) -> CpuKvView:
         planes = self._planes.get(id(layout)) or self._planes.setdefault(id(layout), Planes(layout))
-        record = self.new((1,), CACHE)
+        record = jit.empty((1,), CACHE)
         return CpuKvView(record, planes, pages, placement, *self._page_loops[layout.dtype])
 
     def store(self, cache: CpuKvView, plane: Plane, x: Floats) -> None:
@@ -214,7 +214,7 @@ class CpuBackend:
     def select(
         self, cache: CpuKvView, queries: Floats, weights: Floats, keys: Plane, top_k: int
     ) -> Ints:
-        out = self.new((len(queries), top_k), _INT)
+        out = jit.empty((len(queries), top_k), _INT)
         indexer.select(self.leader, cache.address, cache.planes[keys], queries, weights, out)
         return out
 
@@ -227,7 +227,7 @@ class CpuBackend:
         """Also returns every expert's score, [rows, experts], without the bias."""
         address = (self._routers.get(id(router)) or self._describe_router(router))[0]
         shape, logits = (len(x), router.top_k), self.empty(len(x), router.matrix.outputs)
-        chosen, weights = self.new(shape, _INT), self.empty(*shape)
+        chosen, weights = jit.empty(shape, _INT), self.empty(*shape)
         if given is not None:
             chosen = self.derive(_checked_experts, given, logits.shape[1])
         routing.route(self.leader, x, address, logits, given is not None, chosen, weights)
@@ -258,7 +258,7 @@ class CpuBackend:
         self, x: Floats, routes: Routes, shape: ExpertShape, waves: Waves
     ) -> NDArray[np.float64]:
         layer = self._expert(shape)
-        sums, source = self.new(x.shape, np.dtype(np.float64)), cast(ExpertWaves, waves).address
+        sums, source = jit.empty(x.shape, np.dtype(np.float64)), cast(ExpertWaves, waves).address
         chosen, weights, elsewhere = routes
         experts.add_waves(
             self.leader, x, chosen, weights, layer.address, source, not elsewhere, sums

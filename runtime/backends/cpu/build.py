@@ -18,8 +18,8 @@ from woodstar.traces.kernel_build import Build
 from woodstar.traces.progress import Progress
 
 # Each comes after those that it imports, so that a task compiles one. "backend" imports them all.
-_KERNELS = "thread_pool", "rowwise", "matmul", "pages", "experts", "attention", "indexer", "routing"
-_MODULES = (*(f"kernels.{name}" for name in _KERNELS), "backend")
+_KERNELS = "thread_pool rowwise matmul pages experts attention indexer routing tables"
+_MODULES = (*(f"kernels.{name}" for name in _KERNELS.split()), "backend")
 _BUILD = Build(CACHE)
 
 

@@ -73,6 +73,9 @@ class CpuTape(Variables):
         self._find_carried(carried)
         del self._entries, self._outside
 
+    def unwatched(self, x: NDArray[Any]) -> NDArray[Any]:
+        return self._arena.borrow(x)
+
     def mark(self, layer: int) -> None:
         self._stops[len(self._entries)] = layer
         self._entries.extend((0, HEADER, layer == _END, *[0] * (FLOATS - 1)))
@@ -84,9 +87,9 @@ class CpuTape(Variables):
 
     def play(self, between_layers: Callable[[int], None], bell: NDArray[np.int64] | None) -> None:
         at, bell = 0, _RINGING if bell is None else bell
-        while at != self._end:
+        while (at := play(self._tape, at, bell, UNHEEDING_S)) != self._end:
             between_layers(self._stops[at])
-            at = play(self._tape, at + HEADER, bell, UNHEEDING_S)
+            at += HEADER
 
     # The backend calls the rest while the step is recorded.
 

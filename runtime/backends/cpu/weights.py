@@ -8,12 +8,14 @@ from math import prod
 import numpy as np
 
 from woodstar.pager.formats.tensors import BLOCKS, SCALES, TRANSPOSED, stored_bytes
-from woodstar.runtime.backends.base import ExpertShape, Floats, Gate, Stored
-from woodstar.runtime.backends.cpu.codegen.library import Library, Target, Unit
-from woodstar.runtime.backends.cpu.kernels import experts, matmul
+from woodstar.runtime.backends.base import ExpertShape, Floats, Gate, Ints, Stored
+from woodstar.runtime.backends.cpu.codegen.library import FORMATS, Library, Target, Unit
+from woodstar.runtime.backends.cpu.kernels import experts, matmul, tables
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_WIDTH, PADDED_BYTES, STRIP
 from woodstar.runtime.backends.scaled import dequantise_on_host, scale_shape
 from woodstar.traces.errors import WoodstarError
+
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 class CpuMatrix:
@@ -52,7 +54,6 @@ class Formats:
     def __init__(self, target: Target, libraries: Mapping[Unit, Library], exact: bool) -> None:
         self._target, self._libraries, self._exact = target, libraries, exact
         self._encodings: dict[str, int] = {}
-        self._expanders: dict[str, tuple[int, int, int]] = {}  # by format: its loop and its block
 
     def _unit(self, format: str, exact: bool = False) -> Unit:
         unit = Unit(format, exact or self._exact).plainest(self._target)
@@ -128,17 +129,25 @@ class Formats:
         return ExpertRecord(shape, CpuMatrix([gate, up, down], shape))
 
     def dequantise(self, leader: int, stored: Stored) -> Floats:
-        if (expander := self._expanders.get(format := stored.format)) is None:
-            if format in SCALES or BLOCKS[format][0] == 1:
-                _check_size(stored)
-                return dequantise_on_host(stored)
-            expand = self._libraries[self._unit(format)]["expand"]
-            expander = self._expanders[format] = expand, *BLOCKS[format]
+        if stored.format in SCALES or BLOCKS[stored.format][0] == 1:
+            _check_size(stored)
+            return dequantise_on_host(stored)
         values = np.empty(stored.shape, np.float32)
-        matmul.dequantise(leader, *expander, stored.data, values.ravel())
-        if stored.factor != 1:
-            values *= np.float32(stored.factor)
+        rows = values.reshape(-1, stored.shape[-1])
+        self.expand(leader, stored, np.arange(len(rows), dtype=np.int32), rows)
         return values
+
+    def expand(self, leader: int, stored: Stored, rows: Ints, out: Floats) -> Floats:
+        _check_size(stored)
+        block = FORMATS[stored.format]
+        scale_format, scale_rows, columns = SCALES.get(stored.format, ("U8", 1, 0))
+        if scale_rows > 1 or block.transposed:
+            raise ValueError(f"{stored.format} weights cannot be read by the row")
+        loop, count = self._libraries[self._unit(stored.format)]["expand"], prod(stored.shape[:-1])
+        sizes = block.weights, block.size, columns, stored_bytes(scale_format, 1)
+        scales = _NO_BYTES if stored.scales is None else stored.scales
+        tables.expand(leader, loop, *sizes, stored.factor, count, stored.data, scales, rows, out)
+        return out
 
 
 def _check_size(stored: Stored) -> None:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -78,6 +79,9 @@ class GraphTape(Variables):
             self._played = [(next(graphs) if cut.launches else None, cut) for cut in self._cuts]
         else:
             self._uploads, self._cuts, self.shared, self.held_bytes = [], [], {}, 0
+
+    def unwatched(self, x: Any) -> Any:
+        return x if isinstance(x, Tensor) else np.asarray(x)
 
     def mark(self, layer: int) -> None:
         self._layer = layer

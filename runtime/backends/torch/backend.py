@@ -6,7 +6,7 @@ the kernels, it does not promise the same bits at every batch size.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import chain
 from math import inf
@@ -79,6 +79,7 @@ def _soften(x: Tensor, limit: float) -> Tensor:
 
 class TorchBackend:
     new_tape: Callable[[], Tape] | None = None
+    records_tables = False
 
     def __init__(self, precision: Precision, device: str = "cpu", threads: int = 0) -> None:
         """It computes from weights where they lie. `DeviceBackend` puts them on a `device`."""
@@ -131,6 +132,13 @@ class TorchBackend:
         for rows, piece in packed(stored, on_host).pieces(WORKING_FLOATS["cpu"]):
             values.reshape(-1, stored.shape[-1])[rows] = piece.numpy()
         return values
+
+    def look_up(self, table: Stored, rows: Ints) -> Tensor:
+        count, width = table.shape
+        data = table.data.reshape(count, -1)[rows].ravel()
+        scales = None if table.scales is None else table.scales.reshape(count, -1)[rows].ravel()
+        chosen = replace(table, shape=(len(rows), width), data=data, scales=scales)
+        return self.array(self.dequantise(chosen))
 
     def matrix(self, *parts: Stored, bias: Tensor | None = None, exact: bool = False) -> Matrix:
         return Matrix(tuple(packed(part, on_host) for part in parts), bias, exact)

@@ -65,7 +65,7 @@ def build(config: Config, weights: Weights) -> Decoder:
         return _block(config, layer, turns, linear=linear[number], remembers=number in memories)
 
     decoder = StreamDecoder(config, weights.with_norm_offset(1), own_block)
-    decoder.ngrams = ngram_memory.read_ngrams(config, weights, decoder.blocks)
+    decoder.ngrams = ngram_memory.read_ngrams(config, decoder.blocks)
     return decoder
 
 

@@ -1,5 +1,6 @@
 """Engram: a memory of hashed n-grams, which is added to the streams before a layer's attention."""
 
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from itertools import count, islice
@@ -12,7 +13,7 @@ from woodstar.runtime.models.config import Config
 from woodstar.runtime.models.layers.base import Mixer
 from woodstar.runtime.models.layers.hyper import Connection, HyperAttention
 from woodstar.runtime.models.layers.recall import Recall
-from woodstar.runtime.models.ngrams import HASHING, Hashing, Longs, NGrams, NGramTable, gguf_table
+from woodstar.runtime.models.ngrams import HASHING, Hashing, NGrams, NGramTable, gguf_table
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.weights import Weights
 from woodstar.runtime.text.folding import BYTES_A_TOKEN, folded_ids
@@ -87,13 +88,15 @@ def read_ngrams(
     key = "engram_compressed_vocab_size"
     if given is not None and not config.gguf and ids.max() + 1 != config.count(key):
         raise config.refuse(key, f"{ids.max() + 1}, the number of distinct tokens in its tokenizer")
-    respell = partial(_respell, ids.astype(np.int64, copy=False), padding)
-    return NGrams(weights, tables, respell, skips_embedded=True)
+    respell = partial(_respell, array("q", ids.astype(np.int64).tobytes()), padding)
+    return NGrams(tables, respell, skips_embedded=True)
 
 
-def _respell(ids: Longs, padding: int, windows: Longs) -> Longs:
+def _respell(ids: Sequence[int], padding: int, window: list[int]) -> list[int]:
     """No n-gram reaches back past a position that has no token."""
-    return ids[np.where(np.logical_or.accumulate(windows < 0, axis=1), padding, windows)]
+    if -1 in window:
+        window = (window[: window.index(-1)] + [padding] * len(window))[: len(window)]
+    return list(map(ids.__getitem__, window))
 
 
 class EngramAttention(HyperAttention):

@@ -5,6 +5,7 @@ A layer reads a gated sum of them. Its output is added to each, after they have 
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -218,14 +219,21 @@ class GatedDecoder(HyperDecoder):
         return self.connection.gates(backend, x)
 
 
+@lru_cache(1)  # It must outlive a recording.
+def _first_stream(rows: int) -> Floats:
+    """Gates that read it alone. There are enough to keep rows whole cache lines."""
+    return np.eye(1, MAX_STREAMS, dtype=np.float32).repeat(rows, axis=0)
+
+
 class LaggingDecoder(HyperDecoder):
     """The first layer reads the first stream, and the output matrix by the last layer's gates."""
 
     def embed(self, backend: Backend, ids: Ints, given: Mapping[int, Floats]) -> Array:
-        first = np.zeros((len(ids), MAX_STREAMS), np.float32)  # Rows stay whole cache lines.
-        first[:, 0] = 1
-        x = backend.numpy(super().embed(backend, ids, given))
-        return backend.array(np.concatenate((x, first), axis=1))
+        streams = super().embed(backend, ids, given)
+        x = backend.empty(len(ids), (width := streams.shape[1]) + MAX_STREAMS)
+        backend.copy(streams, x[:, :width])
+        backend.copy(backend.array(_first_stream(len(ids))), x[:, width:])
+        return x
 
     def _last_gates(self, backend: Backend, x: Array) -> Array:
         return self.residual.handed_on(x)

@@ -18,15 +18,7 @@ from woodstar.runtime.models.layers.convolution import ShortConvolution
 from woodstar.runtime.models.layers.delta import DeltaAttention
 from woodstar.runtime.models.layers.gated_streams import PIECE, StreamAttention, stream_norm
 from woodstar.runtime.models.layers.recall import Recall
-from woodstar.runtime.models.ngrams import (
-    HASHING,
-    TABLE,
-    Hashing,
-    Longs,
-    NGrams,
-    NGramTable,
-    gguf_table,
-)
+from woodstar.runtime.models.ngrams import HASHING, TABLE, Hashing, NGrams, NGramTable, gguf_table
 from woodstar.runtime.models.step import Tile
 from woodstar.runtime.models.tensor_index import Names
 from woodstar.runtime.models.weights import Weights
@@ -64,16 +56,17 @@ def _ending_id(config: Config) -> int:
     return config.count("eos_token_id", least=0)
 
 
-def _cut_at(ending: int, windows: Longs) -> Longs:
-    beyond = (windows == ending) | (windows < 0)
-    beyond[:, 0] = False
-    return np.where(np.logical_or.accumulate(beyond, axis=1), ending, windows)
+def _cut_at(ending: int, window: list[int]) -> list[int]:
+    for back in range(1, len(window)):
+        if window[back] in (ending, -1):
+            return window[:back] + [ending] * (len(window) - back)
+    return window
 
 
-def read_ngrams(config: Config, weights: Weights, blocks: Iterable[Block]) -> NGrams | None:
+def read_ngrams(config: Config, blocks: Iterable[Block]) -> NGrams | None:
     layers = (block.attention for block in blocks)
     tables = [layer.table for layer in layers if isinstance(layer, MemoryAttention)]
-    return NGrams(weights, tables, partial(_cut_at, _ending_id(config))) if tables else None
+    return NGrams(tables, partial(_cut_at, _ending_id(config))) if tables else None
 
 
 def gguf_settings(config: Config) -> dict[str, object]:

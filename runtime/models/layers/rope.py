@@ -47,7 +47,7 @@ class Rope:
         """[rows, width]: cosines, then sines. Angles round to float32, as they did in training."""
         if len(positions) == 1:  # A decoded token's are worked out with those of the next ones.
             run, row = divmod(positions.item() // block * block, _RUN)
-            return self._run_of_turns(run)[row : row + 1].copy()
+            return self._run_of_turns(run)[row : row + 1]
         return self._turns(positions // block * block)
 
     @cached_property

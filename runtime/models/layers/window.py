@@ -14,8 +14,10 @@ import numpy as np
 
 from woodstar.kv.layout import PAGE, Carried, Plane, StateLayout, pages_for
 from woodstar.runtime.backends.base import Array, Floats, Ints, Placement, Precision
-from woodstar.runtime.models.step import Tile
+from woodstar.runtime.models.step import TILE, Tile
 from woodstar.runtime.models.weights import Weights
+
+_ONE_SEQUENCE = np.zeros(TILE, np.int32)
 
 
 @cache
@@ -69,7 +71,7 @@ class Window:
         for rows, ring in self._pieces(tile):
             positions = tile.placement.positions[rows]
             table = _wrapping_table(self.pages, backend.derive(_doublings, positions))
-            placement = Placement(positions, backend.derive(np.zeros_like, positions), table)
+            placement = Placement(positions, _ONE_SEQUENCE[: len(positions)], table)
             bound = backend.cache(
                 layout, ring.view(layout.dtype).reshape(self.pages, -1), placement
             )

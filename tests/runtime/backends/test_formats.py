@@ -17,7 +17,7 @@ from tests.runtime.backends.helpers import (
     true_values,
 )
 from tests.support import peer
-from woodstar.pager.formats.tensors import BLOCKS, TRANSPOSED
+from woodstar.pager.formats.tensors import BLOCKS, SCALES, TRANSPOSED
 from woodstar.runtime.backends import FORMATS
 from woodstar.runtime.backends.base import Stored
 from woodstar.runtime.backends.cpu.build import host_target
@@ -45,6 +45,23 @@ def test_every_listed_format_has_a_kernel():
 def test_dequantising_is_exact(format, isa):
     stored = random_weights(np.random.default_rng(0), format, 1237, 512)  # covers a whole grid
     np.testing.assert_array_equal(cpu(format, isa=isa).dequantise(stored), true_values(stored))
+
+
+@pytest.mark.parametrize(("format", "isa"), CASES)
+def test_rows_that_are_looked_up_are_exact(format, isa):
+    rng, backend = np.random.default_rng(0), cpu(format, isa=isa)
+    width = 3 * BLOCKS[format][0] if BLOCKS[format][0] > 1 else 77  # whose last block is short
+    stored = replace(random_weights(rng, format, 40, width), factor=0.3)
+    rows = rng.integers(0, 40, 70, np.int32)
+    if format in TRANSPOSED or SCALES.get(format, ("", 1))[1] > 1:
+        with pytest.raises(ValueError, match="cannot be read by the row"):
+            backend.look_up(stored, rows)
+        return
+    expected = true_values(replace(stored, factor=1.0))[rows] * np.float32(0.3)
+    np.testing.assert_array_equal(backend.look_up(stored, rows), expected)
+    for outside in -1, 40:
+        with pytest.raises(IndexError):
+            backend.look_up(stored, np.array([outside], np.int32))
 
 
 @pytest.mark.real
@@ -126,9 +143,9 @@ def test_grids_are_read_alike_without_the_byte_permutes(format):
     loops = library.Library(library.compile_unit(Unit(format), target), target)
     stored = random_weights(np.random.default_rng(0), format, 1024, 256)
     found = np.empty((32, 256, 32), np.float32)
-    expand = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(loops["expand"])
+    expand = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(loops["expand"])
     for blocks, out in zip(stored.data.reshape(32, -1), found, strict=True):
-        expand(blocks.ctypes, out.ctypes)
+        expand(blocks.ctypes.data, 0, 32, out.ctypes.data)
     np.testing.assert_array_equal(found.swapaxes(1, 2).reshape(-1, 256), true_values(stored))
 
 

@@ -46,19 +46,13 @@ def test_rows_are_read_alone(shards):
     checkpoint = open_checkpoint(shards[0])
     rows = checkpoint.read(checkpoint.tensors["layer.3.weight"].rows(1, 3))
     assert rows.tobytes() == TENSORS["layer.3.weight"][1:3].tobytes()
-    read_items = checkpoint.item_reader(checkpoint.tensors["layer.3.weight"])
-    for indices in ([2], [3, 0, 3, 1]):
-        items = read_items(indices)
-        np.testing.assert_array_equal(items.view(np.float32), TENSORS["layer.3.weight"][indices])
-    with pytest.raises(IndexError):
-        read_items([4])
 
 
-def test_short_reads_of_rows_are_continued(shards, monkeypatch):
+def test_short_reads_are_continued(shards, monkeypatch):
     checkpoint, preadv = open_checkpoint(shards[0]), os.preadv
     monkeypatch.setattr(os, "preadv", lambda file, into, at: preadv(file, [into[0][:7]], at))
-    items = checkpoint.item_reader(checkpoint.tensors["layer.4.weight"])([2, 1])
-    assert items.tobytes() == TENSORS["layer.4.weight"][[2, 1]].tobytes()
+    found = checkpoint.read(checkpoint.tensors["layer.4.weight"])
+    assert found.tobytes() == TENSORS["layer.4.weight"].tobytes()
 
 
 def test_a_hub_cache_folder_of_links_opens_from_the_top_or_from_inside(shards, tmp_path):
@@ -234,8 +228,8 @@ def test_a_file_that_changes_while_open_is_never_read(shards, change):
         os.truncate(shards[0], 10)
     else:
         os.utime(shards[0], ns=(0, 0))
-    reads = lambda: checkpoint.read(tensor), lambda: checkpoint.item_reader(tensor)([1, 2])
-    for use in (*reads, checkpoint.check_unchanged, checkpoint.sample_hash, checkpoint.full_hash):
+    hashes = checkpoint.sample_hash, checkpoint.full_hash
+    for use in (lambda: checkpoint.read(tensor), checkpoint.check_unchanged, *hashes):
         with pytest.raises(WoodstarError, match="changed while in use"):
             use()
 

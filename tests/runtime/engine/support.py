@@ -162,7 +162,8 @@ def watch(engine, before=lambda batch: batch):
     batches, model = [], engine.probe.loaded.model
 
     def forward(batch):
-        batches.append(batch)
+        placement = replace(batch.placement, positions=batch.placement.positions.copy())
+        batches.append(replace(batch, ids=batch.ids.copy(), placement=placement))  # It may step on.
         return type(model).forward(model, before(batch) or batch)
 
     model.forward = forward
@@ -174,7 +175,7 @@ def rows(batches):
 
 
 def at_layer(layer, action):
-    """For `watch`: run `action` before that layer of each step."""
+    """For `watch`: run `action` before that layer of each step, played or not."""
 
     def before(batch):
         def between_layers(reached):
@@ -182,7 +183,7 @@ def at_layer(layer, action):
                 action(batch)
             batch.between_layers(reached)
 
-        return replace(batch, between_layers=between_layers)
+        return replace(batch, between_layers=between_layers, bell=None)
 
     return before
 

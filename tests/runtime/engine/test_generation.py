@@ -182,9 +182,9 @@ async def test_a_played_step_returns_to_python_only_for_a_cancel_or_a_stop(monke
             def between_layers(layer):
                 heard.append(position)
                 batch.between_layers(layer)
-                if position == 15 and heard.count(15) == 1:
-                    interrupt()
 
+            if position == 15:
+                interrupt()
             return replace(batch, between_layers=between_layers)
 
         watch(engine, listening)
@@ -193,7 +193,7 @@ async def test_a_played_step_returns_to_python_only_for_a_cancel_or_a_stop(monke
             generation = engine.generate(prompt(10, seed), sampling(20))
             interrupt = partial(engine._client.thread.post, Stop()) if seed else generation.cancel
             assert (await generation.result()).choices[0].finish_reason == "cancelled"
-            assert heard.count(13) == heard.count(14) == 1 < heard.count(15)
+            assert [position for position in heard if position > 12] == [15]
 
 
 async def test_a_client_that_keeps_timing_out_within_a_chunk_gets_further_each_time():

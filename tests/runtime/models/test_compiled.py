@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support import tiny
+from tests.support import heads, tiny
 from tests.support.bare import Bare, prompt
 from woodstar.runtime.models.journal import MOST_ROWS
 from woodstar.runtime.models.layers.grouped import GroupedAttention
@@ -49,6 +49,35 @@ def test_every_family_is_played_with_the_same_bits(family, make, precision, step
             fed, steps = [at + shape.get(s, 0) for s, at in enumerate(fed)], steps + 1
     assert played.pages.tobytes() == plain.pages.tobytes()
     assert steps_in_python[plain.backend] == steps > 4 * steps_in_python[played.backend]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_batch_that_steps_on_is_played_from_a_table_on_disk(family, monkeypatch, steps_in_python):
+    ids, model = prompt(30), tiny.quantised(family)
+    expected = Bare(model, "cpu", "fast").logits(ids)
+    monkeypatch.setattr("woodstar.runtime.models.decoder.CACHE_BYTES", 0)
+    bare, kernels = Bare(model, "cpu", "fast", paged=True), Counter()
+    assert bare.step([(0, 0, ids[:9])]).tobytes() == expected[:9].tobytes()
+    batch = bare.batch([(0, 9, ids[9:10])])
+    monkeypatch.setattr(bare.backend, "linear", counted(bare.backend.linear, kernels))
+    for at in range(9, 30):
+        batch.step_on(0, ids[at], at, ids[:at])
+        assert bare.model.forward(batch).tobytes() == expected[at].tobytes()
+        kernels["in Python"] += bool(kernels.pop("calls", 0))
+    assert kernels["in Python"] == bare.model.recordings == steps_in_python[bare.backend] - 1 < 4
+
+
+def counted(function, counts):
+    return lambda *given, **named: counts.update(["calls"]) or function(*given, **named)
+
+
+@pytest.mark.parametrize("family", heads.FAMILIES)
+def test_a_head_is_played_with_the_same_bits(family, steps_in_python):
+    model = heads.safetensors(family)
+    played, plain = (Bare(model, "cpu", "fast", paged=p, head=True) for p in (True, False))
+    found, expected = (heads.predictions(bare, prompt(70), 30) for bare in (played, plain))
+    assert found.tobytes() == expected.tobytes()
+    assert steps_in_python[plain.backend] > 4 * steps_in_python[played.backend]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -1,6 +1,7 @@
 import random
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -37,11 +38,29 @@ def test_a_prompt_is_fed_in_chunks_and_its_samples_then_share_each_step():
     ]
 
 
+@layouts
+def test_streams_keep_their_plan_until_a_page_ends_or_a_command_comes(layout, monkeypatch):
+    monkeypatch.setattr("woodstar.runtime.scheduling.streak.LONGEST_S", 3600)
+    stepped = Stepped(layout)
+    asked = {stepped.add(prompt, 2 * PAGE): prompt for prompt in (ids(5), ids(20, 1))}
+    plan, planned_at = stepped.step(), []
+    for position in range(5, 45):
+        if position == 40:
+            stepped.scheduler.handle(Cancel(-1))
+        if (plan := stepped.step()) is not stepped.runner.plans[-2]:
+            planned_at.append(position)
+        assert [chunk.start for chunk in plan] == [position, position + 15]
+    assert planned_at == [5, PAGE - 15, PAGE, 40]
+    stepped.finish()
+    for id, prompt in asked.items():
+        assert stepped.answers(id) == [answer_to(prompt, 2 * PAGE)]
+
+
 def test_the_stand_in_notices_a_wrong_page():
     stepped = Stepped()
     id = stepped.add(ids(2 * PAGE + 1), length=2)
     stepped.step()
-    stepped.step(lambda plan: stepped.runner.run([plan[0]._replace(pages=plan[0].pages[::-1])]))
+    stepped.step(lambda plan: stepped.runner.run([replace(plan[0], pages=plan[0].pages[::-1])]))
     assert stepped.answers(id) != [answer_to(ids(2 * PAGE + 1), 2)]
 
 

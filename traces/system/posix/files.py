@@ -5,7 +5,6 @@ import errno
 import fcntl
 import os
 import resource
-import struct
 import sys
 import termios
 from contextlib import suppress
@@ -16,7 +15,7 @@ import psutil
 
 # The file systems ext4, XFS, Btrfs, F2FS, NFS and overlayfs, by their numbers in linux/magic.h.
 _ASYNCHRONOUS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x6969, 0x794C7630
-_F_RDADVISE, _OPEN_MAX = 44, 10240  # from macOS's sys/fcntl.h and sys/syslimits.h
+_OPEN_MAX = 10240  # from macOS's sys/syslimits.h
 
 describe_error = os.strerror  # for the errors that compiled code meets
 
@@ -83,15 +82,6 @@ def read_bytes(descriptor: int, length: int, offset: int) -> bytes:
 def write_at(descriptor: int, buffer: Any, offset: int) -> int:
     """One write, which may come short. It leaves the file's position alone."""
     return os.pwrite(descriptor, buffer, offset)
-
-
-def read_soon(descriptor: int, offset: int, length: int) -> None:
-    """Have the OS begin to read a range of a file, without waiting for it."""
-    if sys.platform == "linux":
-        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
-    else:
-        with suppress(OSError):  # Not every file system takes advice.
-            fcntl.fcntl(descriptor, _F_RDADVISE, struct.pack("qi4x", offset, length))
 
 
 def drop_cached(descriptor: int, offset: int = 0, length: int = 0) -> None:

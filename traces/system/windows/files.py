@@ -122,10 +122,6 @@ def write_at(descriptor: int, buffer: Any, offset: int) -> int:
     return _transfer(api.WriteFile, descriptor, buffer, offset)
 
 
-def read_soon(descriptor: int, offset: int, length: int) -> None:
-    """Windows takes no advice on ranges of a file."""
-
-
 def drop_cached(descriptor: int, offset: int = 0, length: int = 0) -> None:
     """Windows takes no advice on ranges of a file."""
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 from woodstar.pager.formats.tensors import BLOCKS, SCALES
 from woodstar.runtime.backends.cpu.codegen import formats, grids, rows, scaled, strips
 from woodstar.runtime.backends.cpu.codegen.arithmetic import Arithmetic, choose_arithmetic
-from woodstar.runtime.backends.cpu.codegen.blocks import BlockFormat, Quantised
+from woodstar.runtime.backends.cpu.codegen.blocks import BlockFormat
 from woodstar.runtime.backends.cpu.codegen.emitter import I64
 from woodstar.runtime.backends.cpu.codegen.isa import INSTRUCTION_SETS, VBMI
 
@@ -76,7 +76,7 @@ class Unit:
             "encode": partial(strips.encode, arithmetic),
             "multiply": partial(strips.multiply, arithmetic),
         }
-        if issubclass(arithmetic.block, Quantised) and self.format not in SCALES:
+        if not arithmetic.block.transposed and SCALES.get(self.format, ("", 1))[1] == 1:
             routines["expand"] = partial(strips.expand, arithmetic.block)
         return routines
 

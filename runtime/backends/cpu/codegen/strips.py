@@ -36,11 +36,17 @@ def encode(
         arithmetic.encode(v, values, out + at // SPAN * span_step, at % SPAN // arithmetic.unit)
 
 
-def expand(block: type[BlockFormat], v: Portable, weights: Value, out: Value) -> None:
-    """Dequantise a strip's worth of consecutive blocks to out[weight][block]."""
-    with v.loop(STRIP, v.lanes) as first:
+def expand(
+    block: type[BlockFormat], v: Portable, weights: Value, scales: Value, blocks: Value, out: Value
+) -> None:
+    """Dequantise up to a strip's worth of consecutive blocks to out[weight][STRIP].
+
+    If their scales lie apart, each block has four bytes for them at `scales`.
+    """
+    with v.loop(blocks, v.lanes) as first:
         rows = [weights + (first + lane) * block.size for lane in range(v.lanes)]
-        for index, values in enumerate(Float32(block).operands(block(v, rows))):
+        own_scales = [scales + (first + lane) * 4 for lane in range(v.lanes)]
+        for index, values in enumerate(Float32(block).operands(block(v, rows, own_scales))):
             v.store(out + (first + index * STRIP) * 4, values)
 
 

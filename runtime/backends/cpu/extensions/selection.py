@@ -11,6 +11,7 @@ from woodstar.runtime.backends.cpu.kernels.pages import cache_at, plane_at, visi
 from woodstar.runtime.backends.cpu.kernels.thread_pool import parallel, thread_at
 from woodstar.runtime.backends.cpu.kv_view import CpuKvView
 from woodstar.runtime.backends.cpu.sizes import SEGMENT, SHARED_BYTES
+from woodstar.traces import jit
 from woodstar.traces.jit import (
     Heads,
     IndexRows,
@@ -149,7 +150,7 @@ class Operations:
         self._backend, self._leader = backend, backend.leader
 
     def spread(self, blocks: Ints, positions: Ints, size: int) -> Ints:
-        out = self._backend.new((len(blocks), (blocks.shape[1] + 1) * size - 1), _INT)
+        out = jit.empty((len(blocks), (blocks.shape[1] + 1) * size - 1), _INT)
         spread(blocks, positions, size, out)
         return out
 
@@ -168,6 +169,6 @@ class Operations:
         blocks: Ints,
         top_k: int,
     ) -> Ints:
-        out = self._backend.new((len(queries), top_k), _INT)
+        out = jit.empty((len(queries), top_k), _INT)
         choose(self._leader, cache.address, cache.planes[keys], queries, weights, size, blocks, out)
         return out

@@ -16,7 +16,6 @@ from woodstar.runtime.backends.cpu.kernels.thread_pool import (
 from woodstar.runtime.backends.cpu.kernels.weight_prefetch import note_use, own_lines, upcoming
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_TOKENS, SHARED_BYTES, SPAN, STRIP
 from woodstar.traces.jit import (
-    Bytes,
     Heads,
     Record,
     Rows,
@@ -286,19 +285,3 @@ def linear_heads(leader: int, x: Heads, at: int, out: Heads) -> None:
             job.out, job.out_step = address(out[row, head]), out.strides[0]
             job.first_row = head * part.outputs
         run_jobs(me, heads, upcoming(me), 1.0, False)
-
-
-@kernel
-def dequantise(leader: int, expand: int, weights: int, size: int, data: Bytes, out: Vector) -> None:
-    """Expand blocks of `weights` values and `size` bytes."""
-    me, blocks = thread_at(leader, 0), len(data) // size
-    if len(data) % size or len(out) != blocks * weights:
-        raise ValueError("dequantise: these bytes are not weights of that shape")
-    expanded = floats(me.unpacked)
-    for first in range(0, blocks, STRIP):
-        count = min(STRIP, blocks - first)
-        copy(me.padded, address(data) + first * size, count * size)
-        call(expand, me.padded, me.unpacked)
-        for block in range(count):
-            for i in range(weights):
-                out[(first + block) * weights + i] = expanded[i * STRIP + block]
