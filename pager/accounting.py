@@ -26,7 +26,7 @@ class Steps:
         self.number = self.rows = 0  # `rows` are those of the step that began last.
         self.emit, self._cache, self._kernels = hooks.emit, cache, kernels.load("steps")
         self._listing = self._latest = self._nobody = _Listing((NOBODY,))
-        self._kernels.begin(cache.address, self._nobody.address, 1, False)
+        self._kernels.begin(cache.address, 0, self._nobody.address, 1, False)
 
     def begin(self, spans: Sequence[Span]) -> None:
         listing = previous = self._latest
@@ -34,7 +34,8 @@ class Steps:
             listing = self._latest = _Listing(tuple(spans) or (NOBODY,))
         goes_on = not listing.requests.isdisjoint(previous.requests)
         self._listing, self.rows = listing, listing.rows
-        self._kernels.begin(self._cache.address, listing.address, len(listing.spans), goes_on)
+        spans_at, count = listing.address, len(listing.spans)
+        self._kernels.begin(self._cache.address, self.number, spans_at, count, goes_on)
 
     def end(self, finished: bool) -> bool:
         """Returns whether a read has failed.

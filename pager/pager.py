@@ -79,6 +79,7 @@ class Pager:
                 on_full=hooks.flush,
             )
             cache.table["queue"], self.reader = reads.address, reads.reader
+            self._is_mapped = self.reader == "mmap"
             self._steps = Steps(hooks, cache)
             stack.callback(cache.close)
             self.ring = Ring(dense, reads, len(experts))
@@ -135,12 +136,14 @@ class Pager:
 
     def begin_step(self, spans: Sequence[Span]) -> None:
         """Call before a forward pass, with the owners of its rows in row order."""
-        self._reads.verify()
+        if self._is_mapped:
+            self._reads.verify()
         if self._has_head_start:  # From here on, routers say what is needed.
-            self._cache.call(self._loader.settle, True)
+            self._cache.call(self._loader.settle)
             self._has_head_start = False
         self._steps.begin(spans)
-        self.warm()
+        if not self._is_warming:
+            self.warm()
 
     def end_step(self, finished: bool = True) -> None:
         """Call after the pass, also a failed one. If this raises, the pass's results are void.
@@ -149,13 +152,12 @@ class Pager:
         """
         if not finished:
             self.rows.abandon()
-        self._cache.call(self._loader.settle, False)
         self.handover.after_step()
-        has_failed = self._steps.end(finished)
-        self._cache.check()
-        if has_failed:
+        if self._steps.end(finished) or not finished:
+            self._cache.check()
             self._reads.check()
-        self._reads.verify()
+        if self._is_mapped:
+            self._reads.verify()
 
     def fetch(
         self, layer: int, routes: Ints, rows: Ints | None = None, above: Collection[int] = ()
@@ -206,7 +208,7 @@ class Pager:
     def evict(self, experts: NDArray[np.bool_]) -> None:
         """Between steps, drop those marked in [layers, experts], unless every expert fits."""
         if not self._cache.fits:
-            self._cache.call(self._loader.settle, True)
+            self._cache.call(self._loader.settle)
             self._drop(np.flatnonzero(experts & self.cached()).tolist())
 
     def head_start(self, request: int) -> None:
@@ -234,7 +236,7 @@ class Pager:
         if quotas != self._settled:
             self._settled = None
             if quotas < self._cache.pools["quota"].tolist():
-                self._cache.call(self._loader.settle, True)
+                self._cache.call(self._loader.settle)
                 self._is_warming = False
             moves = self._cache.resize(usable)
             self.hooks.emit(Resize(self._steps.number, usable))

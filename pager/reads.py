@@ -122,8 +122,8 @@ class ReadQueue:
         return self._numbers[path], self._files[self._numbers[path]].size
 
     def verify(self) -> None:
-        """Raise if what was read earlier may have changed, as mapped bytes do with their file."""
-        for file in self._files if self.reader == "mmap" else ():
+        """Raise if a file has changed, since bytes that are mapped would change with it."""
+        for file in self._files:
             with file.opened():
                 pass
 

@@ -384,14 +384,19 @@ def warm(at: int, layers: int, request: int) -> None:
     reads.poll(queue)
 
 
-@kernel
-def settle(at: int, stops: bool) -> None:
-    """Cancel what the step has left. If it `stops`, all experts are absent or ready on return."""
-    table = table_at(at, 0)
+@inner
+def leave_step(table: Record) -> None:
+    """Cancel what the step has left."""
     _abandon(table)
     _judge_guesses(table, EMPTY)
-    if stops:
-        for key in range(table.layer_count * table.experts):
-            if entry_at(table.entries, key).state == WARMING:
-                _drop(table, key)
-        _reap(table, True)
+
+
+@kernel
+def settle(at: int) -> None:
+    """On return, all experts are absent or ready."""
+    table = table_at(at, 0)
+    leave_step(table)
+    for key in range(table.layer_count * table.experts):
+        if entry_at(table.entries, key).state == WARMING:
+            _drop(table, key)
+    _reap(table, True)

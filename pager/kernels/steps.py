@@ -1,5 +1,6 @@
 """The beginning and end of a step, which `pager.accounting` describes."""
 
+from woodstar.pager.kernels.loader import leave_step
 from woodstar.pager.kernels.read_records import NONE
 from woodstar.pager.kernels.reads import queue_at
 from woodstar.pager.kernels.table import call_python, span_at, table_at
@@ -20,9 +21,9 @@ def _announce(table: Record, step: int, spans: int, count: int) -> None:
 
 
 @kernel
-def begin(at: int, spans: int, count: int, goes_on: bool) -> None:
+def begin(at: int, step: int, spans: int, count: int, goes_on: bool) -> None:
     table = table_at(at, 0)
-    _announce(table, table.step, spans, count)
+    _announce(table, step, spans, count)
     table.began = now()
     table.rest_s = (table.began - table.ended) * goes_on
 
@@ -31,6 +32,7 @@ def begin(at: int, spans: int, count: int, goes_on: bool) -> None:
 def end(at: int, rows: int, finished: bool, nobody: int) -> bool:
     """Log each request's part of these `rows`. Returns whether a read has failed."""
     table = table_at(at, 0)
+    leave_step(table)
     queue, ring, table.ended = queue_at(table.queue, 0), table.steps, now()
     step, spans, count = table.step, table.spans, table.span_count
     waited_s, paging_s = queue.waited, queue.worked
