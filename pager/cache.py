@@ -68,7 +68,7 @@ class ExpertCache:
         self.geometry, self._kernels = geometry, kernels.load("cache")
         self._referents: list[object] = []  # whatever the table has the address of
         self._error: BaseException | None = None
-        memory = np.zeros(1, records.TABLE)
+        self.memory = memory = np.zeros(1, records.TABLE)
         self.table, self.address = memory[0], memory.ctypes.data
         table, self.fits = self.table, False  # whether every expert has a slot
         table["address"], table["layer_count"], table["experts"] = self.address, layers, experts
