@@ -137,7 +137,7 @@ class Pager:
     def begin_step(self, spans: Sequence[Span]) -> None:
         """Call before a forward pass, with the owners of its rows in row order."""
         if self._is_mapped:
-            self._reads.verify()
+            self._reads.verify_mapped()
         if self._has_head_start:  # From here on, routers say what is needed.
             self._cache.call(self._loader.settle)
             self._has_head_start = False
@@ -153,11 +153,12 @@ class Pager:
         if not finished:
             self.rows.abandon()
         self.handover.after_step()
-        if self._steps.end(finished) or not finished:
-            self._cache.check()
+        has_failed = self._steps.end(finished)
+        self._cache.check()
+        if has_failed:
             self._reads.check()
         if self._is_mapped:
-            self._reads.verify()
+            self._reads.verify_mapped()
 
     def fetch(
         self, layer: int, routes: Ints, rows: Ints | None = None, above: Collection[int] = ()

@@ -121,7 +121,7 @@ class ReadQueue:
         """The number by which parts name a file, and its size."""
         return self._numbers[path], self._files[self._numbers[path]].size
 
-    def verify(self) -> None:
+    def verify_mapped(self) -> None:
         """Raise if a file has changed, since bytes that are mapped would change with it."""
         for file in self._files:
             with file.opened():

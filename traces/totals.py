@@ -148,7 +148,7 @@ def _amounts(kind: type[Event], table: Table) -> dict[str, NDArray[Any] | None]:
         return {"kv_bytes_read" if kind is KvLoad else "kv_bytes_written": table["length"]}
     if kind is Stall:
         of_rows = table["expert"] == TABLE_ROWS
-        return {"stalls": None, "embedding_wait_s": table["seconds"] * of_rows}
+        return {"stalls": ~of_rows, "embedding_wait_s": table["seconds"] * of_rows}
     if kind is Evict:
         return {"evictions": None}
     return {}

@@ -121,7 +121,7 @@ class Decoder:
             self._table.wait()
         else:
             table = self._table
-        x = backend.look_up(replace(table, factor=scale), ids)
+        x = backend.look_up(replace(table, factor=table.factor * scale), ids)
         if given:
             vectors = np.array([*given.values()], np.float32)
             vectors *= scale if self.scales_given else 1

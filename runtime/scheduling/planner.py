@@ -107,14 +107,15 @@ class Planner:
             wanted = int(end == len(sequence) and not answer.finish_reason)
         else:
             wanted = min(max(end - group.next_logits, 0), count)
+        decodes = bool(answer.tokens) and count == wanted
         return Chunk(
             *sequence.age,
-            "decode" if answer.tokens and count == wanted else "prefill",
+            "decode" if decodes else "prefill",
             start,
             sequence.keys(start, end),
             state.keys[-MOST_EARLIER:],
             wanted,
-            group.request.embeddings,
+            {} if decodes else group.request.embeddings,  # A plan may outlive its request.
             state.pages.copy(),
             state.slot,
             state.coming_snapshots.copy(),

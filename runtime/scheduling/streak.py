@@ -4,6 +4,7 @@ A token's weights pass through every cache, which makes each line of Python betw
 several times slower than it would be in a loop. A streak runs few of them.
 """
 
+import sys
 from time import perf_counter
 
 from woodstar.kv.keys import MOST_EARLIER
@@ -41,4 +42,5 @@ class Streak:
             if len(state.keys) != chunk.start or sequence.group.paused:
                 return False
             chunk.keys, chunk.earlier = sequence.answer.tokens[-1:], state.keys[-MOST_EARLIER:]
-        return not (self._drafting and self._drafting.choose(self._streams, PAGE))
+        # If drafts would pay, the planner works out how many there is room for.
+        return not (self._drafting and self._drafting.choose(self._streams, most=sys.maxsize))

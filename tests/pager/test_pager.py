@@ -171,6 +171,21 @@ def test_compiled_code_is_given_gate_and_up_though_down_never_arrives(tmp_path):
         model.step(pager, {1: row(0)})
 
 
+def test_the_end_of_a_step_says_why_a_policy_stopped_compiled_code(model, tmp_path):
+    (path := tmp_path / "policy.py").write_text(
+        "class Bad:\n"
+        "    def __init__(self, layers, experts): pass\n"
+        "    def observe(self, layer, routes): pass\n"
+        "    def worth(self, keys): return [{}['a slip'] for _ in keys]\n"
+    )
+    with Pager(model.extents, model.share(0), policy=f"{path}:Bad", prefetch=False) as pager:
+        waves = pager.fetch(1, row(0, 1))  # The policy is first asked when the second needs a slot.
+        for _ in range(2):
+            kernels.load("loader").take.ctypes(waves.address)
+        with pytest.raises(WoodstarError, match="a slip"):
+            pager.end_step()
+
+
 def test_a_model_without_experts_needs_no_memory():
     with Pager({}, 0) as pager:
         pager.begin_step([])

@@ -104,6 +104,9 @@ def test_embedding_rows_that_are_read_are_in_the_trace(tmp_path, monkeypatch, ti
         found = engine.checkpoint.tensors["model.embed_tokens.weight"]
         return [span_of([found.rows(id, id + 1).extent]) * (not tied) for id in (4, 5, 9)]
 
-    sizes, phases = anyio.run(run), Summary(tmp_path / "trace").totals.by_phase
+    sizes, summary = anyio.run(run), Summary(tmp_path / "trace")
+    phases, overall = summary.totals.by_phase, summary.totals.overall()
+    waited_s = summary.wait_by_layer.sum() + overall.embedding_wait_s
+    assert waited_s == pytest.approx(overall.disk_wait_s)
     assert phases["prefill"].embedding_bytes_read == sizes[0] + sizes[1]
     assert phases["decode"].embedding_bytes_read == sizes[2]  # and from then on, the cache has it

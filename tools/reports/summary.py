@@ -13,6 +13,7 @@ from woodstar.traces.columns import Table, Tables
 from woodstar.traces.events import (
     NO_REQUEST,
     PHASES,
+    TABLE_ROWS,
     Phase,
     Read,
     RequestEnd,
@@ -161,7 +162,8 @@ class Summary:
         if reads := batch.get(Read):
             self._add_reads(reads)
         if stalls := batch.get(Stall):
-            self.wait_by_layer += np.bincount(stalls["layer"], stalls["seconds"], MAX_LAYERS)
+            seconds = stalls["seconds"] * (stalls["expert"] != TABLE_ROWS)  # Rows have no layer.
+            self.wait_by_layer += np.bincount(stalls["layer"], seconds, MAX_LAYERS)
         if resizes := batch.get(Resize):
             self._resized = int(resizes["capacity"][-1])
 
