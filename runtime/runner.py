@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -9,10 +10,10 @@ from woodstar.kv.keys import token_of
 from woodstar.kv.pool import PagePool
 from woodstar.pager.pager import Pager
 from woodstar.runtime.audio.frames import Frame
-from woodstar.runtime.backends.base import Array, Floats, Placement
+from woodstar.runtime.backends.base import Array, Floats, Placement, T
 from woodstar.runtime.memory.plan import MOST_BATCH
 from woodstar.runtime.models import Batch, Model
-from woodstar.runtime.models.batch import unheeding
+from woodstar.runtime.models.compiled import Replay
 from woodstar.runtime.models.heads.head import SHORTLIST
 from woodstar.runtime.models.journal import MOST_ROWS
 from woodstar.runtime.models.preference import Preference
@@ -34,8 +35,9 @@ class Runner:
         self._carried = lru_cache(MOST_BATCH)(pool.carried)
         # For a head, by request and sample: a position, and the last residuals from there on.
         self._hidden: dict[tuple[int, int], tuple[int, Array]] = {}
-        self._latest: tuple[StepPlan, Batch] | None = None
         self._spans: tuple[Span, ...] = ()  # of the latest plan
+        # That plan, if it can be run again by playing alone, and the output that it then has.
+        self._again: tuple[StepPlan, Replay, StepOutput] | None = None
 
     def prefer_cached(self, preference: Preference) -> None:
         self._preference = preference
@@ -51,35 +53,54 @@ class Runner:
             if not go_on(layer / self._layers):
                 raise _GivenUp
 
-        model, pager, recordings = self._model, self._pager, self._model.recordings
         try:
-            batch = self._prepare(plan)
-            if self._preference:
-                # A prompt's chunk reads nearly every expert, so streams beside it lose none.
-                self._preference.begin_step(active=batch.decodes and not pager.fits)
-            pager.begin_step(self._spans)
-            try:
-                batch.between_layers, batch.bell = between_layers, bell
-                logits = model.forward(batch)
-            except BaseException:
-                pager.end_step(finished=False)
-                raise
-            finally:
-                batch.between_layers = unheeding  # A batch that is kept must not keep the caller.
-            pager.end_step()
+            if self._again and self._again[0] is plan:
+                _, replay, output = self._again
+                for row, chunk in enumerate(plan):
+                    replay.ids[row], replay.positions[row] = chunk.keys[0], chunk.start
+                    replay.earlier[row] = chunk.earlier
+                if replay.suits():
+                    self._step(replay.play, between_layers, bell)
+                    return output
+            self._again, batch = None, self._batch(plan)
+            batch.between_layers, batch.bell = between_layers, bell
+            return self._forward(plan, batch)
         except _GivenUp:
             return StepOutput.nothing(plan)
         except Exception as error:
             return StepOutput.nothing(plan, error)
+
+    def _forward(self, plan: StepPlan, batch: Batch) -> StepOutput:
+        model, drafts, recordings = self._model, batch.drafts, self._model.recordings
+        if self._preference:
+            # A prompt's chunk reads nearly every expert, so streams beside it lose none.
+            self._preference.begin_step(active=batch.decodes and not self._pager.fits)
+        self._spans = tuple(Span(c.request, c.phase, len(c.keys) + drafts) for c in plan)
+        logits = self._step(model.forward, batch)
         if batch.hidden:
             self._keep_hidden(plan, batch)
-        accepted, split, row = [], [], 0
-        for chunk in plan:
-            accepted.append(len(chunk.keys))
-            split.append(logits[row : (row := row + chunk.wanted + batch.drafts)])
-        rerouted = self._report_reroutes(plan, self._preference) if self._preference else ()
-        accept, recorded = partial(model.accept, batch), model.recordings > recordings
-        return StepOutput(accepted, split, None, accept, recorded, rerouted)
+        ends = accumulate([chunk.wanted + drafts for chunk in plan], initial=0)
+        output = StepOutput(
+            [len(chunk.keys) for chunk in plan],
+            [logits[start:stop] for start, stop in pairwise(ends)],
+        )
+        if not self._preference and (replay := model.replay(batch)):
+            self._again = plan, replay, output
+        return output._replace(
+            accept_drafts=partial(model.accept, batch),
+            recorded=model.recordings > recordings,
+            rerouted=self._report_reroutes(plan, self._preference) if self._preference else (),
+        )
+
+    def _step(self, work: Callable[..., T], *arguments: object) -> T:
+        self._pager.begin_step(self._spans)
+        try:
+            result = work(*arguments)
+        except BaseException:
+            self._pager.end_step(finished=False)
+            raise
+        self._pager.end_step()
+        return result
 
     def _report_reroutes(self, plan: StepPlan, preference: Preference) -> list[int]:
         """Returns the indices of the chunks that had routes changed."""
@@ -101,7 +122,8 @@ class Runner:
             finally:
                 self._pager.end_step(finished=False)
             tokens.append(int(logits.argmax()))
-            batch.step_on(0, tokens[-1], chunk.start + len(tokens), chunk.earlier)
+            batch.ids[0] = tokens[-1]
+            batch.placement.positions[0] += 1
         return tokens
 
     def _keep_hidden(self, plan: StepPlan, batch: Batch) -> None:
@@ -119,20 +141,6 @@ class Runner:
                 if 0 <= (row := chunk.start - 1 - position) < len(rows):
                     yield index, rows[row : row + 1]
                     break
-
-    def _prepare(self, plan: StepPlan) -> Batch:
-        """A plan that is run again keeps its batch."""
-        if self._latest and self._latest[0] is plan:
-            batch = self._latest[1]
-            for row, chunk in enumerate(plan):
-                batch.step_on(row, chunk.keys[0], chunk.start, chunk.earlier)
-            if self._hidden:
-                batch.hidden = dict(self._hidden_before(plan))
-            return batch
-        batch = self._batch(plan)
-        self._latest = (plan, batch) if batch.decodes else None
-        self._spans = tuple(Span(c.request, c.phase, len(c.keys) + batch.drafts) for c in plan)
-        return batch
 
     def _batch(self, plan: StepPlan) -> Batch:
         ids: list[int] = []

@@ -65,10 +65,6 @@ class Batch:
     between_layers: Callable[[int], None] = unheeding  # may raise, to cancel
     bell: NDArray[np.int64] | None = None  # see `Tape.play`
 
-    def step_on(self, row: int, id: int, position: int, earlier: list[int]) -> None:
-        """For a sequence's only row. A batch that has run may change in no other way."""
-        self.ids[row], self.placement.positions[row], self.earlier[row] = id, position, earlier
-
     def tiles(self, size: int, copy: Copy) -> Iterator[tuple[slice, Sequence[CarriedState]]]:
         """Runs of at most `size` rows, cut at each snapshot, with the carried state to use."""
         for first, end in pairwise((*sorted({0, *self.snapshots}), len(self.ids))):

@@ -31,11 +31,27 @@ class _Recorded:
     results: list[Array]
 
 
+class Replay:
+    """A step that had one row for each sequence, to play further on in the same pages and state.
+
+    Its results lie where that step's did. Any other step ends its use.
+    """
+
+    def __init__(self, recorded: _Recorded, holds: Callable[[], bool]) -> None:
+        own, self.play, self._refresh = recorded.batch, recorded.tape.play, recorded.tape.refresh
+        self.ids, self.positions, self.earlier = own.ids, own.placement.positions, own.earlier
+        self._holds = holds
+
+    def suits(self) -> bool:
+        """Call once `ids`, `positions` and `earlier` are written, and play only if it does."""
+        return self._holds() and self._refresh()
+
+
 class CompiledSteps:
     def __init__(self, new_tape: Callable[[], Tape]) -> None:
         self._new_tape = new_tape
         self._recorded: dict[Hashable, _Recorded] = {}  # the least recently used first
-        self._latest: tuple[Batch, Hashable, _Recorded] | None = None
+        self._latest: _Recorded | None = None
         self.recordings = 0
 
     @staticmethod
@@ -50,31 +66,26 @@ class CompiledSteps:
 
         It must be the same function each time, and the arrays' shapes must follow from the batch's.
         """
-        latest, self._latest = self._latest, None
-        recorded: _Recorded | None
-        if latest and latest[0] is batch and latest[1] == settings:  # See `Batch.step_on`.
-            recorded = latest[2]
-        elif recorded := self._find(batch, settings):
+        self._latest = None
+        if recorded := self._recorded.pop(key := _key(batch, settings), None):
+            self._recorded[key] = recorded
             if not recorded.tape.playable:
                 return function(batch, arrays, *settings)
-            _point_to_state(recorded, batch)
         if recorded and _refill(recorded, batch, arrays):
             recorded.tape.play(batch.between_layers, batch.bell)
         else:
-            recorded = self._record(function, batch, arrays, settings)
-        if recorded.tape.playable:
-            self._latest = batch, settings, recorded
+            self._recorded.pop(key, None)
+            recorded = self._recorded[key] = self._record(function, batch, arrays, settings)
+        self._latest = recorded if recorded.tape.playable else None
         return recorded.results
 
-    def _find(self, batch: Batch, settings: Sequence[object]) -> _Recorded | None:
-        if recorded := self._recorded.pop(key := _key(batch, settings), None):
-            self._recorded[key] = recorded
-        return recorded
+    def replay(self, holds: Callable[[], bool]) -> Replay | None:
+        """Of the latest step, for as long as its settings hold."""
+        return Replay(self._latest, holds) if self._latest else None
 
     def _record(
         self, function: Function, batch: Batch, arrays: Sequence[Array], settings: Sequence[object]
     ) -> _Recorded:
-        self._recorded.pop(key := _key(batch, settings), None)
         if len(self._recorded) == MOST_TAPES:
             del self._recorded[next(iter(self._recorded))]
         self.recordings += 1
@@ -99,8 +110,7 @@ class CompiledSteps:
         watched.between_layers = unheeding  # The tape may keep it, but not itself or `batch`.
         own = list(map(tape.unwatched, variables))
         results = list(map(tape.unwatched, results))
-        self._recorded[key] = _Recorded(tape, with_variables(*own[:3]), own[3:], results)
-        return self._recorded[key]
+        return _Recorded(tape, with_variables(*own[:3]), own[3:], results)
 
 
 def _room_for_pages(batch: Batch) -> int:
@@ -113,21 +123,16 @@ def _key(batch: Batch, settings: Sequence[object]) -> Hashable:
     return rows, _room_for_pages(batch), id(batch.pages), *settings
 
 
-def _point_to_state(recorded: _Recorded, batch: Batch) -> None:
+def _refill(recorded: _Recorded, batch: Batch, arrays: Sequence[Array]) -> bool:
+    """Returns whether the function would make the same calls for this batch."""
     own, tables = recorded.batch, batch.placement.page_tables
-    own.placement.page_tables[:, : tables.shape[1]] = tables
+    own.ids[:], own.placement.positions[:] = batch.ids, batch.placement.positions
+    own.placement.page_tables[:, : tables.shape[1]], own.earlier[:] = tables, batch.earlier
+    for variable, values in zip(recorded.arrays, arrays, strict=True):
+        variable[:] = values
     if not all(map(is_, own.carried, batch.carried)):
         recorded.tape.move_carried(_parts(batch))
         own.carried = batch.carried
-
-
-def _refill(recorded: _Recorded, batch: Batch, arrays: Sequence[Array]) -> bool:
-    """Returns whether the function would make the same calls for this batch."""
-    own = recorded.batch
-    own.ids[...], own.placement.positions[...] = batch.ids, batch.placement.positions
-    own.earlier[:] = batch.earlier
-    for variable, values in zip(recorded.arrays, arrays):  # noqa: B905
-        variable[...] = values
     return recorded.tape.refresh()
 
 

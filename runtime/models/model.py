@@ -17,7 +17,7 @@ from woodstar.runtime.backends.base import (
     Precision,
 )
 from woodstar.runtime.models.batch import Batch, check_ids
-from woodstar.runtime.models.compiled import CompiledSteps, Function
+from woodstar.runtime.models.compiled import CompiledSteps, Function, Replay
 from woodstar.runtime.models.decoder import Decoder
 from woodstar.runtime.models.heads import Head
 from woodstar.runtime.models.journal import Journal
@@ -46,7 +46,7 @@ class Model:
         self.layout = state_layout(decoder, head, backend.precision)
         self._head = head and Predicting(head, decoder, backend, experts, self.layout)
         self._compiled = CompiledSteps(backend.new_tape) if backend.new_tape else None
-        self._journal = Journal(backend)
+        self._journal, self._looked_ahead = Journal(backend), False
 
     @property
     def recordings(self) -> int:
@@ -67,6 +67,7 @@ class Model:
         backend, compiled, head = self._backend, self._compiled, self._head
         self._begin(batch)
         looks_ahead, earlier = self._experts.wants_lookahead(), head.earlier(batch) if head else []
+        self._looked_ahead = looks_ahead
         if not (compiled and compiled.suits(batch)):
             logits, x = self._run(batch, earlier, looks_ahead)
         elif backend.records_tables:
@@ -78,6 +79,15 @@ class Model:
         if head:
             head.keep(batch, x)
         return backend.numpy(logits) if len(logits) else np.empty(logits.shape, np.float32)
+
+    def replay(self, batch: Batch) -> Replay | None:
+        """Of a batch that has just run, if it only decodes and its tape holds all of `forward`."""
+        is_whole = self._backend.records_tables and not self._head
+        if not (self._compiled and is_whole and batch.decodes and not batch.drafts):
+            return None
+        wants, looked_ahead = self._experts.wants_lookahead, self._looked_ahead
+        suited = self._compiled.suits(batch)
+        return self._compiled.replay(lambda: wants() == looked_ahead) if suited else None
 
     def predict(self, batch: Batch, *, own: bool, shortlist: bool) -> Floats:
         """The head's logits for the token after a batch of one row. See `Predicting.predict`."""

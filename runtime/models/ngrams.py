@@ -94,8 +94,7 @@ class NGramTable(PagedTable):
         hashed = 0
         for id, (multiplier, sizes) in zip(window, self._by_distance):  # noqa: B905
             hashed ^= id * multiplier & _WORD
-            for size in sizes:
-                numbers.append(hashed % size)
+            numbers.extend(map(hashed.__mod__, sizes))
 
 
 class NGrams:

@@ -162,11 +162,10 @@ def watch(engine, before=lambda batch: batch):
     batches, model = [], engine.probe.loaded.model
 
     def forward(batch):
-        placement = replace(batch.placement, positions=batch.placement.positions.copy())
-        batches.append(replace(batch, ids=batch.ids.copy(), placement=placement))  # It may step on.
+        batches.append(batch)
         return type(model).forward(model, before(batch) or batch)
 
-    model.forward = forward
+    model.forward, model.replay = forward, lambda batch: None  # which would go round `forward`
     return batches
 
 

@@ -39,6 +39,7 @@ from woodstar.runtime import (
     Token,
 )
 from woodstar.runtime.compute import PROGRESS_INTERVAL_S, Stop
+from woodstar.runtime.models.compiled import Replay
 from woodstar.runtime.scheduling.messages import BACKLOG
 from woodstar.traces import events
 from woodstar.traces.errors import WoodstarError
@@ -194,6 +195,31 @@ async def test_a_played_step_returns_to_python_only_for_a_cancel_or_a_stop(monke
             interrupt = partial(engine._client.thread.post, Stop()) if seed else generation.cancel
             assert (await generation.result()).choices[0].finish_reason == "cancelled"
             assert [position for position in heard if position > 12] == [15]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen4_exp_text"])
+async def test_a_replayed_step_may_be_cancelled_or_fail(family, fails, monkeypatch):
+    monkeypatch.setattr("woodstar.runtime.scheduling.streak.LONGEST_S", 3600)
+    suits, ids = Replay.suits, prompt(10)
+
+    def interrupting(replay):
+        if replay.positions[0] == 20 and not generation.mailbox.ended:
+            if fails:
+                replay.ids[0] = 10**6
+            else:
+                generation.cancel()
+        return suits(replay)
+
+    async with opened(tiny.safetensors(family)) as engine:
+        monkeypatch.setattr(Replay, "suits", interrupting)
+        generation = engine.generate(ids, sampling(20))
+        if fails:
+            with pytest.raises(IndexError, match="outside its table"):
+                await generation.result()
+        else:
+            assert (await generation.result()).choices[0].finish_reason == "cancelled"
+        await checked(engine, engine.generate(ids, sampling(20)), ids)
 
 
 async def test_a_client_that_keeps_timing_out_within_a_chunk_gets_further_each_time():

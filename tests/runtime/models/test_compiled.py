@@ -52,23 +52,24 @@ def test_every_family_is_played_with_the_same_bits(family, make, precision, step
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_batch_that_steps_on_is_played_from_a_table_on_disk(family, monkeypatch, steps_in_python):
+def test_a_step_is_replayed_whole_from_a_table_on_disk(family, monkeypatch):
     ids, model = prompt(30), tiny.quantised(family)
     expected = Bare(model, "cpu", "fast").logits(ids)
     monkeypatch.setattr("woodstar.runtime.models.decoder.CACHE_BYTES", 0)
-    bare, kernels = Bare(model, "cpu", "fast", paged=True), Counter()
+    bare, replay, anew = Bare(model, "cpu", "fast", paged=True), None, []
     assert bare.step([(0, 0, ids[:9])]).tobytes() == expected[:9].tobytes()
-    batch = bare.batch([(0, 9, ids[9:10])])
-    monkeypatch.setattr(bare.backend, "linear", counted(bare.backend.linear, kernels))
     for at in range(9, 30):
-        batch.step_on(0, ids[at], at, ids[:at])
-        assert bare.model.forward(batch).tobytes() == expected[at].tobytes()
-        kernels["in Python"] += bool(kernels.pop("calls", 0))
-    assert kernels["in Python"] == bare.model.recordings == steps_in_python[bare.backend] - 1 < 4
-
-
-def counted(function, counts):
-    return lambda *given, **named: counts.update(["calls"]) or function(*given, **named)
+        batch = bare.batch([(0, at, [ids[at]])], decodes=True)
+        bare.pager.looks_ahead = at >= 20
+        if replay:
+            replay.ids[0], replay.positions[0], replay.earlier[0] = ids[at], at, ids[:at]
+        if replay and replay.suits():
+            replay.play(batch.between_layers, None)
+        else:
+            logits, replay = bare.model.forward(batch), bare.model.replay(batch)
+            anew.append(at)
+        assert logits.tobytes() == expected[at].tobytes()
+    assert {9, 20} <= {*anew} and len(anew) < 5
 
 
 @pytest.mark.parametrize("family", heads.FAMILIES)
