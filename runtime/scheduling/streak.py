@@ -42,5 +42,7 @@ class Streak:
             if len(state.keys) != chunk.start or sequence.group.paused:
                 return False
             chunk.keys, chunk.earlier = sequence.answer.tokens[-1:], state.keys[-MOST_EARLIER:]
-        # If drafts would pay, the planner works out how many there is room for.
-        return not (self._drafting and self._drafting.choose(self._streams, most=sys.maxsize))
+        try:  # If drafts would pay, the planner works out how many there is room for.
+            return not (self._drafting and self._drafting.choose(self._streams, most=sys.maxsize))
+        except Exception:  # A user's constraint may raise. The planner asks again, and tells them.
+            return False

@@ -80,6 +80,20 @@ async def test_what_a_grammar_forces_is_drafted():
     assert result.drafts.accepted_tokens >= len("temperaturedescription") // 2
 
 
+async def test_a_constraint_that_fails_to_draft_ends_only_its_own_request():
+    class Faulty(list):
+        mask, advance = staticmethod(lambda: None), list.append
+
+        def forced(self):
+            return [] if len(self) < 5 else {}["a slip"]
+
+    async with opened(draft="auto") as engine:
+        engine.drafting.sources[:] = [Forced]
+        with pytest.raises(KeyError, match="a slip"):
+            await engine.generate(IDS[:3], sampling(20), constraint=Faulty).result()
+        await run(engine, IDS, sampling())
+
+
 async def test_a_repeating_answer_takes_few_steps_and_is_counted_in_the_trace(tmp_path):
     async with opened(draft="auto", trace=tmp_path / "trace") as engine:
         draft_eagerly(engine)
