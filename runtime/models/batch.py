@@ -78,9 +78,9 @@ class Batch:
                 yield slice(start, min(start + size, end)), carried
 
     def check(self, layout: StateLayout, hidden: int) -> None:
-        if self.decodes:  # The checks would be a tenth of a token's Python.
-            return
         check_ids(self.ids, layout.vocabulary)
+        if self.decodes:  # The rest would be a tenth of a token's Python.
+            return
         positions, sequences = self.placement.positions, self.placement.sequences
         tables, rows = self.placement.page_tables, len(self.ids)
         dtypes = self.ids.dtype, positions.dtype, sequences.dtype, self.wanted.dtype, tables.dtype

@@ -141,7 +141,7 @@ class NGrams:
             own[row] = -1
         for rows, sequence in runs:
             earlier, window = batch.earlier[sequence][-before:], [-1] * self._length
-            if len(earlier) < before and len(earlier) != positions.item(rows.start):
+            if len(earlier) != min(before, positions.item(rows.start)):
                 raise ValueError("malformed batch: a sequence lacks its earlier ids")
             for key in earlier:
                 id = token_of(key)
