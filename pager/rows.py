@@ -15,12 +15,12 @@ from woodstar.pager import kernels
 from woodstar.pager.formats.tensors import Extent
 from woodstar.pager.kernels.read_records import PART
 from woodstar.pager.kernels.row_records import LOAD, LOAD_ROWS, LOADS, READER, SHARD, TABLE, WANTED
+from woodstar.pager.policies import Ints
 from woodstar.pager.reads import ReadQueue, Source
 from woodstar.traces.events import TABLE_ROWS
 from woodstar.traces.system import OS_PAGE, Region, round_up
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Ints: TypeAlias = NDArray[np.int32]
 Longs: TypeAlias = NDArray[np.int64]
 
 CACHE_BYTES = 16 << 20  # for all tables together

@@ -48,7 +48,7 @@ def _evict(table: Record, pool: int, count: int) -> None:
         if key == EMPTY:
             return
         if table.events.size:
-            event_log.reserve(table, 1, 0)
+            event_log.reserve(table, 1, 0, 0)
             event_log.draft(table, EVICT, 0, key // table.experts).expert = key % table.experts
             event_log.publish(table)
         set_state(table, key, ABSENT)

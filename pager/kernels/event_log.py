@@ -9,11 +9,11 @@ _WRITTEN = offset_of("events", "written")
 
 
 @inner
-def reserve(table: Record, events: int, numbers: int) -> None:
+def reserve(table: Record, events: int, numbers: int, steps: int) -> None:
     """Have the rings drained, and grown, if they lack this much room. No event is ever lost."""
-    for ring, wanted in (table.events, events), (table.numbers, numbers):
+    for ring, wanted in (table.events, events), (table.numbers, numbers), (table.steps, steps):
         if ring.size and ring.written + wanted > ring.taken + ring.size:
-            call_python(table, table.on_full, events, numbers, 0, 0)
+            call_python(table, table.on_full, events, numbers, steps, 0)
 
 
 @inner

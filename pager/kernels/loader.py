@@ -156,7 +156,7 @@ def _enlist(table: Record, key: int, state: int) -> None:
 def _judge_guesses(table: Record, layer: int) -> None:
     """The guesses that `layer` needs become its first reads, and the others are cancelled."""
     ahead, queue, begun = table.lookahead, reads.queue_at(table.queue, 0), 0
-    event_log.reserve(table, ahead.admitted, 0)
+    event_log.reserve(table, ahead.admitted, 0, 0)
     for index in range(ahead.admitted):
         key = words(ahead.guesses)[index]
         used = layer == ahead.layer and integers(table.tally)[key % table.experts] == NEEDED
@@ -190,7 +190,7 @@ def _survey(table: Record, routes: IndexRows, rows: Indices) -> int:
     """
     fetch, marks, distinct = table.fetch, integers(table.tally), words(table.distinct)
     top_k, count, start, step_rows = routes.shape[1], 0, 0, 0
-    event_log.reserve(table, table.span_count, routes.size + table.experts)
+    event_log.reserve(table, table.span_count, routes.size + table.experts, 0)
     for span in range(table.span_count):
         step_rows += span_at(table.spans, span).rows
         stop, first, is_last = start, count, span + 1 == table.span_count

@@ -1,9 +1,10 @@
 """The beginning and end of a step, which `pager.accounting` describes."""
 
+from woodstar.pager.kernels import event_log
 from woodstar.pager.kernels.loader import leave_step
 from woodstar.pager.kernels.read_records import NONE
 from woodstar.pager.kernels.reads import queue_at
-from woodstar.pager.kernels.table import call_python, span_at, table_at
+from woodstar.pager.kernels.table import span_at, table_at
 from woodstar.pager.kernels.table_records import STEP, offset_of
 from woodstar.traces.jit import Record, atomic_set, inner, kernel, now, record_at
 
@@ -37,8 +38,7 @@ def end(at: int, rows: int, finished: bool, nobody: int) -> bool:
     step, spans, count = table.step, table.spans, table.span_count
     waited_s, paging_s = queue.waited, queue.worked
     _announce(table, step + 1, nobody, 1)
-    if ring.written + count > ring.taken + ring.size:
-        call_python(table, table.on_full, 0, 0, count, 0)
+    event_log.reserve(table, 0, 0, count)
     for index in range(count):
         span = span_at(spans, index)
         if span.rows:

@@ -17,11 +17,8 @@ class PagedTable:
 
     def __init__(self, weights: Weights, shards: Sequence[Tensor]) -> None:
         first, scales = shards[0], [shard.scales for shard in shards if shard.scales]
-        self._format, self._width, self._factor = (
-            first.format,
-            first.shape[1],
-            weights.factor(first),
-        )
+        self._format, self._width = first.format, first.shape[1]
+        self._factor = weights.factor(first)
         self._parts = [_row_table(tensors) for tensors in (shards, scales) if tensors]
         self._reader = weights.table_reader(self._parts)
 

@@ -9,7 +9,13 @@ import numpy as np
 
 from woodstar.pager.formats.tensors import BLOCKS, SCALES, TRANSPOSED, stored_bytes
 from woodstar.runtime.backends.base import ExpertShape, Floats, Gate, Ints, Stored
-from woodstar.runtime.backends.cpu.codegen.library import FORMATS, Library, Target, Unit
+from woodstar.runtime.backends.cpu.codegen.library import (
+    FORMATS,
+    Library,
+    Target,
+    Unit,
+    has_separate_rows,
+)
 from woodstar.runtime.backends.cpu.kernels import experts, matmul, tables
 from woodstar.runtime.backends.cpu.sizes import MAX_JOBS, MAX_WIDTH, PADDED_BYTES, STRIP
 from woodstar.runtime.backends.scaled import dequantise_on_host, scale_shape
@@ -140,8 +146,8 @@ class Formats:
     def expand(self, leader: int, stored: Stored, rows: Ints, out: Floats) -> Floats:
         _check_size(stored)
         block = FORMATS[stored.format]
-        scale_format, scale_rows, columns = SCALES.get(stored.format, ("U8", 1, 0))
-        if scale_rows > 1 or block.transposed:
+        scale_format, _, columns = SCALES.get(stored.format, ("U8", 1, 0))
+        if not has_separate_rows(stored.format):
             raise ValueError(f"{stored.format} weights cannot be read by the row")
         loop, count = self._libraries[self._unit(stored.format)]["expand"], prod(stored.shape[:-1])
         sizes = block.weights, block.size, columns, stored_bytes(scale_format, 1)

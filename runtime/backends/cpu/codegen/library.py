@@ -41,6 +41,11 @@ class Target:
         )
 
 
+def has_separate_rows(format: str) -> bool:
+    """Whether a row can be read alone: its weights lie together, and no scale is shared."""
+    return not FORMATS[format].transposed and (format not in SCALES or SCALES[format][1] == 1)
+
+
 @dataclass(frozen=True)
 class Unit:
     """What is compiled together: one format's product, or with no format the row loops."""
@@ -76,7 +81,7 @@ class Unit:
             "encode": partial(strips.encode, arithmetic),
             "multiply": partial(strips.multiply, arithmetic),
         }
-        if not arithmetic.block.transposed and SCALES.get(self.format, ("", 1))[1] == 1:
+        if has_separate_rows(self.format):
             routines["expand"] = partial(strips.expand, arithmetic.block)
         return routines
 
